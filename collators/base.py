@@ -1,0 +1,134 @@
+"""What every model family provides, and all that the planner knows of it."""
+
+import dataclasses
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, ClassVar
+
+import numpy as np
+
+from oneshape.collators.errors import DataError, located
+from oneshape.collators.options import Positive, check_fields, convert
+from oneshape.collators.spec import ArraySpec, Batch
+
+Example = Mapping[str, Any]
+Rows = Sequence[Sequence[Example]]
+
+
+class Collator(ABC):
+    """Turns the examples of a row into arrays of one shape.
+
+    A family is a frozen dataclass whose fields are its options; they are checked against their annotations. It must
+    provide `row_spec`, `budget`, `convert`, `size` and `write`. Every method but `convert` gets converted examples, and
+    none may change them. A method that finds an example wrong raises DataError; the caller adds the record's place.
+    """
+
+    name: ClassVar[str] = "custom"
+    random: ClassVar[bool] = False
+    """Whether `write` draws random numbers. A pipeline then gives each example a `seed` for its place and epoch."""
+
+    def __post_init__(self) -> None:
+        check_fields(self, self.name)
+
+    @property
+    @abstractmethod
+    def row_spec(self) -> dict[str, ArraySpec]:
+        """The arrays of one row."""
+
+    @property
+    @abstractmethod
+    def budget(self) -> dict[str, int]:
+        """What one row can hold, such as `{"tokens": 2048, "segments": 16, "patches": 4096}`."""
+
+    @abstractmethod
+    def convert(self, example: Example) -> Example:
+        """Checks an example, and gives it with NumPy arrays in place of lists and tensors. Twice is as good as once."""
+
+    @abstractmethod
+    def size(self, example: Example) -> dict[str, int]:
+        """What the example takes of each budget. A budget that is left out counts as 0."""
+
+    @abstractmethod
+    def write(self, row: Batch, examples: Sequence[Example]) -> None:
+        """Writes one or more examples, which fit the budget together, into a row's arrays, which start as padding."""
+
+    def loss_tokens(self, example: Example) -> int:
+        """The number of tokens that the example is trained to predict; 0 for a family with no token loss."""
+        return 0
+
+    def truncate(self, example: Example) -> Example | None:
+        """Shortens an oversize example to fit a row, for `overflow: truncate`. None if nothing useful would be left."""
+        raise DataError(
+            f"the example is over its budget, and {self.name} cannot shorten one. Raise the budget or use overflow: drop."
+        )
+
+    def spec(self, batch_size: int) -> dict[str, ArraySpec]:
+        """The arrays of a batch of `batch_size` rows."""
+        arrays = {**self.row_spec, "row_mask": ArraySpec((), bool)}
+        return {key: array.stacked(batch_size) for key, array in arrays.items()}
+
+    def fill(self, rows: Rows) -> Batch:
+        """The batch of these rows of converted examples. An empty row is filler, and false in `row_mask`."""
+        batch = {key: array.empty() for key, array in self.spec(len(rows)).items()}
+        keys = list(self.row_spec)
+        for index, examples in enumerate(rows):
+            if examples:
+                with located(f"row {index} of the batch"):
+                    require_fit([self.size(example) for example in examples], self.budget)
+                    self.write({key: batch[key][index, ...] for key in keys}, examples)
+                batch["row_mask"][index] = True
+        return batch
+
+    def batch_fn(self, batch_size: int) -> Callable[[Sequence[Example | None]], Batch]:
+        """A `batch_fn` for Grain: one example a row, no packing. Missing rows, and examples that are None, are filler."""
+        return partial(_one_a_row, self, convert(Positive, batch_size, "batch_size"))
+
+    def collate_fn(self, batch_size: int) -> Callable[[Sequence[Example | None]], dict[str, Any]]:
+        """`batch_fn` for a torch DataLoader: it gives tensors, and int64 labels."""
+        return partial(_as_tensors, self.batch_fn(batch_size))
+
+
+def require_fit(sizes: Sequence[Mapping[str, int]], budget: Mapping[str, int]) -> None:
+    """Raises unless examples of these sizes fit one row together."""
+    for name, limit in budget.items():
+        total = sum(size.get(name, 0) for size in sizes)
+        if total > limit:
+            raise DataError(
+                f"found {total} {name}, but a row holds {limit}. Raise that budget or shorten the examples."
+            )
+
+
+def option_names(family: type[Collator]) -> list[str]:
+    """The options that a family takes."""
+    return (
+        [field.name for field in dataclasses.fields(family) if field.init] if dataclasses.is_dataclass(family) else []
+    )
+
+
+def to_tensors(batch: Mapping[str, np.ndarray]) -> dict[str, Any]:
+    """A batch as torch tensors. Labels become int64, which torch's losses need."""
+    import torch
+
+    tensors = {key: torch.from_numpy(array) for key, array in batch.items()}
+    for key, tensor in tensors.items():
+        if tensor.dtype == torch.int32 and (key.endswith("labels") or key in ("targets", "decoder_target_tokens")):
+            tensors[key] = tensor.long()
+    return tensors
+
+
+def _one_a_row(collator: Collator, batch_size: int, examples: Sequence[Example | None]) -> Batch:
+    if len(examples) > batch_size:
+        raise DataError(
+            f"found {len(examples)} examples for a batch of {batch_size} rows. Use one batch size for both."
+        )
+    rows: list[list[Example]] = [[] for _ in range(batch_size)]
+    for index, example in enumerate(examples):
+        if example is not None:
+            with located(f"example {index} of the batch"):
+                rows[index].append(collator.convert(example))
+    return collator.fill(rows)
+
+
+def _as_tensors(batch_fn: Callable[..., Batch], examples: Sequence[Example | None]) -> dict[str, Any]:
+    return to_tensors(batch_fn(examples))

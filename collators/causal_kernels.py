@@ -1,0 +1,81 @@
+"""The loops that write a `causal_lm` batch. They release the GIL, so that threads fill batches side by side."""
+
+import numba
+import numpy as np
+
+from oneshape.collators.inputs import IGNORE
+
+
+@numba.njit(cache=True, nogil=True)
+def fill_segments(
+    tokens: np.ndarray,
+    labels: np.ndarray,
+    lengths: np.ndarray,
+    offsets: np.ndarray,
+    pad_id: int,
+    max_segments: int,
+    label_first: bool,
+    out: np.ndarray,
+    row_mask: np.ndarray,
+) -> int:
+    """Writes ids, labels, positions and segment ids to `out[0:4]`. Returns the first row that does not fit, or -1."""
+    width = out.shape[2]
+    read = 0
+    for row in range(out.shape[1]):
+        first, last = offsets[row], offsets[row + 1]
+        used = lengths[first:last].sum()
+        if used > width or last - first > max_segments or read + used > min(len(tokens), len(labels)):
+            return row
+        _copy(tokens[read : read + used], out[0, row], pad_id)
+        _copy(labels[read : read + used], out[1, row], IGNORE)
+        read += used
+        at = 0
+        for example in range(first, last):
+            stop = at + lengths[example]
+            if stop > at and not label_first:
+                out[1, row, at] = IGNORE
+            # Loops over slices that start at 0 need no check for negative indices, and so are vectorised.
+            positions, segments = out[2, row, at:stop], out[3, row, at:stop]
+            for index in range(len(positions)):
+                positions[index] = index
+            segments[:] = example - first + 1
+            at = stop
+        out[2, row, at:] = 0
+        out[3, row, at:] = 0
+        row_mask[row] = used > 0
+    return -1
+
+
+@numba.njit(cache=True, nogil=True)
+def _copy(values: np.ndarray, row: np.ndarray, pad: int) -> None:
+    for index in range(len(values)):
+        row[index] = values[index]
+    row[len(values) :] = pad
+
+
+@numba.njit(cache=True, nogil=True)
+def shift_labels_left(out: np.ndarray, pad_id: int) -> None:
+    """From what `fill_segments` wrote, puts MaxText's targets in `out[4]` and their segment ids in `out[5]`."""
+    for row in range(out.shape[1]):
+        following, segments, targets, trained = out[1, row, 1:], out[3, row], out[4, row], out[5, row]
+        for index in range(len(following)):
+            has_loss = following[index] != IGNORE
+            targets[index] = following[index] if has_loss else pad_id
+            trained[index] = segments[index] if has_loss else 0
+        targets[-1] = pad_id
+        trained[-1] = 0
+
+
+@numba.njit(cache=True, nogil=True)
+def shift_inputs_right(out: np.ndarray, pad_id: int) -> None:
+    """From what `fill_segments` wrote, puts T5X's inputs in `out[4]`, its weights in `out[5]` and targets in `out[1]`."""
+    for row in range(out.shape[1]):
+        ids, targets, positions, segments = out[0, row], out[1, row], out[2, row], out[3, row]
+        inputs, weights = out[4, row], out[5, row]
+        previous = 0
+        for index in range(len(ids)):
+            inputs[index] = pad_id if segments[index] == 0 else previous if positions[index] else 0
+            previous = ids[index]
+            weights[index] = targets[index] != IGNORE
+            if targets[index] == IGNORE:
+                targets[index] = ids[index]

@@ -1,0 +1,43 @@
+"""Finds a family by its name. A family's module is imported only when it is asked for."""
+
+import importlib
+from typing import Any
+
+from oneshape.collators.base import Collator
+from oneshape.collators.errors import ConfigError, suggest
+from oneshape.collators.options import build
+
+_BUILT_IN = {
+    "causal_lm": "causal_lm:CausalLM",
+    "llm_pretrain": "causal_lm:CausalLM",
+}
+
+
+def names() -> list[str]:
+    """The names that `get` knows."""
+    return sorted(_BUILT_IN)
+
+
+def get(name: str, /, **options: Any) -> Collator:
+    """The collator of a family, such as `get("causal_lm", length=2048)`.
+
+    A family of your own is named by where it is defined, as `"my_package.my_module:MyFamily"`.
+    """
+    return build(family(name), options, name)
+
+
+def family(name: str) -> type[Collator]:
+    """The class that `get(name)` makes."""
+    if name in _BUILT_IN:
+        module, _, attribute = f"oneshape.collators.{_BUILT_IN[name]}".partition(":")
+        return getattr(importlib.import_module(module), attribute)
+    module, _, attribute = str(name).partition(":")
+    if not (module and attribute):
+        raise ConfigError(f"unknown collator {name!r}. {suggest(name, names())}")
+    try:
+        found = getattr(importlib.import_module(module), attribute)
+    except (ImportError, AttributeError) as error:
+        raise ConfigError(f"cannot import the collator {name!r}: {error}. Put its module on PYTHONPATH.") from error
+    if not (isinstance(found, type) and issubclass(found, Collator)):
+        raise ConfigError(f"{name!r} is {found!r}, expected a subclass of oneshape.collators.Collator.")
+    return found
