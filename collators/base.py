@@ -60,7 +60,7 @@ class Collator(ABC):
     def truncate(self, example: Example) -> Example | None:
         """Shortens an oversize example to fit a row, for `overflow: truncate`. None if nothing useful would be left."""
         raise DataError(
-            f"the example is over its budget, and {self.name} cannot shorten one. Raise the budget or use overflow: drop."
+            f"{self.name} cannot shorten an example that is over its budget. Raise the budget or use overflow: drop."
         )
 
     def spec(self, batch_size: int) -> dict[str, ArraySpec]:
@@ -81,7 +81,7 @@ class Collator(ABC):
         return batch
 
     def batch_fn(self, batch_size: int) -> Callable[[Sequence[Example | None]], Batch]:
-        """A `batch_fn` for Grain: one example a row, no packing. Missing rows, and examples that are None, are filler."""
+        """A `batch_fn` for Grain: one example a row, no packing. Missing rows, and a None, become filler."""
         return partial(_one_a_row, self, convert(Positive, batch_size, "batch_size"))
 
     def collate_fn(self, batch_size: int) -> Callable[[Sequence[Example | None]], dict[str, Any]]:

@@ -55,7 +55,7 @@ def _copy(values: np.ndarray, row: np.ndarray, pad: int) -> None:
 
 @numba.njit(cache=True, nogil=True)
 def shift_labels_left(out: np.ndarray, pad_id: int) -> None:
-    """From what `fill_segments` wrote, puts MaxText's targets in `out[4]` and their segment ids in `out[5]`."""
+    """After `fill_segments`, puts MaxText's targets in `out[4]` and their segment ids in `out[5]`."""
     for row in range(out.shape[1]):
         following, segments, targets, trained = out[1, row, 1:], out[3, row], out[4, row], out[5, row]
         for index in range(len(following)):
@@ -68,7 +68,7 @@ def shift_labels_left(out: np.ndarray, pad_id: int) -> None:
 
 @numba.njit(cache=True, nogil=True)
 def shift_inputs_right(out: np.ndarray, pad_id: int) -> None:
-    """From what `fill_segments` wrote, puts T5X's inputs in `out[4]`, its weights in `out[5]` and targets in `out[1]`."""
+    """After `fill_segments`, puts T5X's inputs in `out[4]`, its weights in `out[5]` and targets in `out[1]`."""
     for row in range(out.shape[1]):
         ids, targets, positions, segments = out[0, row], out[1, row], out[2, row], out[3, row]
         inputs, weights = out[4, row], out[5, row]

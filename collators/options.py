@@ -1,4 +1,4 @@
-"""Checks options against the annotations of the dataclass that holds them, for collators and the configuration alike."""
+"""Checks options against the annotations of the dataclass that holds them, in collators and configurations."""
 
 import dataclasses
 import math
@@ -104,7 +104,12 @@ def _has_kind(hint: Any, value: Any) -> bool:
         return isinstance(value, Mapping | typing.cast(type, hint))
     if hint in (int, float):
         kind = numbers.Integral if hint is int else numbers.Real
-        return isinstance(value, kind) and not isinstance(value, bool) and abs(value) < math.inf
+        return (
+            isinstance(value, kind)
+            and not isinstance(value, bool)
+            and value == value
+            and value not in (math.inf, -math.inf)
+        )
     if hint is str:
         return isinstance(value, str | os.PathLike)
     return isinstance(value, hint) if hint in _NAMES else True

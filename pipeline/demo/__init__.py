@@ -1,0 +1,1 @@
+"""`oneshape demo`: small training runs that need no download."""
