@@ -1,0 +1,145 @@
+"""What both loaders share: reading a pipeline ahead of training, and counting what training has consumed."""
+
+import sys
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from itertools import islice
+from typing import Any, Generic, Self, TypeVar
+
+import grain
+import numpy as np
+
+from oneshape.collators.options import NonNegative, Positive, convert
+from oneshape.collators.spec import Batch
+from oneshape.sharding.protocol import BatchSource
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+
+class Progress(ABC, Generic[T]):
+    """A loader's place in its pipeline. A subclass provides `_batches`, usually through `_read`.
+
+    A loop continues after the last batch that was consumed. Once a loop has run to the end, the next one starts again
+    from the start of the pipeline. Leaving a loop stops the threads and workers that were reading ahead.
+
+    Args:
+        source: The rows of the pipeline that this loader is to fill.
+        prefetch: How many batches to hold ready. With 0, each is read when it is asked for.
+        thread_count: Threads that fill batches, in this process or in each worker.
+        worker_count: Grain worker processes that fill batches in place of this process.
+    """
+
+    def __init__(self, source: BatchSource, *, prefetch: int = 2, thread_count: int = 1, worker_count: int = 0) -> None:
+        self._prefetch = convert(NonNegative, prefetch, "prefetch")
+        self._thread_count = convert(Positive, thread_count, "thread_count")
+        self._worker_count = convert(NonNegative, worker_count, "worker_count")
+        self._whole = source
+        self._reading: Generator[T, None, None] | None = None
+        self._start_at(source)
+        self._whole_first_step = self._first_step
+
+    @abstractmethod
+    def _batches(self, source: BatchSource, start: int) -> Generator[T, None, None]:
+        """Every batch of `source` from `start` on. Closing the generator must stop all that it has started."""
+
+    def __iter__(self) -> Iterator[T]:
+        if self._finished:
+            self._start_at(self._whole)
+        reading = None
+        try:
+            while self._consumed < len(self._source):
+                # Looked up at each step, so that a position loaded in the middle of a loop takes effect at once.
+                if self._reading is None:
+                    self._reading = self._batches(self._source, self._consumed)
+                reading = self._reading
+                batch = next(reading)
+                self._consumed += 1
+                yield batch
+            self._finished = True
+        finally:
+            if reading is self._reading:
+                self.close()
+
+    def __len__(self) -> int:
+        """The steps of the whole pipeline, consumed ones included; `sys.maxsize` if there is no end."""
+        if len(self._source) == sys.maxsize:
+            return sys.maxsize
+        return self._first_step - self._whole_first_step + len(self._source)
+
+    @property
+    def step(self) -> int:
+        """The number of batches consumed since the run began, across resumes."""
+        return self._first_step + self._consumed
+
+    @property
+    def loss_tokens(self) -> int:
+        """The tokens with a loss in the batch last yielded, over all hosts and microbatches. It needs no collective."""
+        if not self._consumed:
+            raise RuntimeError("loss_tokens is that of the batch last yielded, and there is none. Read it in the loop.")
+        return self._source.loss_tokens(self._consumed - 1)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the batch last yielded: a small JSON value that is the same on every host."""
+        return self._source.position(self._consumed)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Continues after a position that was saved on any number of hosts. Refuses that of another pipeline."""
+        self._start_at(self._whole.resume(state))
+
+    def close(self) -> None:
+        """Stops reading ahead, and frees the threads and workers. The position is kept."""
+        reading, self._reading = self._reading, None
+        if reading is not None:
+            reading.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _start_at(self, source: BatchSource) -> None:
+        self.close()
+        self._source = source
+        self._first_step: int = source.position(0)["step"]
+        self._consumed = 0
+        self._finished = False
+
+    def _read(self, source: BatchSource, start: int, finish: Callable[[Batch], U]) -> Generator[U, None, None]:
+        """`finish(source[step])` for each step from `start` on, made ahead of time. An error comes at its own step."""
+        steps = range(start, len(source))
+        if not self._worker_count:
+            yield from _ahead(lambda step: finish(source[step]), steps, self._prefetch, self._thread_count)
+            return
+        threads = grain.ReadOptions(num_threads=self._thread_count, prefetch_buffer_size=self._thread_count)
+        workers = grain.MultiprocessingOptions(num_workers=self._worker_count, per_worker_buffer_size=1)
+        with closing(iter(source.dataset()[start:].to_iter_dataset(threads).mp_prefetch(workers))) as batches:
+            # A single thread takes from the workers, which keeps their order.
+            yield from _ahead(lambda _: finish(_owned(next(batches))), steps, self._prefetch, 1)
+
+
+def _ahead(make: Callable[[int], U], steps: range, depth: int, thread_count: int) -> Generator[U, None, None]:
+    """`map(make, steps)` in threads. Grain's own prefetch does not wait for its threads when it is closed."""
+    if not depth:
+        for step in steps:
+            yield make(step)
+        return
+    pool = ThreadPoolExecutor(thread_count, thread_name_prefix="oneshape")
+    try:
+        futures = (pool.submit(make, step) for step in steps)
+        pending = deque(islice(futures, max(depth, thread_count)))
+        while pending:
+            result = pending.popleft().result()
+            pending.extend(islice(futures, 1))
+            yield result
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _owned(batch: Batch) -> Batch:
+    """A copy out of Grain's shared memory, which is unmapped while a device array may still point into it."""
+    return {key: np.array(array) for key, array in batch.items()}
