@@ -1,0 +1,68 @@
+"""Ties media items to the tokens that stand for them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from oneshape.collators.base import Example
+from oneshape.collators.errors import DataError
+from oneshape.collators.parts.part import Fields, Part
+from oneshape.collators.parts.slots import Media
+from oneshape.collators.parts.tokens import token_spans
+from oneshape.collators.spec import ArraySpec, Batch
+
+
+@dataclass(frozen=True, kw_only=True)
+class Placeholders(Part):
+    """The gather index: where each token's feature lies in the row's flattened encoder output. With 2 an image:
+
+        input_ids    a  <i> <i>   b  <i> <i>  pad
+        index       -1   0   1   -1   2   3   -1
+
+    Args:
+        key: The name of the index, such as `image_index`.
+        media: The part that holds the items. It must come earlier among the family's parts.
+        token_id: The placeholder.
+        length: Tokens in a row.
+    """
+
+    key: str
+    media: Media
+    token_id: int | None
+    length: int
+
+    @property
+    def row_spec(self) -> dict[str, ArraySpec]:
+        return {self.key: ArraySpec((self.length,), np.int32, pad=-1, sequence_axis=0)}
+
+    def find(self, example: Example) -> np.ndarray:
+        """The indices of the example's placeholders, in the order of the features."""
+        return np.flatnonzero(example["input_ids"] == self.token_id)
+
+    def convert(self, example: Example) -> Fields:
+        found, features = len(self.find(example)), self.media.features(example)
+        if found != sum(features):
+            kind = self.key.removesuffix("_index")
+            token = "" if self.token_id is None else f" (token {self.token_id})"
+            raise DataError(
+                f"found {found} {kind} placeholders{token}, expected {sum(features)} for the example's "
+                f"{len(features)} {kind} item(s). Expand the placeholders with the processor that made the media, "
+                "do not cut the tokens afterwards, and check the collator's token ids and sizes."
+            )
+        if "segment_ids" in example and any(np.ptp(example["segment_ids"][item]) for item in self.places(example)):
+            raise DataError("found a media item whose placeholders lie in two documents, expected each in one.")
+        return {}
+
+    def places(self, example: Example) -> list[np.ndarray]:
+        return np.split(self.find(example), np.cumsum(self.media.features(example), dtype=int))[:-1]
+
+    def write(self, row: Batch, examples: Sequence[Example]) -> None:
+        offset = 0
+        for example, span in token_spans(examples):
+            for item in self.places(example):
+                row[self.key][span][item] = offset + np.arange(len(item))
+                offset += self.media.stride or len(item)
+
+    def select(self, example: Example, keep: np.ndarray) -> Fields:
+        return self.media.take(example, np.array([keep[item].all() for item in self.places(example)], bool))

@@ -1,0 +1,150 @@
+"""A fixed number of slots a row, for media items or for one value of each example."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import ml_dtypes
+import numpy as np
+
+from oneshape.collators.base import Example
+from oneshape.collators.errors import DataError
+from oneshape.collators.inputs import as_array, require
+from oneshape.collators.parts.part import Fields, Part
+from oneshape.collators.parts.tokens import exactly
+from oneshape.collators.spec import ArraySpec, Batch
+
+PixelDtype = Literal["float32", "bfloat16", "float16"]
+"""The dtypes in which a batch can hold pixels. The smaller two halve what a host copies to its devices."""
+
+
+def float_dtype(name: PixelDtype) -> np.dtype:
+    """The NumPy dtype of that name."""
+    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+
+
+def is_empty(value: Any) -> bool:
+    """Whether a media field holds no item."""
+    return value is None or (hasattr(value, "__len__") and getattr(value, "ndim", 1) > 0 and len(value) == 0)
+
+
+class Media(Part, ABC):
+    """A part that holds media items, for which `Placeholders` can find the tokens."""
+
+    @abstractmethod
+    def features(self, example: Example) -> list[int]:
+        """For each of the example's items, the number of features that the model's encoder makes of it."""
+
+    @abstractmethod
+    def take(self, example: Example, items: np.ndarray) -> Fields:
+        """The part's fields with only the items in the bool array `items`."""
+
+    @property
+    def stride(self) -> int | None:
+        """The features that the encoder makes of a slot, full or not. None if items follow each other with no gap."""
+        return None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Slots(Media):
+    """Items of one shape, `[k, *shape]` in an example, as `[count, *shape]` in a row. For 2 items and then 1:
+
+        key     x0  x1  y0   0
+        mask     1   1   1   0
+
+    Args:
+        key: The field of an example, which may be absent, and the array of a row.
+        mask: The name of the bool array `[count]`.
+        unit: The name of the budget, such as `images`.
+        count: Slots in a row.
+        shape: The shape of an item.
+        dtype: The dtype of the row's array.
+        features_per_item: The features that the encoder makes of an item.
+        ragged: Whether items may be smaller than `shape`. They are then a list, and are padded at their far ends.
+    """
+
+    key: str
+    mask: str
+    unit: str
+    count: int
+    shape: tuple[int, ...]
+    dtype: PixelDtype = "float32"
+    features_per_item: int = 1
+    ragged: bool = False
+
+    @property
+    def row_spec(self) -> dict[str, ArraySpec]:
+        return {
+            self.key: ArraySpec((self.count, *self.shape), float_dtype(self.dtype)),
+            self.mask: ArraySpec((self.count,), bool),
+        }
+
+    @property
+    def budget(self) -> dict[str, int]:
+        return {self.unit: self.count}
+
+    @property
+    def stride(self) -> int:
+        return self.features_per_item
+
+    def convert(self, example: Example) -> Fields:
+        value = example.get(self.key)
+        if is_empty(value):
+            return {self.key: [] if self.ragged else np.zeros((0, *self.shape), np.float32)}
+        listed = isinstance(value, list | tuple)
+        items = [as_array(item, self.key) for item in value] if listed else np.atleast_1d(as_array(value, self.key))
+        for item in items:
+            within = self.ragged and item.ndim == len(self.shape) and np.less_equal(item.shape, self.shape).all()
+            if item.shape != self.shape and not within:
+                raise DataError(
+                    f"{self.key!r} has an item of shape {list(item.shape)}, expected a list of items of "
+                    f"{'at most ' if self.ragged else ''}{list(self.shape)}. Resize it, or change the collator's size."
+                )
+        return {self.key: list(items) if self.ragged else np.asarray(items)}
+
+    def size(self, example: Example) -> dict[str, int]:
+        return {self.unit: len(example[self.key])}
+
+    def write(self, row: Batch, examples: Sequence[Example]) -> None:
+        for slot, item in enumerate(item for example in examples for item in example[self.key]):
+            row[self.key][(slot, *map(slice, item.shape))] = item
+            row[self.mask][slot] = True
+
+    def features(self, example: Example) -> list[int]:
+        return [self.features_per_item] * len(example[self.key])
+
+    def take(self, example: Example, items: np.ndarray) -> Fields:
+        held = example[self.key]
+        return {self.key: [held[index] for index in np.flatnonzero(items)] if self.ragged else held[items]}
+
+    def to_upstream(self, batch: Batch) -> Fields:
+        return {self.key: batch[self.key][batch[self.mask]]} if batch[self.mask].any() else {}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Values(Part):
+    """One value of each example, such as a class or a score, as `[count, *value.shape]` in the examples' order.
+
+    Args:
+        key: The field of an example, and the array of a row.
+        count: The most examples in a row. Another part must set that budget.
+        value: The spec of one value.
+    """
+
+    key: str
+    count: int
+    value: ArraySpec
+
+    @property
+    def row_spec(self) -> dict[str, ArraySpec]:
+        return {self.key: self.value.stacked(self.count)}
+
+    def convert(self, example: Example) -> Fields:
+        array = as_array(require(example, self.key), self.key)
+        if array.shape != self.value.shape:
+            raise DataError(f"{self.key!r} has shape {list(array.shape)}, expected {list(self.value.shape)}.")
+        return {self.key: exactly(array, self.value.dtype, self.key)}
+
+    def write(self, row: Batch, examples: Sequence[Example]) -> None:
+        row[self.key][: len(examples)] = [example[self.key] for example in examples]
