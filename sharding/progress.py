@@ -1,12 +1,15 @@
 """What both loaders share: reading a pipeline ahead of training, and counting what training has consumed."""
 
+import pickle
 import sys
+import traceback
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
-from itertools import islice
+from contextlib import ExitStack, closing
+from functools import partial
+from itertools import cycle, islice
 from typing import Any, Generic, Self, TypeVar
 
 import grain
@@ -115,31 +118,53 @@ class Progress(ABC, Generic[T]):
         if not self._worker_count:
             yield from _ahead(lambda step: finish(source[step]), steps, self._prefetch, self._thread_count)
             return
+        count = self._worker_count
         threads = grain.ReadOptions(num_threads=self._thread_count, prefetch_buffer_size=self._thread_count)
-        workers = grain.MultiprocessingOptions(num_workers=self._worker_count, per_worker_buffer_size=1)
-        with closing(iter(source.dataset()[start:].to_iter_dataset(threads).mp_prefetch(workers))) as batches:
-            # A single thread takes from the workers, which keeps their order.
-            yield from _ahead(lambda _: finish(_owned(next(batches))), steps, self._prefetch, 1)
+        one = grain.MultiprocessingOptions(num_workers=1, per_worker_buffer_size=1)
+        with ExitStack() as stack:
+            # An iterator for each worker: one over several workers closes only those that it has already taken from.
+            attempt = partial(_attempt, source.dataset())
+            shares = (grain.MapDataset.range(first, sys.maxsize, count).map(attempt) for first in steps[:count])
+            iterators = (iter(share.to_iter_dataset(threads).mp_prefetch(one)) for share in shares)
+            workers = [stack.enter_context(closing(iterator)) for iterator in iterators]
+            yield from _ahead(lambda step: finish(_take(workers[(step - start) % count])), steps, self._prefetch, count)
 
 
 def _ahead(make: Callable[[int], U], steps: range, depth: int, thread_count: int) -> Generator[U, None, None]:
-    """`map(make, steps)` in threads. Grain's own prefetch does not wait for its threads when it is closed."""
+    """`map(make, steps)` in threads that take turns. Grain's own prefetch does not wait for its threads to stop."""
     if not depth:
         for step in steps:
             yield make(step)
         return
-    pool = ThreadPoolExecutor(thread_count, thread_name_prefix="oneshape")
-    try:
-        futures = (pool.submit(make, step) for step in steps)
+    with ExitStack() as stack:
+        threads = [ThreadPoolExecutor(1, thread_name_prefix="oneshape") for _ in range(thread_count)]
+        for thread in threads:
+            stack.callback(thread.shutdown, cancel_futures=True)
+        futures = (thread.submit(make, step) for step, thread in zip(steps, cycle(threads)))
         pending = deque(islice(futures, max(depth, thread_count)))
         while pending:
             result = pending.popleft().result()
             pending.extend(islice(futures, 1))
             yield result
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
-def _owned(batch: Batch) -> Batch:
-    """A copy out of Grain's shared memory, which is unmapped while a device array may still point into it."""
-    return {key: np.array(array) for key, array in batch.items()}
+def _attempt(batches: grain.MapDataset[Batch], step: int) -> Batch | Exception | None:
+    """In a worker: the batch, or the error as a value. Grain leaks shared memory when it sees an error or an end."""
+    try:
+        return batches[step] if step < len(batches) else {}
+    except Exception as error:
+        trace = f"In a worker process:\n{traceback.format_exc()}"
+        try:
+            copy = pickle.loads(pickle.dumps(error))
+        except Exception:
+            return RuntimeError(trace)
+        copy.add_note(trace)
+        return copy
+
+
+def _take(worker: Iterator[Any]) -> Batch:
+    """A worker's next batch, copied out of shared memory: Grain unmaps that while a device array may point into it."""
+    result = next(worker)
+    if isinstance(result, Exception):
+        raise result
+    return {key: np.array(array) for key, array in result.items()}
