@@ -41,6 +41,11 @@ class Collator(ABC):
     def budget(self) -> dict[str, int]:
         """What one row can hold, such as `{"tokens": 2048, "segments": 16, "patches": 4096}`."""
 
+    @property
+    def grouped(self) -> bool:
+        """Whether each step takes like examples only, one a row. `size` then also gives a `group`, from 0 to 2**62."""
+        return False
+
     @abstractmethod
     def convert(self, example: Example) -> Example:
         """Checks an example, and gives it with NumPy arrays in place of lists and tensors. Twice is as good as once."""

@@ -10,6 +10,11 @@ from oneshape.collators.options import build
 _BUILT_IN = {
     "causal_lm": "causal_lm:CausalLM",
     "llm_pretrain": "causal_lm:CausalLM",
+    "llama": "llama:Llama",
+    "whisper": "whisper:Whisper",
+    "open_sora_plan": "open_sora_plan:OpenSoraPlan",
+    "unidisc": "unidisc:UniDisc",
+    "bagel": "bagel:Bagel",
 }
 
 
