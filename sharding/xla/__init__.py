@@ -1,0 +1,17 @@
+"""The torch side: a loader, a sampler, masks and losses. torch_xla is imported only when it is needed."""
+
+from oneshape.sharding.xla.agreement import check_hosts_agree
+from oneshape.sharding.xla.loader import XlaLoader
+from oneshape.sharding.xla.model import attention_mask, count_loss_tokens, model_inputs, packed_loss
+from oneshape.sharding.xla.sampler import DistributedSampler, MarkFiller
+
+__all__ = [
+    "DistributedSampler",
+    "MarkFiller",
+    "XlaLoader",
+    "attention_mask",
+    "check_hosts_agree",
+    "count_loss_tokens",
+    "model_inputs",
+    "packed_loss",
+]

@@ -1,0 +1,161 @@
+"""Batches on an XLA device, for one replica a device and under SPMD."""
+
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from typing import Any, Self
+
+import torch
+from torch.utils.data import DataLoader
+
+from oneshape.collators.base import to_tensors
+from oneshape.collators.errors import ConfigError
+from oneshape.collators.options import Positive, convert
+from oneshape.collators.spec import Batch
+from oneshape.sharding.progress import Progress
+from oneshape.sharding.protocol import BatchSource
+from oneshape.sharding.xla.placement import Axes, Spmd, host_rows, replica_rows, widen
+from oneshape.sharding.xla.runtime import data_rank
+from oneshape.sharding.xla.torch_feed import TorchFeed, warn_unless_split
+from oneshape.sharding.xla.transfer import Tensors, to_device
+
+
+class XlaLoader:
+    """Yields this replica's rows of each batch on its device, through torch_xla's MpDeviceLoader.
+
+    Asking for a batch ends the step before it. The state counts the batches yielded, not those read ahead. An error in
+    the data is raised in the loop, at its own step. Leaving the loop stops the threads, and the next loop goes on.
+
+    Args:
+        source: A Pipeline, of which one loop gives all epochs. Or a torch DataLoader, of which one loop gives one
+            epoch; each of its batches must have the keys, shapes and dtypes of the first.
+        device: By default `torch_xla.device()`.
+        rank: Which share of the rows to load; by default `global_ordinal()`. Equal ranks get equal rows.
+        num_replicas: How many shares there are; by default `world_size()`.
+        mesh: Under SPMD, the mesh; by default the global one, or else one axis over all devices.
+        partition_spec: Under SPMD, the mesh axes that split the rows and, optionally, the tokens: `("data",)`.
+        prefetch: How many batches to hold ready on the device.
+        thread_count: Threads that fill a Pipeline's batches, in this process or in each worker.
+        worker_count: Grain worker processes that fill a Pipeline's batches in place of this process.
+    """
+
+    def __init__(
+        self,
+        source: BatchSource | DataLoader,
+        device: torch.device | str | None = None,
+        *,
+        rank: int | None = None,
+        num_replicas: int | None = None,
+        mesh: Any = None,
+        partition_spec: Sequence[Axes] | None = None,
+        prefetch: int = 2,
+        thread_count: int = 1,
+        worker_count: int = 0,
+    ) -> None:
+        import torch_xla.runtime as xr
+
+        if not isinstance(source, DataLoader) and not hasattr(source, "position"):
+            raise ConfigError(f"found a {type(source).__name__}, expected a Pipeline or a torch DataLoader.")
+        if not xr.is_spmd() and (mesh is not None or partition_spec is not None):
+            raise ConfigError("mesh and partition_spec need SPMD. Call torch_xla.runtime.use_spmd() first.")
+        device, prefetch = _xla_device(device), convert(Positive, prefetch, "prefetch")
+        spmd = Spmd(mesh, partition_spec) if xr.is_spmd() else None
+        has_rank = rank is not None or num_replicas is not None
+        num_replicas, rank = data_rank(num_replicas, rank)
+
+        self.source = source
+        self._feed: TorchFeed | _PipelineFeed
+        if isinstance(source, DataLoader):
+            if (thread_count, worker_count) != (1, 0):
+                raise ConfigError("thread_count and worker_count are for a Pipeline. Set the DataLoader's num_workers.")
+            if not has_rank:
+                warn_unless_split(source, num_replicas)
+            self._feed = TorchFeed(source, device, spmd, prefetch)
+            return
+        batch_size = next(iter(source.spec.values())).shape[0]
+        if spmd and has_rank:
+            raise ConfigError("under SPMD the mesh decides which rows a host loads. Leave out rank and num_replicas.")
+        rows = host_rows(spmd.device_rows(batch_size, device)) if spmd else replica_rows(batch_size, num_replicas, rank)
+        self._feed = _PipelineFeed(
+            source, rows, device, spmd, prefetch=prefetch, thread_count=thread_count, worker_count=worker_count
+        )
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._feed)
+
+    def __len__(self) -> int:
+        """The steps of the whole Pipeline, or of one epoch of the DataLoader, consumed ones included."""
+        return len(self._feed)
+
+    @property
+    def step(self) -> int:
+        """The number of a Pipeline's batches consumed since the run began, across resumes."""
+        return self._pipeline("step", "Count the steps in the loop.").step
+
+    @property
+    def loss_tokens(self) -> int:
+        """The tokens with a loss in the Pipeline's batch last yielded, over all replicas. It needs no collective."""
+        return self._pipeline("loss_tokens", "Sum count_loss_tokens(batch) over the replicas.").loss_tokens
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that the position is in. A DataLoader's goes up by one when a loop has run to its end."""
+        return self._feed.epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Chooses a DataLoader's epoch, keeping a loaded state of that epoch. A Pipeline orders its own: no effect."""
+        if isinstance(self._feed, TorchFeed):
+            self._feed.set_epoch(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the batch last yielded: a small JSON value that is the same on every replica."""
+        return self._feed.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Continues after a position that was saved on any number of replicas. Refuses that of other data."""
+        self._feed.load_state_dict(state)
+
+    def close(self) -> None:
+        """Stops reading ahead, and frees the threads and workers. The position is kept."""
+        self._feed.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _pipeline(self, name: str, advice: str) -> "_PipelineFeed":
+        if isinstance(self._feed, TorchFeed):
+            raise AttributeError(f"{name} comes from a Pipeline's plan, and a DataLoader has none. {advice}")
+        return self._feed
+
+
+class _PipelineFeed(Progress[Tensors]):
+    def __init__(
+        self, pipe: BatchSource, rows: Sequence[int], device: torch.device, spmd: Spmd | None, **reading: int
+    ) -> None:
+        super().__init__(pipe.select(rows), **reading)
+        self._rows, self._device, self._spmd, self._spec = rows, device, spmd, pipe.spec
+        self._sharding = None
+        if spmd:
+            self._sharding = {key: spmd.sharding(key, a.shape, a.sequence_axis) for key, a in pipe.spec.items()}
+
+    @property
+    def epoch(self) -> int:
+        return int(self.state_dict()["epoch"])
+
+    def _batches(self, source: BatchSource, start: int) -> Generator[Tensors, None, None]:
+        return to_device(self._read(source, start, self._finish), self._device, self._sharding, self._prefetch)
+
+    def _finish(self, batch: Batch) -> Tensors:
+        if self._spmd and not self._spmd.minibatch:
+            batch = widen(batch, self._rows, self._spec)
+        return to_tensors(batch)
+
+
+def _xla_device(device: torch.device | str | None) -> torch.device:
+    import torch_xla
+
+    if device is not None and torch.device(device).type != "xla":
+        raise ConfigError(f"device: found {str(device)!r}, expected an XLA device. Pass torch_xla.device().")
+    # Plain "xla" means the calling thread's device, and the loader's threads have another default.
+    return torch_xla.device() if device is None or torch.device(device).index is None else torch.device(device)

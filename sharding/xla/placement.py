@@ -1,0 +1,119 @@
+"""Which rows of a batch this process fills, and how torch_xla is to spread them over its devices."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from oneshape.collators.errors import ConfigError, suggest
+from oneshape.collators.spec import ArraySpec, Batch
+
+Axes = str | int | tuple[str | int, ...] | None
+
+
+def rows_each(batch_size: int, count: int, takers: str) -> int:
+    """An equal share of a batch's rows."""
+    if batch_size % count:
+        raise ConfigError(
+            f"a batch of {batch_size} rows does not divide among {count} {takers}. "
+            f"Set batch_size to a multiple of {count}, such as {-(-batch_size // count) * count}."
+        )
+    return batch_size // count
+
+
+def replica_rows(batch_size: int, num_replicas: int, rank: int) -> range:
+    """A replica's block of each batch."""
+    rows = rows_each(batch_size, num_replicas, "replicas")
+    return range(rank * rows, (rank + 1) * rows)
+
+
+def host_rows(device_rows: Sequence[Sequence[int]]) -> list[int]:
+    """The rows of a host's devices, each once, in the order of the devices: torch_xla deals a minibatch out so."""
+    return list(dict.fromkeys(row for rows in device_rows for row in rows))
+
+
+def widen(batch: Batch, rows: Sequence[int], spec: Mapping[str, ArraySpec]) -> Batch:
+    """A host's rows at their places in arrays of the global shape. Other hosts' rows are never sent, so stay empty."""
+    whole = {key: np.zeros(array.shape, array.dtype) for key, array in spec.items()}
+    for key, array in batch.items():
+        whole[key][list(rows)] = array
+    return whole
+
+
+class Spmd:
+    """A batch's layout on an SPMD mesh.
+
+    Args:
+        mesh: By default the global mesh, or else one axis over all devices.
+        partition_spec: The mesh axes that split the rows and, optionally, those that split the tokens of a row.
+    """
+
+    def __init__(self, mesh: Any, partition_spec: Sequence[Axes] | None) -> None:
+        import torch_xla.distributed.spmd as xs
+
+        self.mesh = mesh or xs.get_global_mesh() or xs.get_1d_mesh("data")
+        if partition_spec is None:
+            partition_spec = (self._only_axis(),)
+        if not isinstance(partition_spec, tuple | list) or len(partition_spec) not in (1, 2):
+            raise ConfigError(
+                f"partition_spec: found {partition_spec!r}, expected the mesh axes for the rows and, optionally, "
+                "for the tokens, such as ('data',) or (('data', 'fsdp'), 'sequence')."
+            )
+        rows, tokens = (self._indices(axes) for axes in (*partition_spec, None)[:2])
+        if len({*rows, *tokens}) < len(rows) + len(tokens):
+            raise ConfigError(f"partition_spec: {partition_spec!r} names a mesh axis twice. Use each at most once.")
+        self._row_axes, self._token_axes = rows or None, tokens or None
+        self.row_shards, self.token_shards = (
+            math.prod(self.mesh.mesh_shape[axis] for axis in axes) for axes in (rows, tokens)
+        )
+        # torch_xla takes per-host minibatches only where every device has rows of its own.
+        self.minibatch = self.row_shards == self.mesh.size()
+
+    def device_rows(self, batch_size: int, device: torch.device) -> list[list[int]]:
+        """The rows that each of this host's devices holds. The runtime is asked, by sending it the rows' numbers."""
+        import torch_xla.core.xla_model as xm
+        import torch_xla.distributed.spmd as xs
+
+        rows_each(batch_size, self.row_shards, "shards of the mesh")
+        numbers = torch.arange(batch_size, dtype=torch.int32)
+        if self.row_shards == 1:
+            return [numbers.tolist()]
+        [sent] = xm.send_cpu_data_to_device(numbers, device, xs.ShardingSpec(self.mesh, (self._row_axes,)))
+        return [shard.data.tolist() for shard in xs.XLAShardedTensor(sent).local_shards]
+
+    def sharding(self, key: str, shape: Sequence[int], sequence_axis: int | None = None) -> Any:
+        """The ShardingSpec of one array. Each needs its own: torch_xla silently ignores a spec of another rank."""
+        import torch_xla.distributed.spmd as xs
+
+        if self.mesh.size() == 1:
+            return None
+        axes = [self._row_axes if axis == 0 else None for axis in range(len(shape))]
+        if sequence_axis is not None:
+            if shape[sequence_axis] % self.token_shards:
+                raise ConfigError(
+                    f"{key!r} has {shape[sequence_axis]} tokens a row, which do not divide among {self.token_shards} "
+                    f"shards of the mesh. Make the length a multiple of {self.token_shards}."
+                )
+            axes[sequence_axis] = self._token_axes
+        return xs.ShardingSpec(self.mesh, tuple(axes), minibatch=self.minibatch and bool(axes))
+
+    def _only_axis(self) -> int:
+        long_axes = [axis for axis, size in enumerate(self.mesh.mesh_shape) if size > 1]
+        if len(long_axes) > 1:
+            raise ConfigError(
+                f"the mesh has several axes, {dict(self.mesh.shape())}. "
+                "Say which of them split the rows, such as partition_spec=('data',)."
+            )
+        return long_axes[0] if long_axes else 0
+
+    def _indices(self, axes: Axes) -> tuple[int, ...]:
+        names = list(self.mesh.axis_names or ())
+        indices = []
+        for axis in () if axes is None else axes if isinstance(axes, tuple | list) else (axes,):
+            if axis not in names and axis not in range(len(self.mesh.mesh_shape)):
+                choices = names or map(str, range(len(self.mesh.mesh_shape)))
+                raise ConfigError(f"partition_spec: the mesh has no axis {axis!r}. {suggest(axis, choices)}")
+            indices.append(names.index(axis) if isinstance(axis, str) else axis)
+        return tuple(indices)
