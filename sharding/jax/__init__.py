@@ -1,0 +1,13 @@
+"""Batches as global `jax.Array`s on a mesh, and the masks and losses that packed rows need."""
+
+from oneshape.sharding.jax.agreement import check_hosts_agree
+from oneshape.sharding.jax.loader import JaxLoader
+from oneshape.sharding.jax.packed import attention_mask, count_loss_tokens, packed_loss
+
+__all__ = [
+    "JaxLoader",
+    "attention_mask",
+    "check_hosts_agree",
+    "count_loss_tokens",
+    "packed_loss",
+]

@@ -1,0 +1,107 @@
+"""The attention mask and the loss of packed rows, computed on the device inside the training step."""
+
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import ArrayLike
+
+from oneshape.collators.errors import ConfigError, DataError
+from oneshape.collators.inputs import IGNORE
+from oneshape.collators.options import Positive, convert
+
+
+def attention_mask(segment_ids: ArrayLike, *, causal: bool = True, window: int | None = None) -> jax.Array:
+    """The bool mask `[..., 1, L, L]` that keeps each token within its own example. True means "may attend".
+
+        segment_ids   1 1 2 0        1 . . .
+                                     1 1 . .
+                                     . . 1 .
+                                     . . . 1
+
+    Padding attends to padding, as in splash attention, so that no row of the softmax is empty.
+
+    Args:
+        segment_ids: `[..., L]`.
+        causal: Whether to hide later tokens.
+        window: For sliding-window attention: hide tokens that are this many places away, or more.
+    """
+    ids = jnp.asarray(segment_ids)
+    if not ids.ndim or not jnp.issubdtype(ids.dtype, jnp.integer):
+        raise DataError(f"segment_ids: found {ids.dtype}{list(ids.shape)}, expected integers of shape [rows, length].")
+    mask = ids[..., None, :, None] == _whole_rows(ids)[..., None, None, :]
+    places = jnp.arange(ids.shape[-1])
+    behind = places[:, None] - places
+    if causal:
+        mask &= behind >= 0
+    if window is not None:
+        mask &= abs(behind) < convert(Positive, window, "window")
+    return mask
+
+
+def packed_loss(
+    logits: ArrayLike, batch: Mapping[str, ArrayLike], *, loss_tokens: ArrayLike | None = None
+) -> jax.Array:
+    """The mean cross-entropy of a batch's loss tokens, in float32. Filler gives 0, and gradients of 0.
+
+    Args:
+        logits: The model's output, `[..., L, vocabulary]`, unshifted. A target beyond the vocabulary gives NaN.
+        batch: In any layout of `causal_lm`.
+        loss_tokens: What to divide the summed loss by; by default, the loss tokens of `batch`. Give that of the whole
+            optimiser step, and the losses and gradients of its microbatches add up to those of one large batch.
+    """
+    targets, weights = _targets(batch)
+    logits = jnp.asarray(logits, jnp.float32)
+    if logits.shape[:-1] != targets.shape:
+        raise DataError(
+            f"logits: found the shape {list(logits.shape)}, expected {list(targets.shape)} and then the vocabulary. "
+            "Pass the logits of every place, unshifted."
+        )
+    trained = weights != 0
+    # Replaced rather than multiplied by 0, so that whatever a model makes of padding stays out of the gradients.
+    logits = _keep(logits, trained[..., None])
+    # A sum needs no gather, so it also works where the vocabulary is split among devices.
+    chosen = _keep(logits, targets[..., None] == jnp.arange(logits.shape[-1])).sum(-1)
+    losses = _keep(jax.nn.logsumexp(logits, -1) - chosen, targets < logits.shape[-1], otherwise=jnp.nan)
+    total = _keep(losses * weights, trained).sum()
+    count = jnp.asarray(weights.sum() if loss_tokens is None else loss_tokens, jnp.float32)
+    return total / jnp.where(count > 0, count, 1)
+
+
+def count_loss_tokens(batch: Mapping[str, ArrayLike]) -> jax.Array:
+    """The loss tokens of a batch, over all its microbatches. Unlike the plan's count, it leaves out skipped records."""
+    return _targets(batch)[1].sum()
+
+
+def _targets(batch: Mapping[str, ArrayLike]) -> tuple[jax.Array, jax.Array]:
+    """The token that each place's logits predict, and the weight of its loss."""
+    if "decoder_target_tokens" in batch and "decoder_loss_weights" in batch:
+        return jnp.asarray(batch["decoder_target_tokens"]), jnp.asarray(batch["decoder_loss_weights"])
+    if "targets" in batch and "targets_segmentation" in batch:
+        return jnp.asarray(batch["targets"]), jnp.asarray(batch["targets_segmentation"]) != 0
+    if "labels" in batch:
+        labels = jnp.asarray(batch["labels"])
+        # The labels move left, which costs far less than moving the logits right.
+        following = _whole_rows(labels)[..., 1:]
+        targets = jnp.pad(following, [(0, 0)] * (labels.ndim - 1) + [(0, 1)], constant_values=IGNORE)
+        return targets, targets != IGNORE
+    raise ConfigError(
+        f"batch: found the keys {sorted(batch)}, expected labels, or targets and targets_segmentation, "
+        "or decoder_target_tokens and decoder_loss_weights. Pass the batch as the loader gave it."
+    )
+
+
+def _keep(values: jax.Array, condition: jax.Array, otherwise: float = 0) -> jax.Array:
+    """`jnp.where`, with the condition split among devices as the values are, which jax 0.7 needs on Explicit axes."""
+    return jnp.where(condition & jnp.ones_like(values, bool), values, otherwise)
+
+
+def _whole_rows(array: jax.Array) -> jax.Array:
+    """The array with its last axis unsplit. JAX sees to this itself on Auto mesh axes, but not on Explicit ones."""
+    sharding = jax.typeof(array).sharding
+    entries = tuple(sharding.spec)
+    if len(entries) < array.ndim or entries[-1] is None:
+        return array
+    mesh = sharding.mesh if isinstance(array, jax.core.Tracer) else array.sharding.mesh
+    return jax.sharding.reshard(array, NamedSharding(mesh, PartitionSpec(*entries[:-1], None)))
