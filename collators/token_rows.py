@@ -41,6 +41,23 @@ class TokenRows(Sequence[list[Example]]):
         lengths = np.array([len(example["input_ids"]) for example in examples], np.int64)
         return cls(tokens, labels, lengths, np.cumsum([0, *map(len, rows)], dtype=np.int64))
 
+    @classmethod
+    def merge(cls, parts: Sequence["TokenRows"], owner: np.ndarray) -> "TokenRows":
+        """Row r of `parts[owner[r]]`, for every r."""
+        labelled = any(part.labels is not None for part in parts)
+        tokens, labels, lengths = [], [], []
+        for row, index in enumerate(owner.tolist()):
+            part = parts[index]
+            first, last = part.offsets[row : row + 2].tolist()
+            stretch = slice(part._bounds[first], part._bounds[last])
+            tokens.append(part.tokens[stretch])
+            labels.append((part.tokens if part.labels is None else part.labels)[stretch])
+            lengths.append(part.lengths[first:last])
+        offsets = np.cumsum([0, *map(len, lengths)], dtype=np.int64)
+        return cls(
+            np.concatenate(tokens), np.concatenate(labels) if labelled else None, np.concatenate(lengths), offsets
+        )
+
     def __len__(self) -> int:
         return len(self.offsets) - 1
 

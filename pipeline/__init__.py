@@ -1,0 +1,50 @@
+"""oneshape turns training data into tightly packed batches of exactly one shape."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from oneshape import collators
+    from oneshape.collators.errors import ConfigError, DataError, OneshapeError, PositionError, StoreError
+    from oneshape.grain_parts import Collate, ReadRows, StepSource
+    from oneshape.pipeline import Pipeline
+    from oneshape.planning.pack import pack
+    from oneshape.stream import PackIterDataset, PackOperation
+
+__all__ = [
+    "Collate",
+    "ConfigError",
+    "DataError",
+    "OneshapeError",
+    "PackIterDataset",
+    "PackOperation",
+    "Pipeline",
+    "PositionError",
+    "ReadRows",
+    "StepSource",
+    "StoreError",
+    "collators",
+    "pack",
+]
+
+# Grain and Numba take seconds to import, which `oneshape --help` and the processes of `prepare` should not wait for.
+_HOMES = {
+    "collators.errors": ("ConfigError", "DataError", "OneshapeError", "PositionError", "StoreError"),
+    "grain_parts": ("Collate", "ReadRows", "StepSource"),
+    "pipeline": ("Pipeline",),
+    "planning.pack": ("pack",),
+    "stream": ("PackIterDataset", "PackOperation"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "collators":
+        return importlib.import_module("oneshape.collators")
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"oneshape.{module}"), name)
+    raise AttributeError(f"module 'oneshape' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -21,6 +21,8 @@ class SourcePosition:
     """Its real rows that have been consumed, over all epochs."""
     identity: dict[str, Any]
     """Fingerprints of its data and its plan, and the options behind them."""
+    encoding: dict[str, Any]
+    """The tokenizer and the options that made the data. They only explain a change: equal data is all that counts."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,12 +59,15 @@ class Position:
         if len(self.sources) != len(current.sources):
             before, now = ([source.name for source in position.sources] for position in (self, current))
             return [*changes, f"the sources in use were {before} and are now {now}"]
+        plans = []
         for saved, source in zip(self.sources, current.sources, strict=True):
-            identity = _changed(saved.identity, source.identity, f"{source.name}: ")
-            # The plan follows from everything else, so it is only worth a mention where nothing else explains it.
-            causes = [change for change in identity if not change.startswith(f"{source.name}: plan ")]
-            changes += causes if changes or causes else identity
-        return changes
+            prefix = f"{source.name}: "
+            changes += _changed({**saved.identity, "plan": None}, {**source.identity, "plan": None}, prefix)
+            plans += _changed({"plan": saved.identity.get("plan")}, {"plan": source.identity["plan"]}, prefix)
+            if saved.identity.get("data") != source.identity["data"]:
+                changes += _changed(saved.encoding, source.encoding, prefix)
+        # The plan follows from everything else, so it is only worth a mention where nothing else has changed.
+        return changes or plans
 
 
 def _changed(saved: Mapping[str, Any], current: Mapping[str, Any], prefix: str) -> list[str]:

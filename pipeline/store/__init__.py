@@ -1,0 +1,1 @@
+"""The store: encoded examples and their plans on disk, with checksums."""

@@ -1,0 +1,111 @@
+"""From a configuration to a run: the tokenizer, the collator, and each source's store and plan."""
+
+import dataclasses
+import logging
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from oneshape import encoders
+from oneshape.collators import Collator
+from oneshape.collators.base import option_names
+from oneshape.collators.causal_lm import CausalLM
+from oneshape.collators.errors import ConfigError, DataError
+from oneshape.collators.options import build
+from oneshape.collators.registry import family
+from oneshape.config import Config, SourceConfig
+from oneshape.encoders.options import TokenizerOptions
+from oneshape.encoders.tokenizer import load_tokenizer, token_options
+from oneshape.identity import collator_identity
+from oneshape.planning.build import Planned
+from oneshape.run import Run
+from oneshape.source import Rules, Source
+from oneshape.store.folder import Folder
+from oneshape.store.plans import stored_plan
+from oneshape.store.prepare import prepare_store
+from oneshape.store.workers import Workers, local_workers
+from oneshape.tables.stored import StoredTable, TokenTable
+
+logger = logging.getLogger("oneshape")
+
+
+class Assembler:
+    """Makes the runs of one configuration, and prepares whatever they lack."""
+
+    def __init__(self, config: Config, workers: Workers = local_workers) -> None:
+        self.config, self._workers = config, workers
+        options = dict(config.collator)
+        # A mistyped name should not wait for the tokenizer to load.
+        kind = family(options.pop("name", CausalLM.name))
+        named = config.tokenizer
+        self.tokenizer: Any = load_tokenizer(named, config.base) if isinstance(named, TokenizerOptions) else None
+        supplied = {} if self.tokenizer is None else token_options(self.tokenizer)
+        supplied = {name: value for name, value in supplied.items() if name in option_names(kind)}
+        self.collator: Collator = build(kind, supplied | options, "collator")
+        pad_id = options.get("pad_id")
+        if self.tokenizer is not None and pad_id is not None and pad_id >= len(self.tokenizer):
+            raise ConfigError(
+                f"collator.pad_id: found {pad_id}, but the tokenizer has {len(self.tokenizer)} tokens. "
+                "Leave it out; no mask depends on it."
+            )
+
+    def run(self, split: str) -> Run:
+        """The run over `train` or `validation`."""
+        config = self.config
+        sources = [self._source(source, split) for source in config.sources_of(split)]
+        if split == "train" or config.validation is None:
+            return Run.of(sources, config, config.stages(), config.mix)
+        if config.validation.holdout:
+            # A small source may have nothing in the holdout.
+            sources = [source for source in sources if source.planned.counts.examples]
+            if not sources:
+                raise DataError(f"validation.holdout: {config.validation.holdout} holds out no example. Raise it.")
+        batch_size = config.validation.batch_size or config.batch_size
+        return Run.of(sources, dataclasses.replace(config, batch_size=batch_size, shuffle=False, epochs=1, seed=0))
+
+    def table(self, source: SourceConfig) -> StoredTable:
+        """The examples of a source, of both splits."""
+        config, collator = self.config, self.collator
+        source = dataclasses.replace(source, on_error=source.on_error or config.on_error)
+        encoder = encoders.make_encoder(source, self.tokenizer, collator, config.base)
+        cache = Folder.at(config.cache, config.base)
+        store = prepare_store(source, encoder, collator, base=config.base, cache=cache, workers=self._workers)
+        if isinstance(collator, CausalLM):
+            return TokenTable(store, collator)
+        return StoredTable(store, collator, encoder, skip_errors=source.on_error == "skip")
+
+    def _source(self, source: SourceConfig, split: str) -> Source:
+        table, validation = self.table(source), self.config.validation
+        rules = Rules.choose(table, self.config, source.overflow, sorted(table.store.kinds))
+        if split == "validation" and validation:
+            grouped = rules.grouped_batch_size and (validation.batch_size or self.config.batch_size)
+            rules = dataclasses.replace(rules, shuffle=False, grouped_batch_size=grouped)
+        holdout = validation.holdout if validation else None
+        options = {"holdout": holdout, "split": split} if holdout else {}
+
+        def plan() -> Planned:
+            return rules.plan(table, _examples_of(table, holdout, split) if holdout else None)
+
+        recipe = {**dataclasses.asdict(rules), **options, **_planned_by(self.collator)}
+        planned = stored_plan(table.store.folder, recipe, plan)
+        if table.skipped:
+            first = next(table.store.skips())
+            logger.warning(
+                "%s: %d broken records are skipped. The first is %s: %s", source.label, table.skipped, *first
+            )
+        made = table.store.manifest["recipe"]
+        return Source(source.label, table, rules, planned, options, made["encoder"] | made["options"])
+
+
+def _examples_of(table: StoredTable, holdout: float, split: str) -> np.ndarray:
+    """A record's side depends on its content alone: it stays put as data is added, and copies of it stay together."""
+    held_out = table.store.all_numbers("key") < int(Fraction(str(holdout)) * 2**63)
+    return np.flatnonzero(held_out == (split == "validation"))
+
+
+def _planned_by(collator: Collator) -> dict[str, Any]:
+    """What a plan takes from the collator. Other families than causal_lm have a store for each set of options."""
+    if isinstance(collator, CausalLM):
+        return {"budget": collator.budget, "predicts_first_token": collator.predicts_first_token}
+    return collator_identity(collator)

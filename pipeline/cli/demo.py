@@ -1,0 +1,10 @@
+"""`oneshape demo`."""
+
+import argparse
+
+
+def run(arguments: argparse.Namespace) -> None:
+    """Runs the demo."""
+    from oneshape.demo import text
+
+    text.run()

@@ -1,0 +1,26 @@
+"""`oneshape prepare`."""
+
+import argparse
+from functools import partial
+
+from oneshape.assemble import Assembler
+from oneshape.collators.options import Positive, convert
+from oneshape.config import load_config
+from oneshape.report import Report
+from oneshape.store.workers import local_workers
+from oneshape.tables.stored import StoredTable
+
+
+def run(arguments: argparse.Namespace) -> None:
+    """Prepares every split, and prints its report and each record that was skipped."""
+    config = load_config(arguments.config)
+    count = None if arguments.workers is None else convert(Positive, arguments.workers, "--workers")
+    assembler = Assembler(config, partial(local_workers, count=count))
+    stores = {}
+    for split in ["train", "validation"] if config.validation else ["train"]:
+        prepared = assembler.run(split)
+        print(f"{split}: {Report.of(prepared)}")
+        stores |= {s.table.store.folder: s.table.store for s in prepared.sources if isinstance(s.table, StoredTable)}
+    for store in stores.values():
+        for place, reason in store.skips():
+            print(f"skipped {place}: {reason}")

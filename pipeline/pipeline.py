@@ -1,0 +1,186 @@
+"""The pipeline: batches of one shape as a pure function of the step."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from oneshape.collators.base import Collator, Example
+from oneshape.collators.errors import ConfigError
+from oneshape.collators.options import NonNegative, Positive, build, convert
+from oneshape.collators.spec import ArraySpec, Batch
+from oneshape.config import Overflow, Packing, RunOptions, load_config
+from oneshape.filling import batch_spec, collate, count_loss_tokens, read_rows
+from oneshape.report import Report
+from oneshape.run import PlannedStep, Run
+from oneshape.source import Rules, Source
+from oneshape.tables.live import LiveTable
+
+if TYPE_CHECKING:
+    import grain
+
+
+class Pipeline:
+    """A sequence of batches, each a dict of NumPy arrays that match `spec`. See `from_config` and `from_source`.
+
+    A pipeline never changes, any step costs the same to reach, and it can be read from several threads or be pickled.
+    """
+
+    def __init__(self, run: Run, places: np.ndarray | None = None, tokenizer: Any = None) -> None:
+        self._run, self._tokenizer = run, tokenizer
+        self._places = np.arange(run.timeline.batch_size) if places is None else places
+
+    @classmethod
+    def from_config(
+        cls, config: str | os.PathLike[str] | Mapping[str, Any], /, split: str = "train", **overrides: Any
+    ) -> "Pipeline":
+        """The pipeline that a YAML file or a dict describes. Stores and plans that are missing are prepared.
+
+        Args:
+            config: The configuration.
+            split: `train`, or `validation`, which is one epoch and not shuffled.
+            **overrides: Top-level keys that replace the configuration's, such as `batch_size=64`.
+        """
+        from oneshape.assemble import Assembler
+
+        assembler = Assembler(load_config(config, **overrides))
+        return cls(assembler.run(split), tokenizer=assembler.tokenizer)
+
+    @classmethod
+    def from_source(
+        cls,
+        examples: Any,
+        collator: Collator,
+        *,
+        batch_size: int,
+        sizes: Any = None,
+        decode: Callable[[Any], Example] | None = None,
+        packing: Packing | None = None,
+        overflow: Overflow | None = None,
+        seed: int = 0,
+        shuffle: bool = True,
+        epochs: int | None = 1,
+    ) -> "Pipeline":
+        """The pipeline over anything with `__len__` and `__getitem__` that gives the same example each time.
+
+        Args:
+            examples: A list, an `ArrayRecordDataSource`, a `datasets.Dataset`, a `grain.MapDataset` or the like.
+            collator: From `oneshape.collators.get`.
+            batch_size: Rows in the global batch.
+            sizes: Upper bounds on the examples' sizes, which are checked as examples are read: a list of token counts,
+                or a list for each budget by name. Without them every example is read once, now.
+            decode: Turns a record into an example. By default, bytes are read as JSON or as tf.Example.
+            packing: `whole` (the default), `concat` or `none`.
+            overflow: `error` (the default, but `split` under `concat`), `split`, `truncate` or `drop`.
+            seed: Picks the order.
+            shuffle: False keeps as near to the order of the examples as packing allows.
+            epochs: None for no end.
+        """
+        if not isinstance(collator, Collator):
+            raise ConfigError(f"collator: found {collator!r}, expected one from oneshape.collators.get(name, ...).")
+        given = {"packing": packing, "overflow": overflow, "seed": seed, "shuffle": shuffle, "epochs": epochs}
+        options = build(RunOptions, {"batch_size": batch_size, **given}, "")
+        table = LiveTable(examples, collator, sizes, decode)
+        rules = Rules.choose(table, options, None)
+        return cls(Run.of([Source("examples", table, rules, rules.plan(table, table.present))], options))
+
+    @property
+    def spec(self) -> dict[str, ArraySpec]:
+        """The shape and dtype of each array of every batch."""
+        return batch_spec(self._run, len(self._places))
+
+    @property
+    def batch_size(self) -> int:
+        """Rows in the global batch, of which a shard has only some."""
+        return self._run.timeline.batch_size
+
+    @property
+    def collator(self) -> Collator:
+        """The collator that fills the rows."""
+        return self._run.collator
+
+    @property
+    def tokenizer(self) -> Any:
+        """The configuration's tokenizer, or None."""
+        return self._tokenizer
+
+    def __len__(self) -> int:
+        """The steps of all epochs; `sys.maxsize` if there is no end."""
+        return len(self._run.timeline)
+
+    def __getitem__(self, step: int) -> Batch:
+        return collate(self._run.collator, read_rows(self._run, self._plan(step)), self._run.masks_failures)
+
+    def __iter__(self) -> Iterator[Batch]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __repr__(self) -> str:
+        steps = "endless" if self._run.timeline.epochs is None else len(self)
+        return f"Pipeline({self.collator.name}, steps={steps}, rows={len(self._places)} of {self.batch_size})"
+
+    def examples(self, step: int) -> list[list[Example]]:
+        """The examples in each row of a batch, with what the arrays leave out, such as paths."""
+        return [[example for example in row if example is not None] for row in read_rows(self._run, self._plan(step))]
+
+    def shard(self, index: int, count: int) -> "Pipeline":
+        """The same steps, with block `index` of `count` equal blocks of each batch's rows."""
+        index, count, rows = convert(NonNegative, index, "index"), convert(Positive, count, "count"), len(self._places)
+        if index >= count:
+            raise ConfigError(f"found shard {index} of {count}, expected an index from 0 to {count - 1}.")
+        if rows % count:
+            raise ConfigError(
+                f"a batch of {rows} rows does not divide into {count} shards. "
+                f"Set batch_size to a multiple of {count}, such as {-(-rows // count) * count}."
+            )
+        return self.select(np.arange(rows).reshape(count, -1)[index])
+
+    def select(self, rows: Sequence[int] | np.ndarray) -> "Pipeline":
+        """The same steps, with only these rows of each batch, in this order. No other row is read."""
+        chosen, count = np.asarray(rows), len(self._places)
+        if (
+            chosen.ndim != 1
+            or chosen.dtype.kind not in "iu"
+            or not len(chosen)
+            or chosen.min() < 0
+            or chosen.max() >= count
+        ):
+            raise ConfigError(f"rows: found {chosen.tolist()}, expected a list of row numbers from 0 to {count - 1}.")
+        return Pipeline(self._run, self._places[chosen], self._tokenizer)
+
+    def loss_tokens(self, step: int) -> int:
+        """The tokens with a loss in the step's whole global batch, even on a shard. It needs no other host."""
+        if self._run.masks_failures:
+            raise ConfigError(
+                "with on_error: skip, media can fail during training, so the plan cannot know the loss tokens. "
+                "Call packed_loss without loss_tokens; it then sums the mask inside the step."
+            )
+        return count_loss_tokens(self._run, self._run.plan(step, np.arange(self.batch_size)))
+
+    def position(self, step: int) -> dict[str, Any]:
+        """The JSON value that stands for having consumed `step` batches. It is the same on every host."""
+        return self._run.position(step).to_json()
+
+    def resume(self, position: Mapping[str, Any]) -> "Pipeline":
+        """The batches that follow a position, counted from 0. It may come from other hosts and another batch size."""
+        return Pipeline(self._run.resume(position), self._places, self._tokenizer)
+
+    def report(self) -> Report:
+        """Steps, fill, each source's share, and what was cut, dropped or skipped."""
+        return Report.of(self._run)
+
+    def dataset(self) -> "grain.MapDataset[Batch]":
+        """The batches as a Grain dataset."""
+        from oneshape.grain_parts import BatchDataset
+
+        # Workers are spared the tokenizer, and with it the import of transformers.
+        return BatchDataset(Pipeline(self._run, self._places))
+
+    def data_loader(self, worker_count: int | None = 0, *, worker_buffer_size: int = 2) -> "grain.DataLoader":
+        """A `grain.DataLoader` of `StepSource`, `ReadRows` and `Collate`. Its batches do not depend on the workers."""
+        from oneshape.grain_parts import data_loader
+
+        return data_loader(self, worker_count, worker_buffer_size)
+
+    def _plan(self, step: int) -> PlannedStep:
+        return self._run.plan(step, self._places)

@@ -1,0 +1,155 @@
+"""Plans that keep items whole: by pattern, as a list of rows, and in steps of like items."""
+
+from functools import cached_property
+
+import numba
+import numpy as np
+
+from oneshape.planning.histogram import Histogram, histogram
+from oneshape.planning.overflow import Items
+from oneshape.planning.patterns import Patterns
+from oneshape.planning.permutation import derive, epoch_key, permute, shuffled_rows
+from oneshape.planning.plan import Plan, Spans, ranges, starts_of
+from oneshape.planning.solver import pack_histogram
+
+_PATTERN_ARRAYS = ("row_starts", "entry_starts", "classes", "copies", "ranks", "class_starts")
+
+
+class PatternPlan(Plan):
+    """Rows as patterns of sizes, and an index of the items by size.
+
+    One keyed permutation picks a row's pattern and its copy of it. That gives each of its slots a rank within a size
+    class, and another permutation for each class turns the rank into an item. So row-mates change with every epoch.
+    """
+
+    kind = "patterns"
+
+    @classmethod
+    def pack(cls, items: Items, budget: np.ndarray) -> "PatternPlan":
+        """Packs the items into as few rows as the solver finds."""
+        classes = histogram(items.sizes)
+        return cls.of(items, classes, pack_histogram(classes.sizes, classes.counts, budget))
+
+    @classmethod
+    def of(cls, items: Items, classes: Histogram, patterns: Patterns) -> "PatternPlan":
+        """The plan that puts the items of these classes into these patterns."""
+        taken = np.repeat(patterns.repeats, np.diff(patterns.offsets)) * patterns.copies
+        class_starts = starts_of(classes.counts)
+        by_class = np.argsort(patterns.classes, kind="stable")
+        ranks = np.empty_like(taken)
+        ranks[by_class] = starts_of(taken[by_class])[:-1] - class_starts[patterns.classes[by_class]]
+        arrays = {
+            "row_starts": starts_of(patterns.repeats),
+            "entry_starts": patterns.offsets,
+            "classes": patterns.classes,
+            "copies": patterns.copies,
+            "ranks": ranks,
+            "class_starts": class_starts,
+            "items": classes.members if items.codes is None else items.codes[classes.members],
+        }
+        return cls(arrays, items.numbers(int(patterns.repeats.sum()), patterns.lower_bound))
+
+    def items(self, rows: np.ndarray, key: int) -> tuple[np.ndarray, np.ndarray]:
+        """The offsets and the items of `rows`."""
+        offsets, slots = _slots(rows, key, *self._patterns)
+        return offsets, self.look_up("items", slots)
+
+    def spans(self, rows: np.ndarray, key: int) -> Spans:
+        return self.cut(*self.items(rows, key))
+
+    @cached_property
+    def _patterns(self) -> tuple[np.ndarray, ...]:
+        return tuple(np.ascontiguousarray(self.load(name)) for name in _PATTERN_ARRAYS)
+
+
+class ListedPlan(Plan):
+    """Rows whose items are listed; without `offsets`, one item a row."""
+
+    kind = "listed"
+
+    @classmethod
+    def one_a_row(cls, items: Items) -> "ListedPlan":
+        """The plan of `packing: none`."""
+        return cls({"items": items.all_codes()}, items.numbers(len(items.sizes), len(items.sizes)))
+
+    @classmethod
+    def in_order(cls, plan: PatternPlan) -> "ListedPlan":
+        """The same rows, as near to the order of the data as packing allows: by their first item, and sorted within."""
+        offsets, items = plan.items(np.arange(len(plan)), -1)
+        counts = np.diff(offsets)
+        firsts = np.minimum.reduceat(items, offsets[:-1]) if len(items) else items
+        order = np.lexsort((items, np.repeat(firsts, counts)))
+        return cls({"items": items[order], "offsets": starts_of(counts[np.argsort(firsts)])}, plan.numbers)
+
+    def spans(self, rows: np.ndarray, key: int) -> Spans:
+        stored = shuffled_rows(rows, len(self), key)
+        counts = (stored >= 0).astype(np.int64)
+        slots = stored[stored >= 0]
+        if "offsets" in self.arrays:
+            firsts = self.look_up("offsets", slots)
+            counts[stored >= 0] = self.look_up("offsets", slots + 1) - firsts
+            slots = ranges(firsts, counts[stored >= 0])
+        return self.cut(starts_of(counts), self.look_up("items", slots))
+
+
+class GroupedPlan(PatternPlan):
+    """One item a row, and only items of one group in a step. A pattern here stands for a whole step."""
+
+    kind = "grouped"
+
+    @classmethod
+    def group(cls, items: Items, groups: np.ndarray, batch_size: int) -> PatternPlan:
+        """Each group's last step is made up with filler, so no item is repeated or left out."""
+        classes = histogram(groups[:, None])
+        full, rest = np.divmod(classes.counts, batch_size)
+        repeats = np.stack([full, rest > 0], axis=1).ravel()
+        copies = np.stack([np.full_like(rest, batch_size), rest], axis=1).ravel()
+        used = np.flatnonzero(repeats)
+        plan = cls.of(items, classes, Patterns(repeats[used], np.arange(len(used) + 1), used // 2, copies[used], 0))
+        plan.numbers |= {"rows": len(plan) * batch_size, "lower_bound": len(groups), "batch_size": batch_size}
+        return plan
+
+    def spans(self, rows: np.ndarray, key: int) -> Spans:
+        step, place = np.divmod(rows, self.numbers["batch_size"])
+        steps, which = np.unique(step, return_inverse=True)
+        offsets, items = self.items(steps, key)
+        real = place < np.diff(offsets)[which]
+        return self.cut(starts_of(real), items[(offsets[which] + place)[real]])
+
+
+@numba.njit(cache=True, nogil=True)
+def _slots(
+    rows: np.ndarray,
+    key: int,
+    row_starts: np.ndarray,
+    entry_starts: np.ndarray,
+    classes: np.ndarray,
+    copies: np.ndarray,
+    ranks: np.ndarray,
+    class_starts: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray]:
+    """The offsets of `rows`, and the place in the index of each of their items."""
+    count = row_starts[-1]
+    stored = shuffled_rows(rows, count, key)
+    patterns = np.zeros(len(rows), np.int64)
+    offsets = np.zeros(len(rows) + 1, np.int64)
+    for i in range(len(rows)):
+        offsets[i + 1] = offsets[i]
+        if stored[i] >= 0:
+            patterns[i] = np.searchsorted(row_starts, stored[i], side="right") - 1
+            for entry in range(entry_starts[patterns[i]], entry_starts[patterns[i] + 1]):
+                offsets[i + 1] += copies[entry]
+    slots = np.empty(offsets[-1], np.int64)
+    at = 0
+    for i in range(len(rows)):
+        if stored[i] >= 0:
+            copy = stored[i] - row_starts[patterns[i]]
+            row_key = epoch_key(key, rows[i] // count)
+            for entry in range(entry_starts[patterns[i]], entry_starts[patterns[i] + 1]):
+                first, last = class_starts[classes[entry]], class_starts[classes[entry] + 1]
+                class_key = derive(row_key, classes[entry]) if key >= 0 else key
+                rank = ranks[entry] + copy * copies[entry]
+                for step in range(copies[entry]):
+                    slots[at] = first + permute(rank + step, last - first, class_key)
+                    at += 1
+    return offsets, slots

@@ -1,0 +1,120 @@
+"""Checksums of blocks, and reads from many mapped files at once that verify each block when they first touch it."""
+
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+HEADER = 128
+"""Bytes before the first element of a file."""
+BLOCK = 4096
+"""Bytes under one checksum. It is a page, so verifying reads nothing from disk that the data would not."""
+
+# The columns of the table that describes the mapped files.
+ADDRESS, ITEMSIZE, LENGTH, CHECKED_BYTES, SALT, FIRST_BLOCK = range(6)
+
+NOT_MAPPED, DAMAGED, OUT_OF_RANGE = range(1, 4)
+
+_WORDS = BLOCK // 4
+# With an odd weight for each word, no change to a single word can leave the sum as it was.
+_WEIGHTS = ((np.arange(1, _WORDS + 1, dtype=np.uint64) ** 3 * np.uint64(0x9E3779B97F4A7C15)) >> 32 | 1).astype(
+    np.uint32
+)
+
+
+@intrinsic
+def _pointer(context: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], cgutils.voidptr_t)
+
+    return types.voidptr(types.int64), generate
+
+
+@intrinsic
+def _prefetch(context: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        word = ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, word, word, word])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [builder.inttoptr(args[0], cgutils.voidptr_t), word(0), word(2), word(1)])
+        return context.get_dummy_value()
+
+    return types.void(types.int64), generate
+
+
+@numba.njit(cache=True, nogil=True)
+def _block_sum(words: np.ndarray, block: int) -> np.uint64:
+    total = np.uint64(block + 1) * np.uint64(0xBF58476D1CE4E5B9)
+    for index in range(len(words)):
+        total += np.uint64(words[index]) * np.uint64(_WEIGHTS[index])
+    return total
+
+
+@numba.njit(cache=True, nogil=True)
+def block_sums(words: np.ndarray, first_block: int) -> np.ndarray:
+    """The checksum of each block of these uint32 words, which begin at block `first_block` of their file."""
+    sums = np.empty((len(words) + _WORDS - 1) // _WORDS, np.uint64)
+    for block in range(len(sums)):
+        sums[block] = _block_sum(words[block * _WORDS : (block + 1) * _WORDS], first_block + block)
+    return sums
+
+
+@numba.njit(cache=True, nogil=True)
+def _block_is_sound(address: int, checked_bytes: int, salt: int, block: int) -> bool:
+    words = numba.carray(_pointer(address + block * BLOCK), min(BLOCK, checked_bytes - block * BLOCK) // 4, np.uint32)
+    stored = numba.carray(_pointer(address + checked_bytes + block * 8), 1, np.uint64)[0]
+    return _block_sum(words, block) ^ np.uint64(salt) == stored
+
+
+@numba.njit(cache=True, nogil=True)
+def _convert(values: np.ndarray, out: np.ndarray) -> None:
+    for index in range(len(values)):
+        out[index] = values[index]
+
+
+@numba.njit(cache=True, nogil=True)
+def gather(
+    files: np.ndarray, verified: np.ndarray, file: np.ndarray, start: np.ndarray, count: np.ndarray, out: np.ndarray
+) -> tuple[int, int]:
+    """Copies `count[i]` elements from `start[i]` of `file[i]` to `out`, end to end.
+
+    `verified` has a bit for each block of each file. Returns 0 or what went wrong, and the file concerned.
+    """
+    for i in range(len(file)):
+        if count[i] < 0 or start[i] < 0 or start[i] + count[i] > files[file[i], LENGTH]:
+            return OUT_OF_RANGE, file[i]
+        if count[i] and not files[file[i], ADDRESS]:
+            return NOT_MAPPED, file[i]
+        # Asking for all the beginnings first lets the waits for memory overlap.
+        _prefetch(files[file[i], ADDRESS] + HEADER + start[i] * files[file[i], ITEMSIZE])
+    at = 0
+    for i in range(len(file)):
+        if i + 4 < len(file):
+            itemsize = files[file[i + 4], ITEMSIZE]
+            ahead = files[file[i + 4], ADDRESS] + HEADER + start[i + 4] * itemsize
+            for line in range(64, min(count[i + 4] * itemsize + 63, 1024), 64):
+                _prefetch(ahead + line)
+        if not count[i]:
+            continue
+        address, itemsize = files[file[i], ADDRESS], files[file[i], ITEMSIZE]
+        first = HEADER + start[i] * itemsize
+        for block in range(first // BLOCK, (first + count[i] * itemsize - 1) // BLOCK + 1):
+            bit = files[file[i], FIRST_BLOCK] + block
+            if not verified[bit >> 3] >> (bit & 7) & 1:
+                if not _block_is_sound(address, files[file[i], CHECKED_BYTES], files[file[i], SALT], block):
+                    return DAMAGED, file[i]
+                # Threads may overwrite each other's bits here, which only costs a second look.
+                verified[bit >> 3] |= 1 << (bit & 7)
+        source, target = _pointer(address + first), out[at : at + count[i]]
+        if itemsize == 2:
+            _convert(numba.carray(source, count[i], np.uint16), target)
+        elif itemsize == 4:
+            _convert(numba.carray(source, count[i], np.int32), target)
+        else:
+            _convert(numba.carray(source, count[i], np.int64), target)
+        at += count[i]
+    return 0, 0

@@ -1,0 +1,125 @@
+"""Finds the store of a source, or writes it."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from tqdm import tqdm
+
+from oneshape import readers
+from oneshape.collators import Collator
+from oneshape.collators.causal_lm import CausalLM
+from oneshape.collators.errors import DataError
+from oneshape.collators.options import changed_fields
+from oneshape.config import SourceConfig
+from oneshape.encoders.encoded import Encoder
+from oneshape.identity import collator_identity
+from oneshape.readers.chunk import InputFile
+from oneshape.store import contents
+from oneshape.store.digest import Digest
+from oneshape.store.folder import FORMAT, Folder, fingerprint
+from oneshape.store.reader import Store
+from oneshape.store.shard import ShardJob, Task, finished_shard
+from oneshape.store.workers import Pool, Workers, done, in_order, local_workers
+
+_NOT_STORED = ("path", "name", "weight", "overflow", "on_error", "storage_options")
+"""The keys of a source that have no bearing on what its examples are."""
+
+SMALLEST_SHARD, LARGEST_SHARD = 2**21, 2**28
+
+
+def prepare_store(
+    source: SourceConfig,
+    encoder: Encoder,
+    collator: Collator,
+    *,
+    base: str,
+    cache: Folder,
+    workers: Workers = local_workers,
+) -> Store:
+    """The store of a source. Of several hosts that share the cache, one writes it and the others wait."""
+    files = readers.list_files(source.paths, base, source)
+    paths = [path for file in files for path in readers.content_paths(file)]
+    signatures = [contents.signature(path) for path in paths]
+    recipe = {
+        "format": FORMAT,
+        "inputs": fingerprint([contents.digests(paths, cache), [file.format for file in files]]),
+        "options": {key: value for key, value in changed_fields(source).items() if key not in _NOT_STORED},
+        "encoder": encoder.identity,
+        "collator": None if isinstance(collator, CausalLM) else collator_identity(collator),
+    }
+    folder = cache / "stores" / fingerprint(recipe)
+    job = ShardJob(folder, encoder, collator, skip_errors=source.on_error == "skip")
+    if (manifest := folder.read_json("manifest.json")) is None:
+        with folder.locked():
+            if (manifest := folder.read_json("manifest.json")) is None:
+                try:
+                    manifest = _write_shards(job, files, source, workers) | {"recipe": recipe}
+                finally:
+                    _require_unchanged(folder, paths, signatures)
+                folder.write_json("manifest.json", manifest)
+    store = Store(folder, manifest, files)
+    if store.skipped and not job.skip_errors:
+        raise _bad_record(*next(store.skips()))
+    if not len(store):
+        first = (
+            "; the first of {:,} skipped is {}: {}".format(store.skipped, *next(store.skips()))
+            if store.skipped
+            else "."
+        )
+        raise DataError(f"{source.label}: found no example, expected at least one{first} Check `path`.")
+    return store
+
+
+def _write_shards(job: ShardJob, files: Sequence[InputFile], source: SourceConfig, workers: Workers) -> dict[str, Any]:
+    """Writes the shards that are missing, and returns the manifest."""
+    total = sum(file.size for file in files)
+    shards: list[dict[str, Any]] = []
+    # A shard may begin within a file. Its `base` is the file's number and the lines of it that earlier shards hold.
+    base = [0, 0]
+    with (
+        workers(job, total) as pool,
+        tqdm(total=total, desc=f"Preparing {source.label}"[:60], unit="B", unit_scale=True, delay=1) as bar,
+    ):
+        resuming = Pool(lambda task: _resume(job.folder, pool, task), pool.width)
+        for task, shard in in_order(resuming, _tasks(files, source, total)):
+            file, number, *reason = shard.get("error") or shard["end"]
+            number += base[1] if file == base[0] else 0
+            if reason:
+                raise _bad_record(readers.place(files[file], number), *reason)
+            shards.append(shard | {"base": base})
+            base = [file, number]
+            bar.update(min(total - bar.n, sum(chunk.size for *_, chunk in task.chunks)))
+    digest = functools.reduce(Digest.then, (Digest(int(s["digest"]), s["examples"]) for s in shards), Digest())
+    return {"data": str(digest), "shards": shards}
+
+
+def _tasks(files: Sequence[InputFile], source: SourceConfig, total: int) -> Iterator[Task]:
+    """The input in shards whose bounds follow from the input alone, so that every run writes the same store."""
+    target = min(max(total // 1024, SMALLEST_SHARD), LARGEST_SHARD)
+    task, size = Task(0, []), 0
+    for number, file in enumerate(files):
+        for index, chunk in enumerate(readers.chunks(file, source, target)):
+            if task.chunks and (index or size + chunk.size > target):
+                yield task
+                task, size = Task(task.shard + 1, []), 0
+            task.chunks.append((number, file.path, chunk))
+            size += chunk.size
+    if task.chunks:
+        yield task
+
+
+def _resume(folder: Folder, pool: Pool, task: Task) -> Any:
+    finished = finished_shard(folder, task.shard)
+    return pool.submit(task) if finished is None else done(finished)
+
+
+def _require_unchanged(folder: Folder, paths: Sequence[str], signatures: Sequence[list[int]]) -> None:
+    for path, before in zip(paths, signatures, strict=True):
+        if contents.signature(path) != before:
+            folder.remove("*.json")
+            raise DataError(f"{path} changed while it was being prepared. Prepare again once it is complete.")
+
+
+def _bad_record(place: str, reason: str) -> DataError:
+    return DataError(f"{place}: {reason} To leave out and count such records, set on_error: skip.")

@@ -1,0 +1,117 @@
+"""A finished store, read by example number."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from oneshape import readers
+from oneshape.planning.plan import starts_of
+from oneshape.readers.chunk import InputFile
+from oneshape.store.array_file import ArrayInfo
+from oneshape.store.column import Column
+from oneshape.store.folder import Folder
+from oneshape.store.payloads import Payloads
+from oneshape.store.shard import shard_file
+
+
+class Store:
+    """Opening a store reads its manifest and nothing else. Examples are numbered in the order of the input."""
+
+    def __init__(self, folder: Folder, manifest: dict[str, Any], files: Sequence[InputFile]) -> None:
+        self.folder, self.manifest, self.files = folder, manifest, files
+        self._shards = manifest["shards"]
+        self._starts = starts_of(np.array([shard["examples"] for shard in self._shards], np.int64))
+        self._arrays: dict[str, Column] = {}
+        names = set().union(*(shard["arrays"] for shard in self._shards))
+        self.names = sorted(names)
+        self.columns = [name.removeprefix("column.") for name in self.names if name.startswith("column.")]
+        self.kinds = set().union(*(shard["kinds"] for shard in self._shards))
+        self.skipped = sum(ArrayInfo(*shard["arrays"].get("skipped", ())).length // 2 for shard in self._shards)
+        self.payloads = Payloads(
+            folder,
+            {i: (shard_file(i, "array_record"), s["payload"]) for i, s in enumerate(self._shards) if s["payload"]},
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Store, (self.folder, self.manifest, self.files)
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def locate(self, examples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The shard of each example, and its number within that shard."""
+        shard = self._starts.searchsorted(examples, side="right") - 1
+        return shard, examples - self._starts[shard]
+
+    def spans(self, column: str, shard: np.ndarray, index: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Where these examples' arrays begin in a column, and their lengths."""
+        bounds = self._values(f"ends.{column}", shard, index, 2)
+        return bounds[0::2], bounds[1::2] - bounds[0::2]
+
+    def tokens(self, column: str, shard: np.ndarray, start: np.ndarray, count: np.ndarray) -> np.ndarray:
+        """Stretches of a column, end to end, as int32."""
+        return self._array(f"column.{column}").gather(shard, start, count, np.int32)
+
+    def numbers(self, name: str, examples: np.ndarray) -> np.ndarray:
+        """The `key`, `file`, `record` or `size.NAME` of these examples."""
+        return self._values(name, *self.locate(examples), 1)
+
+    def all_numbers(self, name: str) -> np.ndarray:
+        """`numbers` of every example; or for `ends.NAME`, every example's length in that column."""
+        values = np.zeros(len(self), np.int64)
+        for shard, description in enumerate(self._shards):
+            if name in description["arrays"]:
+                # A column of its own is unmapped at once, so that a pass over everything leaves no pages behind.
+                part = self._open(name, [shard]).read(0)
+                values[self._starts[shard] : self._starts[shard + 1]] = (
+                    np.diff(part) if name.startswith("ends.") else part
+                )
+        return values
+
+    def origins(self, examples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The number of each example's file, and of its line or record in that file."""
+        shard, index = self.locate(examples)
+        file, record = self._values("file", shard, index, 1), self._values("record", shard, index, 1)
+        base = np.array([description["base"] for description in self._shards], np.int64)[shard]
+        return file, record + np.where(file == base[:, 0], base[:, 1], 0)
+
+    def place(self, example: int) -> str:
+        """An example's file and record, for messages."""
+        file, record = self.origins(np.array([example]))
+        return readers.place(self.files[file[0]], int(record[0]))
+
+    def skips(self) -> Iterator[tuple[str, str]]:
+        """The place of each record that was skipped, and why."""
+        for shard, description in enumerate(self._shards):
+            if "skipped" in description["arrays"]:
+                reasons, (base_file, base) = iter(description["reasons"]), description["base"]
+                for file, record in self._array("skipped").read(shard).reshape(-1, 2).tolist():
+                    place = readers.place(self.files[file], record + (base if file == base_file else 0))
+                    yield place, next(reasons, "too many records were skipped here to keep every reason.")
+
+    def verify(self) -> None:
+        """Reads every byte of every file against its checksum."""
+        for name in self.names:
+            for shard in range(len(self._shards)):
+                self._open(name, [shard]).verify()
+        self.payloads.verify()
+
+    def _values(self, name: str, shard: np.ndarray, index: np.ndarray, width: int) -> np.ndarray:
+        """`width` values from each index. A shard that lacks the array has zeros."""
+        array, count = self._array(name), np.full(len(shard), width)
+        if array.complete:
+            return array.gather(shard, index, count)
+        present = array.lengths[shard] > 0
+        values = np.zeros((len(shard), width), np.int64)
+        values[present] = array.gather(shard[present], index[present], count[present]).reshape(-1, width)
+        return values.ravel()
+
+    def _array(self, name: str) -> Column:
+        if name not in self._arrays:
+            self._arrays[name] = self._open(name, range(len(self._shards)))
+        return self._arrays[name]
+
+    def _open(self, name: str, shards: Sequence[int]) -> Column:
+        infos = [ArrayInfo(*self._shards[shard]["arrays"].get(name, ())) for shard in shards]
+        return Column(self.folder, [shard_file(shard, f"{name}.npy") for shard in shards], infos)
