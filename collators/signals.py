@@ -1,0 +1,30 @@
+"""Reads the continuous values of an example: spectrograms, pixels, latents and text features."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from oneshape.collators.errors import DataError
+from oneshape.collators.inputs import as_array
+
+
+def finite_floats(value: Any, key: str) -> np.ndarray:
+    """`value` as floats with no NaN or infinity. It may share memory with `value`, so it is only to be read."""
+    if getattr(value, "dtype", None) is np.dtype(ml_dtypes.bfloat16):
+        value = np.asarray(value, np.float32)
+    array = as_array(value, key)
+    if array.dtype == np.uint8:
+        raise DataError(
+            f"{key!r} is uint8, expected floats. Normalise the pixels as the model was trained to see them."
+        )
+    if array.dtype.kind != "f":
+        return array.astype(np.float32)
+    # The extremes take on any NaN or infinity, and need no array as large as a video.
+    if array.size and not np.isfinite([array.min(), array.max()]).all():
+        index = np.unravel_index(np.isfinite(array).argmin(), array.shape)
+        raise DataError(
+            f"{key}{[int(i) for i in index]} is {'NaN' if np.isnan(array[index]) else array[index]}, "
+            "expected a finite number. Process the record again, or remove it."
+        )
+    return array
