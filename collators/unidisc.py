@@ -1,0 +1,138 @@
+"""UniDisc: text and discrete image codes in one sequence, for masked diffusion."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from oneshape.collators.base import Collator, Example
+from oneshape.collators.errors import DataError
+from oneshape.collators.inputs import as_array, require, token_ids
+from oneshape.collators.options import Positive, TokenId
+from oneshape.collators.parts.composite import refuse_unread_media, side_data
+from oneshape.collators.parts.tokens import exactly, token_spans
+from oneshape.collators.spec import ArraySpec, Batch
+
+_TEXT, _IMAGE = 0, 1
+_PER_TOKEN = ("input_ids", "modality", "sample_ids")
+
+
+@dataclass(frozen=True, kw_only=True)
+class UniDisc(Collator):
+    """Packs `input_ids` and `modality`, with optional `attention_mask` and `sample_ids`. For `a <i> x y` and `b`:
+
+        input_ids         a  <i>   x   y   b  pad
+        modality          0   0    1   1   0   -1
+        sample_ids        0   0    0   0   1   -1      `segment_ids` is this plus 1
+        position_ids      0   1    2   3   0    0
+        attention_mask    1   1    1   1   1    0
+
+    Args:
+        length: Tokens in a row.
+        max_segments: The most samples in a row. 1 gives each a row of its own.
+        pad_id: The id of unused places. No mask depends on it, so it may be a real token.
+        bos_id: A sample that `truncate` would leave with only this token is removed.
+        eos_id: Closes a sample whose image `truncate` has removed.
+        image_token_id: The marker before an image, which `truncate` removes with it. By default, whatever is there.
+    """
+
+    name: ClassVar[str] = "unidisc"
+
+    length: Positive
+    max_segments: Positive | None = None
+    pad_id: TokenId = 0
+    bos_id: TokenId | None = None
+    eos_id: TokenId | None = None
+    image_token_id: TokenId | None = None
+
+    @property
+    def row_spec(self) -> dict[str, ArraySpec]:
+        pads = {"input_ids": self.pad_id, "modality": -1, "sample_ids": -1, "position_ids": 0, "segment_ids": 0}
+        arrays = {key: ArraySpec((self.length,), np.int32, pad=pad, sequence_axis=0) for key, pad in pads.items()}
+        return arrays | {"attention_mask": ArraySpec((self.length,), bool, sequence_axis=0)}
+
+    @property
+    def budget(self) -> dict[str, int]:
+        return {"tokens": self.length} | ({"segments": self.max_segments} if self.max_segments else {})
+
+    def convert(self, example: Example) -> Example:
+        ids = token_ids(require(example, "input_ids"), "input_ids")
+        require(example, "modality")
+        modality, samples, mask = (
+            _per_token(example, key, len(ids), default)
+            for key, default in (("modality", _TEXT), ("sample_ids", 0), ("attention_mask", 1))
+        )
+        if not np.isin(modality, (-1, _TEXT, _IMAGE)).all():
+            raise DataError(
+                f"'modality' holds {np.unique(modality).tolist()}, expected 0 for text, 1 for image and -1 for padding."
+            )
+        real = (mask != 0) & (samples >= 0) & (modality >= 0)
+        if not real.any():
+            raise DataError("'input_ids' holds no token but padding, expected at least one. Remove the record.")
+        fields = {"input_ids": ids[real], "modality": modality[real], "sample_ids": _renumbered(samples[real])}
+        refuse_unread_media(example, fields, self.name)
+        return side_data(example) | fields
+
+    def size(self, example: Example) -> dict[str, int]:
+        return {"tokens": len(example["input_ids"]), "segments": int(example["sample_ids"][-1]) + 1}
+
+    def loss_tokens(self, example: Example) -> int:
+        """All of them, since diffusion may mask any."""
+        return len(example["input_ids"])
+
+    def truncate(self, example: Example, *, length: int | None = None) -> Example | None:
+        """Cuts the tail to fit a row, or `length` tokens. A cut image goes with its marker, and EOS takes its place."""
+        ids, modality, samples = (example[key] for key in _PER_TOKEN)
+        stop = min(self.length if length is None else length, len(ids))
+        if self.max_segments:
+            stop = min(stop, int(np.searchsorted(samples, self.max_segments)))
+        if stop == len(ids):
+            return example
+        # A cut sample's first token. The samples before it are whole.
+        first = int(np.searchsorted(samples, samples[stop]))
+        cut = stop
+        if modality[stop] == _IMAGE:
+            stop = first + int(np.flatnonzero(modality[first:stop] == _TEXT).max(initial=-1)) + 1
+            if stop > first and self.image_token_id in (None, ids[stop - 1]):
+                stop -= 1
+        if stop == first + 1 and ids[first] == self.bos_id:
+            stop = first
+        if stop == 0:
+            return None
+        shorter = {key: example[key][:stop] for key in _PER_TOKEN}
+        if first < stop < cut and self.eos_id not in (None, ids[stop - 1]):
+            closing = {"input_ids": self.eos_id, "modality": _TEXT, "sample_ids": samples[first]}
+            shorter = {key: np.append(array, np.int32(closing[key])) for key, array in shorter.items()}
+        return {**example, **shorter}
+
+    def write(self, row: Batch, examples: Sequence[Example]) -> None:
+        earlier = 0
+        for example, span in token_spans(examples):
+            samples = example["sample_ids"]
+            row["input_ids"][span] = example["input_ids"]
+            row["modality"][span] = example["modality"]
+            row["sample_ids"][span] = earlier + samples
+            row["segment_ids"][span] = earlier + samples + 1
+            row["position_ids"][span] = np.arange(len(samples)) - np.searchsorted(samples, samples)
+            row["attention_mask"][span] = True
+            earlier += samples[-1] + 1
+
+
+def _per_token(example: Example, key: str, count: int, default: int) -> np.ndarray:
+    if example.get(key) is None:
+        return np.full(count, default, np.int32)
+    array = as_array(example[key], key)
+    if array.shape != (count,):
+        raise DataError(f"{key!r} has shape {list(array.shape)}, expected one value for each of the {count} tokens.")
+    return exactly(array, np.int32, key)
+
+
+def _renumbered(samples: np.ndarray) -> np.ndarray:
+    """Sample ids that count from 0."""
+    opens = np.append(True, samples[1:] != samples[:-1])
+    if len(np.unique(samples[opens])) < opens.sum():
+        raise DataError(
+            f"'sample_ids' runs {samples[opens].tolist()}, expected each sample in one piece. Give each its own id."
+        )
+    return np.cumsum(opens, dtype=np.int32) - 1
