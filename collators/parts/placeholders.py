@@ -8,7 +8,7 @@ import numpy as np
 from oneshape.collators.base import Example
 from oneshape.collators.errors import DataError
 from oneshape.collators.parts.part import Fields, Part
-from oneshape.collators.parts.slots import Media
+from oneshape.collators.parts.slots import Media, is_empty
 from oneshape.collators.parts.tokens import token_spans
 from oneshape.collators.spec import ArraySpec, Batch
 
@@ -66,3 +66,19 @@ class Placeholders(Part):
 
     def select(self, example: Example, keep: np.ndarray) -> Fields:
         return self.media.take(example, np.array([keep[item].all() for item in self.places(example)], bool))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Unused(Part):
+    """Stands in for a kind of media whose budget is 0, and refuses an example that brings it or its placeholders."""
+
+    option: str
+    key: str
+    placeholders: Placeholders | None = None
+
+    def convert(self, example: Example) -> Fields:
+        if not is_empty(example.get(self.key)):
+            raise DataError(f"found {self.key!r}, but {self.option} is 0. Set that option to what a row should hold.")
+        if self.placeholders and (count := len(self.placeholders.find(example))):
+            raise DataError(f"found {count} placeholders but no {self.key!r}. Add that field, and set {self.option}.")
+        return {}

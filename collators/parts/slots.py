@@ -12,7 +12,7 @@ from oneshape.collators.base import Example
 from oneshape.collators.errors import DataError
 from oneshape.collators.inputs import as_array, require
 from oneshape.collators.parts.part import Fields, Part
-from oneshape.collators.parts.tokens import exactly
+from oneshape.collators.parts.tokens import exactly, unbatched
 from oneshape.collators.spec import ArraySpec, Batch
 
 PixelDtype = Literal["float32", "bfloat16", "float16"]
@@ -85,15 +85,18 @@ class Slots(Media):
         return {self.unit: self.count}
 
     @property
-    def stride(self) -> int:
+    def stride(self) -> int | None:
         return self.features_per_item
 
     def convert(self, example: Example) -> Fields:
         value = example.get(self.key)
         if is_empty(value):
             return {self.key: [] if self.ragged else np.zeros((0, *self.shape), np.float32)}
-        listed = isinstance(value, list | tuple)
-        items = [as_array(item, self.key) for item in value] if listed else np.atleast_1d(as_array(value, self.key))
+        items: Any
+        if isinstance(value, list | tuple):
+            items = [as_array(item, self.key) for item in value]
+        else:
+            items = np.atleast_1d(unbatched(value, self.key, len(self.shape) + 1))
         for item in items:
             within = self.ragged and item.ndim == len(self.shape) and np.less_equal(item.shape, self.shape).all()
             if item.shape != self.shape and not within:
@@ -130,15 +133,18 @@ class Values(Part):
         key: The field of an example, and the array of a row.
         count: The most examples in a row. Another part must set that budget.
         value: The spec of one value.
+        mask: The name of a bool array `[count]` that marks the real values, if one is wanted.
     """
 
     key: str
     count: int
     value: ArraySpec
+    mask: str | None = None
 
     @property
     def row_spec(self) -> dict[str, ArraySpec]:
-        return {self.key: self.value.stacked(self.count)}
+        mask = {self.mask: ArraySpec((self.count,), bool)} if self.mask else {}
+        return {self.key: self.value.stacked(self.count)} | mask
 
     def convert(self, example: Example) -> Fields:
         array = as_array(require(example, self.key), self.key)
@@ -148,3 +154,8 @@ class Values(Part):
 
     def write(self, row: Batch, examples: Sequence[Example]) -> None:
         row[self.key][: len(examples)] = [example[self.key] for example in examples]
+        if self.mask:
+            row[self.mask][: len(examples)] = True
+
+    def to_upstream(self, batch: Batch) -> Fields:
+        return {self.key: batch[self.key][batch[self.mask]]} if self.mask else {}

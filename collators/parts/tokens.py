@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +12,8 @@ from oneshape.collators.errors import DataError
 from oneshape.collators.inputs import IGNORE, as_array, require, token_fields
 from oneshape.collators.parts.part import Fields, Part
 from oneshape.collators.spec import ArraySpec, Batch
+
+_TEXT = ("input_ids", "labels")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,7 +61,7 @@ class Tokens(Part):
     def convert(self, example: Example) -> Fields:
         require(example, "input_ids")
         numbering = "attention_mask" if example.get("segment_ids") is None else "segment_ids"
-        fields = token_fields({**example, "attention_mask": None})
+        fields = token_fields({key: unbatched(example[key], key, 1) for key in _TEXT if example.get(key) is not None})
         count = len(fields["input_ids"])
         specs = dict(self.fields)
         if self.positions and example.get("position_ids") is not None:
@@ -86,7 +89,8 @@ class Tokens(Part):
         segment = itertools.count(1)
         for example, span in token_spans(examples):
             row["input_ids"][span] = example["input_ids"]
-            row["labels"][span] = self.labels(example)
+            if "labels" in row:
+                row["labels"][span] = self.labels(example)
             for key in self.fields:
                 row[key][span] = example[key]
             for document in documents(example):
@@ -105,7 +109,7 @@ class Tokens(Part):
 
     def to_upstream(self, batch: Batch) -> Fields:
         segments = batch["segment_ids"]
-        arrays = {key: unpack(batch[key], segments, spec.pad) for key, spec in self.row_spec.items()}
+        arrays = {key: unpack(batch[key], segments, spec.pad) for key, spec in self.row_spec.items() if key in batch}
         arrays["attention_mask"] = arrays.pop("segment_ids") > 0
         arrays.pop("position_ids", None)
         return arrays
@@ -153,8 +157,14 @@ def exactly(array: np.ndarray, dtype: np.dtype | type, key: str) -> np.ndarray:
     return cast
 
 
+def unbatched(value: Any, key: str, ndim: int) -> np.ndarray:
+    """`value` as an array, less the batch axis of 1 that a processor puts in front of `ndim` axes."""
+    array = as_array(value, key)
+    return array[0] if array.ndim == ndim + 1 and len(array) == 1 else array
+
+
 def _per_token(example: Example, key: str, shape: tuple[int, ...]) -> np.ndarray:
-    array = as_array(require(example, key), key)
+    array = unbatched(require(example, key), key, len(shape))
     if array.shape != shape:
         raise DataError(f"{key!r} has shape {list(array.shape)}, expected {list(shape)}: one value for each token.")
     return array

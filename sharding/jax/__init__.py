@@ -2,12 +2,18 @@
 
 from oneshape.sharding.jax.agreement import check_hosts_agree
 from oneshape.sharding.jax.loader import JaxLoader
+from oneshape.sharding.jax.media import merge_media, vision_attention_mask
 from oneshape.sharding.jax.packed import attention_mask, count_loss_tokens, packed_loss
+from oneshape.sharding.jax.pairs import pair_log_probs, pair_sums
 
 __all__ = [
     "JaxLoader",
     "attention_mask",
     "check_hosts_agree",
     "count_loss_tokens",
+    "merge_media",
     "packed_loss",
+    "pair_log_probs",
+    "pair_sums",
+    "vision_attention_mask",
 ]

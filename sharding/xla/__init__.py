@@ -2,7 +2,9 @@
 
 from oneshape.sharding.xla.agreement import check_hosts_agree
 from oneshape.sharding.xla.loader import XlaLoader
+from oneshape.sharding.xla.media import encode_patches, merge_media, vision_attention_mask
 from oneshape.sharding.xla.model import attention_mask, count_loss_tokens, model_inputs, packed_loss
+from oneshape.sharding.xla.pairs import pair_log_probs, pair_sums
 from oneshape.sharding.xla.sampler import DistributedSampler, MarkFiller
 
 __all__ = [
@@ -12,6 +14,11 @@ __all__ = [
     "attention_mask",
     "check_hosts_agree",
     "count_loss_tokens",
+    "encode_patches",
+    "merge_media",
     "model_inputs",
     "packed_loss",
+    "pair_log_probs",
+    "pair_sums",
+    "vision_attention_mask",
 ]

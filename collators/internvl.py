@@ -1,0 +1,84 @@
+"""InternVL: each image or frame is tiles of one size, and each tile a fixed number of tokens."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import ClassVar, Literal
+
+import numpy as np
+
+from oneshape.collators.base import Example
+from oneshape.collators.errors import ConfigError
+from oneshape.collators.inputs import IGNORE, require
+from oneshape.collators.options import Positive, TokenId
+from oneshape.collators.parts import Composite, Part, PixelDtype, Placeholders, Tiles, Tokens, Values
+from oneshape.collators.spec import ArraySpec
+
+
+@dataclass(frozen=True, kw_only=True)
+class InternVL(Composite):
+    """Text with `pixel_values [k, 3, S, S]`, and optionally `image_flags [k]`.
+
+    Args:
+        max_tiles: Tiles in a row. None is as many as its tokens can stand for.
+        image_size: The side of a tile.
+        image_seq_length: Placeholders for each tile.
+        image_token_id: The placeholder, `<IMG_CONTEXT>`.
+        image_start_token_id: `<img>`, which `truncate` removes with its image.
+        image_end_token_id: `</img>`, likewise.
+        pixel_dtype: The dtype of the tiles in a batch.
+        token_fields: More fields with a number for each token, to give as float32 `[length]`.
+        example_fields: Fields with one number an example, to give as float32 `[max_segments]`.
+        label_dtype: If set, each example's `label` is given as `class_labels [max_segments]` of this dtype.
+        num_labels: If set too, its `label_ids` are given instead, as `[max_segments, num_labels]`.
+    """
+
+    name: ClassVar[str] = "internvl"
+
+    max_tiles: Positive | None = None
+    image_size: Positive = 448
+    image_seq_length: Positive = 256
+    image_token_id: TokenId = 151667
+    image_start_token_id: TokenId = 151665
+    image_end_token_id: TokenId = 151666
+    pixel_dtype: PixelDtype = "float32"
+    token_fields: tuple[str, ...] = ()
+    example_fields: tuple[str, ...] = ()
+    label_dtype: Literal["int32", "float32"] | None = None
+    num_labels: Positive | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (self.label_dtype or self.example_fields) and not self.max_segments:
+            raise ConfigError("internvl: a value for each example needs a fixed number of slots. Set max_segments.")
+        if self.num_labels and not self.label_dtype:
+            raise ConfigError("internvl: found num_labels but no label_dtype. Set it to int32 or float32.")
+
+    @property
+    def tokens(self) -> Tokens:
+        return replace(super().tokens, fields=dict.fromkeys(self.token_fields, ArraySpec((), np.float32)))
+
+    @property
+    def parts(self) -> Sequence[Part]:
+        tiles = Tiles(
+            count=self.max_tiles or max(1, self.length // self.image_seq_length),
+            shape=(3, self.image_size, self.image_size),
+            dtype=self.pixel_dtype,
+            features_per_item=self.image_seq_length,
+        )
+        index = Placeholders(key="image_index", media=tiles, token_id=self.image_token_id, length=self.length)
+        specs = dict.fromkeys(self.example_fields, ArraySpec((), np.float32))
+        if self.label_dtype:
+            shape = (self.num_labels,) if self.num_labels else ()
+            specs["class_labels"] = ArraySpec(shape, self.label_dtype, pad=IGNORE if self.label_dtype == "int32" else 0)
+        count = self.max_segments or 0
+        values = [Values(key=key, count=count, value=spec, mask="example_mask") for key, spec in specs.items()]
+        return [tiles, index, *values]
+
+    @property
+    def markers(self) -> list[tuple[int, int]]:
+        return [(self.image_start_token_id, self.image_end_token_id)]
+
+    def convert(self, example: Example) -> Example:
+        if self.label_dtype and isinstance(example, Mapping) and "class_labels" not in example:
+            example = {**example, "class_labels": require(example, "label_ids" if self.num_labels else "label")}
+        return super().convert(example)

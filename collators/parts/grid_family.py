@@ -1,0 +1,109 @@
+"""What the families with patch grids and M-RoPE have in common: Qwen-VL, Qwen-Omni and GLM-4V."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from oneshape.collators.errors import ConfigError
+from oneshape.collators.options import NonNegative, Positive
+from oneshape.collators.parts.composite import Composite
+from oneshape.collators.parts.mrope import MRope
+from oneshape.collators.parts.part import Part
+from oneshape.collators.parts.patches import Patches
+from oneshape.collators.parts.placeholders import Placeholders, Unused
+from oneshape.collators.parts.slots import PixelDtype
+from oneshape.collators.parts.tokens import Tokens
+
+
+@dataclass(frozen=True, kw_only=True)
+class PatchOptions:
+    """How a processor cuts patches, and how a row holds them.
+
+    Args:
+        patch_size: The side of a patch, in pixels.
+        temporal_patch_size: Frames in a patch.
+        spatial_merge_size: The side of the block of patches that makes one token.
+        pixel_dtype: The dtype of the patches in a batch.
+        text_positions: Give `position_ids` a fourth row in front, of plain positions.
+    """
+
+    patch_size: Positive = 14
+    temporal_patch_size: Positive = 2
+    spatial_merge_size: Positive = 2
+    pixel_dtype: PixelDtype = "float32"
+    text_positions: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class GridOptions(PatchOptions):
+    """The budgets for images and videos.
+
+    Args:
+        max_patches: Image patches in a row. None is as many as its tokens can stand for; 0 leaves images out.
+        max_images: Images in a row.
+        max_video_patches: Likewise for videos, which are left out unless this is set.
+        max_videos: Videos in a row.
+    """
+
+    max_patches: NonNegative | None = None
+    max_images: Positive = 32
+    max_video_patches: NonNegative | None = 0
+    max_videos: Positive = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class GridFamily(GridOptions, Composite):
+    """Text with images and videos as `Patches`, under `MRope`. A family gives the placeholders, and may refine both."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        block = self.spatial_merge_size**2
+        for option in ("max_patches", "max_video_patches"):
+            if (count := getattr(self, option)) and count % block:
+                raise ConfigError(
+                    f"{option}: found {count}, expected a multiple of the {block} patches of a token, "
+                    f"such as {count + -count % block}."
+                )
+
+    @property
+    def tokens(self) -> Tokens:
+        return Tokens(length=self.length, max_segments=self.max_segments, pad_id=self.pad_id, positions=False)
+
+    @property
+    def images(self) -> Patches:
+        """The part that holds the images."""
+        return self._patches("image", self.max_patches, self.max_images)
+
+    @property
+    def videos(self) -> Patches:
+        """The part that holds the videos."""
+        return self._patches("video", self.max_video_patches, self.max_videos)
+
+    @abstractmethod
+    def placeholders(self, media: Patches) -> Placeholders:
+        """The part that finds the tokens of the images or of the videos."""
+
+    @property
+    def positions(self) -> MRope:
+        """The part that numbers the tokens."""
+        images, videos = (self.placeholders(media) if media.count else None for media in (self.images, self.videos))
+        return MRope(length=self.length, images=images, videos=videos, text_positions=self.text_positions)
+
+    @property
+    def parts(self) -> Sequence[Part]:
+        parts: list[Part] = []
+        for option, media in (("max_patches", self.images), ("max_video_patches", self.videos)):
+            tokens = self.placeholders(media)
+            parts += [media, tokens] if media.count else [Unused(option=option, key=media.key, placeholders=tokens)]
+        return [*parts, self.positions]
+
+    def _patches(self, modality: Literal["image", "video"], count: int | None, max_items: int) -> Patches:
+        return Patches(
+            modality=modality,
+            count=self.length * self.spatial_merge_size**2 if count is None else count,
+            max_items=max_items,
+            width=3 * self.temporal_patch_size * self.patch_size**2,
+            merge=self.spatial_merge_size,
+            dtype=self.pixel_dtype,
+        )

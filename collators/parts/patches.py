@@ -1,0 +1,148 @@
+"""Images and videos of any size, as the flat patches and grids that Qwen's and GLM's processors give."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from oneshape.collators.base import Example
+from oneshape.collators.errors import DataError
+from oneshape.collators.inputs import as_array, require
+from oneshape.collators.parts.part import Fields
+from oneshape.collators.parts.slots import Media, PixelDtype, float_dtype, is_empty
+from oneshape.collators.parts.tokens import exactly
+from oneshape.collators.spec import ArraySpec, Batch
+
+
+@dataclass(frozen=True, kw_only=True)
+class Patches(Media):
+    """The patches of a row's items, end to end. For grids (t, h, w) of (1, 2, 2) and (2, 1, 1), with no merging:
+
+        pixel_values         x0  x1  x2  x3  y0  y1   0
+        patch_segment_ids     1   1   1   1   2   3   0      one id for each time slice
+        patch_positions      00  01  10  11  00  00  00      row and column
+
+    Args:
+        modality: Decides the names of the fields, the arrays and the budgets.
+        count: Patches in a row.
+        max_items: Images or videos in a row.
+        width: Values in a patch.
+        merge: The side of the block of patches that makes one token.
+        dtype: The dtype of the row's patches.
+        seconds: The field with the seconds that each video's time slices last, if the model needs them.
+        default_seconds: What an example without that field counts as. None makes it an error.
+    """
+
+    modality: Literal["image", "video"]
+    count: int
+    max_items: int
+    width: int
+    merge: int
+    dtype: PixelDtype = "float32"
+    seconds: str | None = None
+    default_seconds: float | None = None
+
+    @property
+    def key(self) -> str:
+        """The name of the patches."""
+        return "pixel_values" if self.modality == "image" else "pixel_values_videos"
+
+    @property
+    def grids(self) -> str:
+        """The name of the grids."""
+        return f"{self.modality}_grid_thw"
+
+    @property
+    def row_spec(self) -> dict[str, ArraySpec]:
+        return {
+            self.key: ArraySpec((self.count, self.width), float_dtype(self.dtype)),
+            f"{self._prefix}patch_segment_ids": ArraySpec((self.count,), np.int32),
+            f"{self._prefix}patch_positions": ArraySpec((self.count, 2), np.int32),
+            self.grids: ArraySpec((self.max_items, 3), np.int32),
+            f"{self.modality}_mask": ArraySpec((self.max_items,), bool),
+        } | ({self.seconds: ArraySpec((self.max_items,), np.float32)} if self.seconds else {})
+
+    @property
+    def budget(self) -> dict[str, int]:
+        return {f"{self.modality}s": self.max_items, f"{self._prefix}patches": self.count}
+
+    def convert(self, example: Example) -> Fields:
+        if is_empty(example.get(self.key)) and is_empty(example.get(self.grids)):
+            patches, grids = np.zeros((0, self.width), np.float32), np.zeros((0, 3), np.int32)
+        else:
+            patches, grids = as_array(require(example, self.key), self.key), self._grids(example)
+        expected = (sum(t * h * w for t, h, w in grids.tolist()), self.width)
+        if patches.shape != expected:
+            raise DataError(
+                f"{self.key!r} has shape {list(patches.shape)}, expected {list(expected)} for the grids "
+                f"{grids.tolist()}. Check the collator's patch_size and temporal_patch_size against the processor's."
+            )
+        seconds = {self.seconds: self._seconds(example, self.seconds, len(grids))} if self.seconds else {}
+        return {self.key: patches, self.grids: grids} | seconds
+
+    def size(self, example: Example) -> dict[str, int]:
+        grids = example[self.grids]
+        return {f"{self.modality}s": len(grids), f"{self._prefix}patches": int(grids.prod(axis=1).sum())}
+
+    def write(self, row: Batch, examples: Sequence[Example]) -> None:
+        start = 0
+        for example in examples:
+            row[self.key][start : start + len(example[self.key])] = example[self.key]
+            start += len(example[self.key])
+        for key in self._item_keys:
+            values = np.concatenate([example[key] for example in examples])
+            row[key][: len(values)] = values
+        start, segment = 0, 1
+        for slot, (t, h, w) in enumerate(grid for example in examples for grid in example[self.grids].tolist()):
+            span = slice(start, start + t * h * w)
+            row[f"{self.modality}_mask"][slot] = True
+            row[f"{self._prefix}patch_segment_ids"][span] = np.repeat(np.arange(segment, segment + t), h * w)
+            row[f"{self._prefix}patch_positions"][span] = np.tile(self._positions(h, w), (t, 1))
+            start, segment = span.stop, segment + t
+
+    def features(self, example: Example) -> list[int]:
+        return (example[self.grids].prod(axis=1) // self.merge**2).tolist()
+
+    def take(self, example: Example, items: np.ndarray) -> Fields:
+        patches = example[self.key][np.repeat(items, example[self.grids].prod(axis=1))]
+        return {self.key: patches} | {key: example[key][items] for key in self._item_keys}
+
+    def to_upstream(self, batch: Batch) -> Fields:
+        real = batch[f"{self.modality}_mask"]
+        if not real.any():
+            return {}
+        patches = batch[self.key][batch[f"{self._prefix}patch_segment_ids"] > 0]
+        return {self.key: patches} | {key: batch[key][real] for key in self._item_keys}
+
+    @property
+    def _prefix(self) -> str:
+        return "" if self.modality == "image" else "video_"
+
+    @property
+    def _item_keys(self) -> list[str]:
+        return [self.grids, self.seconds] if self.seconds else [self.grids]
+
+    def _positions(self, height: int, width: int) -> np.ndarray:
+        """Row and column of a slice's patches, which come block by block."""
+        blocks = np.indices((height, width)).reshape(2, height // self.merge, self.merge, -1, self.merge)
+        return blocks.transpose(1, 3, 2, 4, 0).reshape(-1, 2)
+
+    def _grids(self, example: Example) -> np.ndarray:
+        grids = np.atleast_2d(exactly(as_array(require(example, self.grids), self.grids), np.int32, self.grids))
+        if grids.shape[1:] != (3,) or (grids < 1).any() or (grids[:, 1:] % self.merge).any():
+            raise DataError(
+                f"{self.grids!r} is {grids.tolist()}, expected a (t, h, w) of at least 1 for each {self.modality}, "
+                f"with h and w multiples of the spatial_merge_size, {self.merge}."
+            )
+        if self.modality == "image" and (grids[:, 0] != 1).any():
+            raise DataError(f"{self.grids!r} is {grids.tolist()}, expected t = 1. Give a clip as a video.")
+        return grids
+
+    def _seconds(self, example: Example, key: str, count: int) -> np.ndarray:
+        if is_empty(example.get(key)) and (self.default_seconds or not count):
+            return np.full(count, self.default_seconds or 0, np.float32)
+        seconds = as_array(require(example, key), key).astype(np.float32).ravel()
+        if len(seconds) != count or not (np.isfinite(seconds) & (seconds > 0)).all():
+            raise DataError(f"{key!r} is {seconds.tolist()}, expected a positive number for each of {count} video(s).")
+        return seconds
