@@ -50,6 +50,12 @@ class JaxLoader(Progress[dict[str, jax.Array]]):
                 f"pipe: found a {type(pipe).__name__}, expected a oneshape.Pipeline. "
                 "Make one with Pipeline.from_config or Pipeline.from_source."
             )
+        row_count = next(iter(pipe.spec.values())).shape[0]
+        if row_count != (batch_size := getattr(pipe, "batch_size", row_count)):
+            raise ConfigError(
+                f"pipe: found a shard with {row_count} of the batch's {batch_size} rows, expected the whole pipeline. "
+                "Leave out shard(): the loader reads from the mesh which rows are this host's."
+            )
         self.pipe = pipe
         self.spec = sharded_spec(pipe.spec, mesh, partition_spec, microbatches)
         if not mesh.local_devices:

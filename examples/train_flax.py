@@ -1,0 +1,88 @@
+"""Trains a small Flax transformer on packed text, on every device that JAX finds.
+
+python examples/train_flax.py configs/flax.yaml [DATA] [--checkpoints FOLDER] [--pod]
+"""
+
+import argparse
+from functools import partial
+from pathlib import Path
+
+import jax
+import optax
+import orbax.checkpoint as ocp
+from flax import nnx
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+import oneshape
+from oneshape.demo.model import Transformer
+from oneshape.demo.runtime import Compilations
+from oneshape.sharding.jax import JaxLoader, check_hosts_agree, packed_loss
+
+
+def main(argv=None):
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("config")
+    parser.add_argument("data", nargs="?", help="a file, folder, glob or URL to train on, in place of the config's")
+    parser.add_argument("--checkpoints", help="a folder to save to, and to resume from")
+    parser.add_argument("--save-every", type=int, default=50, help="steps between checkpoints")
+    parser.add_argument("--pod", action="store_true", help="run as one of several hosts")
+    args = parser.parse_args(argv)
+    if args.pod:
+        jax.distributed.initialize()
+
+    overrides = {"sources": [{"path": absolute(args.data)}]} if args.data else {}
+    pipe = oneshape.Pipeline.from_config(args.config, **overrides)
+    mesh = jax.make_mesh((jax.device_count(),), ("data",), axis_types=(AxisType.Auto,))
+    loader = JaxLoader(pipe, mesh, PartitionSpec("data"))
+
+    replicated = NamedSharding(mesh, PartitionSpec())
+    optimizer = optax.adamw(3e-3)
+
+    @partial(jax.jit, out_shardings=replicated)
+    def start():
+        length = pipe.spec["input_ids"].shape[1]
+        graph, params = nnx.split(Transformer(vocabulary=len(pipe.tokenizer), length=length, rngs=nnx.Rngs(0)))
+        return graph, {"params": params, "optimizer": optimizer.init(params)}
+
+    graph, state = start()
+
+    def loss_of(params, batch):
+        logits = nnx.merge(graph, params)(batch["input_ids"], batch["position_ids"], batch["segment_ids"])
+        return packed_loss(logits, batch)
+
+    @partial(jax.jit, out_shardings=replicated, donate_argnums=0)
+    def train_step(state, batch):
+        loss, gradients = jax.value_and_grad(loss_of)(state["params"], batch)
+        updates, optimizer_state = optimizer.update(gradients, state["optimizer"], state["params"])
+        return {"params": optax.apply_updates(state["params"], updates), "optimizer": optimizer_state}, loss
+
+    manager = ocp.CheckpointManager(absolute(args.checkpoints)) if args.checkpoints else None
+    if manager and manager.latest_step() is not None:
+        items = ocp.args.Composite(state=ocp.args.StandardRestore(state), data=ocp.args.JsonRestore())
+        saved = manager.restore(manager.latest_step(), args=items)
+        state = saved["state"]
+        loader.load_state_dict(saved["data"])
+        print(f"resuming after step {loader.step}")
+    check_hosts_agree(loader)
+
+    compilations = Compilations()
+    for batch in loader:
+        with compilations:
+            state, loss = train_step(state, batch)
+        last = loader.step == len(loader)
+        if loader.step % 10 == 1 or last:
+            print(f"step {loader.step}/{len(loader)}  loss {float(loss):.3f}", flush=True)
+        if manager and (loader.step % args.save_every == 0 or last):
+            items = ocp.args.Composite(state=ocp.args.StandardSave(state), data=ocp.args.JsonSave(loader.state_dict()))
+            manager.save(loader.step, args=items)
+    if manager:
+        manager.close()
+    print(f"compilations: {compilations.count}")
+
+
+def absolute(path):
+    return path if "://" in path else str(Path(path).absolute())
+
+
+if __name__ == "__main__":
+    main()
