@@ -10,4 +10,4 @@ from oneshape.encoders.text import TextEncoder
 
 def make_encoder(options: EncodeOptions, tokenizer: Any, collator: Collator, base: str) -> Encoder:
     """The encoder of one source, whose paths are relative to `base`."""
-    return TextEncoder(options, tokenizer, special_tokens=not getattr(collator, "wrap", False))
+    return TextEncoder(options, tokenizer, collator)

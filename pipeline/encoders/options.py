@@ -1,19 +1,56 @@
 """The keys that say how records become examples."""
 
 from dataclasses import dataclass, field
+from typing import Any, Literal
 
 
 @dataclass(frozen=True, kw_only=True)
 class EncodeOptions:
-    """Keys of a source. Whatever differs from its default is part of the store's fingerprint."""
+    """Keys of a source. Whatever differs from its default is part of the store's fingerprint.
 
-    columns: dict[str, str] = field(default_factory=dict)
+    Args:
+        columns: The column that plays each role, such as `{prompt: question}`. None leaves a role unfilled.
+        loss_on: Every answer, the last one, or all tokens.
+        as_chat: Whether a prompt given as a string goes through the chat template. By default an `instruction` does,
+            and a `prompt` is joined to its completion as it stands.
+        generation_prompt: Leave out the last answer and end where the model would begin it.
+        add_bos: Whether text that no template formats starts with BOS. By default, as the tokenizer does it.
+        tool_format: Who writes tools, calls and replies: the `template`, or oneshape as `text` inside the messages.
+            `auto` uses text only for what the template ignores.
+        allow_unrendered: Accept a chat of which the template leaves something out.
+        chat_template_kwargs: Variables for the template, such as `enable_thinking`.
+        template_date: What a template gets for today's date, so that all hosts and runs agree.
+    """
+
+    columns: dict[str, str | None] = field(default_factory=dict)
+    loss_on: Literal["answers", "last", "all"] = "answers"
+    as_chat: bool | None = None
+    generation_prompt: bool = False
+    add_bos: bool | None = None
+    tool_format: Literal["auto", "template", "text"] = "auto"
+    allow_unrendered: bool = False
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    template_date: str = "2025-01-01"
 
 
 @dataclass(frozen=True, kw_only=True)
 class TokenizerOptions:
-    """The long form of `tokenizer`."""
+    """The long form of `tokenizer`.
 
-    name: str
+    Args:
+        name: A hub name, a folder, a tokenizer.json, `bytes` or `text8`; or a tokenizer of transformers itself.
+        revision: A branch, tag or commit on the hub.
+        trust_remote_code: Run the code that comes with the tokenizer.
+        chat_template: Replaces the tokenizer's: a Jinja file, Jinja text, the name of one of its own, or `plain`.
+        bos_token: A token of the vocabulary to use as BOS.
+        eos_token: Likewise for EOS.
+        pad_token: Likewise for padding.
+    """
+
+    name: str | Any
     revision: str | None = None
     trust_remote_code: bool = False
+    chat_template: str | None = None
+    bos_token: str | None = None
+    eos_token: str | None = None
+    pad_token: str | None = None

@@ -1,64 +1,265 @@
-"""Records of text, or of token ids."""
+"""The encoder of documents, prompts, chats, pairs and token ids."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+import dataclasses
+import json
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
-from oneshape.collators.base import Example
-from oneshape.collators.errors import ConfigError, DataError
-from oneshape.collators.inputs import token_fields
+from oneshape.collators.base import Collator, Example
+from oneshape.collators.errors import ConfigError, DataError, located
+from oneshape.collators.inputs import IGNORE
+from oneshape.encoders.cells import is_blank, plain_name, unwrapped
+from oneshape.encoders.chat import ChatFormat, Rendered
+from oneshape.encoders.codec import Codec, Ranges, make_codec
+from oneshape.encoders.conversation import media_of, texts_of
 from oneshape.encoders.encoded import Encoded
+from oneshape.encoders.layouts import MEDIA_ROLES, Recogniser
 from oneshape.encoders.options import EncodeOptions
-from oneshape.encoders.tokenizer import tokenize, tokenizer_fingerprint
+from oneshape.encoders.records import Chat, Completion, Content, Document, Pair, Tokens, content_key, read_content
+from oneshape.encoders.sequences import Columns, Framing, labelled, paired
+
+_VERSION = 1
+"""Raised whenever the same records and options come to give other ids or labels."""
 
 
-@dataclass(frozen=True)
+class _Work(NamedTuple):
+    """The texts of one record, and what makes its columns from their ids once the whole batch is tokenized."""
+
+    kind: str
+    finish: Callable[..., Columns]
+    texts: tuple[str, ...] = ()
+    targets: tuple[str, ...] = ()
+    rendered: tuple[Rendered, ...] = ()
+
+
 class TextEncoder:
-    """Each document ends with one EOS; token ids are taken as they are."""
+    """Encodes the records of one source that hold no media."""
 
-    options: EncodeOptions
-    tokenizer: Any
-    special_tokens: bool
+    def __init__(self, options: EncodeOptions, tokenizer: Any, collator: Collator) -> None:
+        options = EncodeOptions(**{key.name: getattr(options, key.name) for key in dataclasses.fields(EncodeOptions)})
+        self._options, self._family = options, collator.name
+        self._takes_pairs = "pair_mask" in collator.row_spec
+        self._pair_fields: tuple[str, ...] = getattr(collator, "pair_fields", ())
+        self._seq2seq = bool(getattr(collator, "target_length", None))
+        self._wrap = bool(getattr(collator, "wrap", False))
+        if self._takes_pairs and (options.generation_prompt or options.loss_on == "all"):
+            setting = "generation_prompt" if options.generation_prompt else "loss_on: all"
+            raise ConfigError(f"{setting} does not go with {collator.name}, which compares two answers. Leave it out.")
+        self._recognise = Recogniser(options.columns, prompts=options.generation_prompt, prefer_ids=tokenizer is None)
+        self._codec = None if tokenizer is None else make_codec(tokenizer)
+        templates = getattr(tokenizer, "chat_template", None)
+        self._chats = ChatFormat(templates, tokenizer.special_tokens_map, options) if templates else None
+        # Such a tokenizer would encode these as plain text inside a message.
+        self._escaped = tokenizer.all_special_tokens if getattr(tokenizer, "sanitize_control_tokens", False) else []
+        if self._codec is not None:
+            self._frame = Framing(self._codec, False if self._wrap else options.add_bos)
+            self._frame_target = Framing(self._codec, options.add_bos, target=True)
+            for option in ("bos_id", "eos_id"):
+                if (found := getattr(collator, option, None) or 0) >= self._codec.size:
+                    raise ConfigError(
+                        f"collator.{option}: found {found}, but the tokenizer has {self._codec.size} tokens. Lower it."
+                    )
 
     @property
     def identity(self) -> dict[str, Any]:
-        tokenizer = None if self.tokenizer is None else tokenizer_fingerprint(self.tokenizer)
-        return {"tokenizer": tokenizer, "special_tokens": self.special_tokens}
+        """All that decides its output besides the records and the source's keys."""
+        return {
+            "version": _VERSION,
+            "tokenizer": self._codec and self._codec.fingerprint,
+            "chat_template": self._chats
+            and xxhash.xxh3_64_hexdigest(f"{self._chats.identity}{self._escaped}".encode()),
+            "special_tokens": not self._wrap,
+        }
 
     def encode(self, records: Sequence[dict[str, Any]], path: str) -> list[Encoded | DataError]:
-        results: list[Any] = []
+        """One result for each record."""
+        planned: list[tuple[int, _Work] | DataError] = []
         for record in records:
             try:
-                results.append(self._read(record))
+                content = self._read(record)
+                planned.append((content_key(content), self._plan(content, path)))
+            except DataError as error:
+                planned.append(error)
+            except RecursionError:
+                planned.append(DataError("the record is nested too deeply. Flatten or remove it."))
+        tokenized = self._tokenize([item[1] for item in planned if not isinstance(item, DataError)])
+        results: list[Encoded | DataError] = []
+        for record, item in zip(records, planned, strict=True):
+            if isinstance(item, DataError):
+                results.append(item)
+                continue
+            key, work = item
+            try:
+                columns = work.finish(*next(tokenized))
+                results.append(Encoded(work.kind, key, columns | self._numbers(record)))
             except DataError as error:
                 results.append(error)
-        texts = [index for index, result in enumerate(results) if isinstance(result, str)]
-        if texts and self.tokenizer is None:
-            raise ConfigError(f"{path} holds text, but no tokenizer is set. Set `tokenizer`.")
-        tokens = tokenize(self.tokenizer, [results[i] for i in texts], self.special_tokens) if texts else []
-        for index, ids in zip(texts, tokens, strict=True):
-            array, eos = np.array(ids, np.int32), self.tokenizer.eos_token_id
-            array = array if len(array) and array[-1] == eos else np.append(array, np.int32(eos))
-            results[index] = Encoded(
-                "text", xxhash.xxh3_64_intdigest(results[index].encode()) >> 1, {"input_ids": array}
-            )
         return results
 
-    def restore(self, columns: dict[str, np.ndarray], payload: bytes | None) -> Example:
-        return columns
+    def restore(self, columns: Columns, payload: bytes | None) -> Example:
+        """The example for the collator."""
+        return columns | {name: columns[name].view(np.float32)[0] for name in self._pair_fields}
 
-    def _read(self, record: dict[str, Any]) -> str | Encoded:
-        fields = record | {role: record.get(column) for role, column in self.options.columns.items()}
-        if fields.get("input_ids") is not None:
-            columns = token_fields(fields)
-            if self.tokenizer is not None and (largest := max(a.max() for a in columns.values())) >= len(
-                self.tokenizer
-            ):
-                raise DataError(f"found the token id {largest}, but the tokenizer has {len(self.tokenizer)} tokens.")
-            return Encoded("tokens", xxhash.xxh3_64_intdigest(columns["input_ids"].tobytes()) >> 1, columns)
-        if not isinstance(fields.get("text"), str):
-            raise DataError(f"found the columns {list(record)}, expected text or input_ids. Name yours in `columns`.")
-        return fields["text"]
+    def _read(self, record: dict[str, Any]) -> Content:
+        layout, fields = self._recognise(record)
+        as_chat = self._options.as_chat
+        if as_chat is None and self._seq2seq and self._chats is None:
+            as_chat = False
+        content = read_content(layout, fields, as_chat=as_chat, target=self._seq2seq)
+        if layout != "text":
+            for role in MEDIA_ROLES:
+                if not is_blank(fields.get(role)):
+                    raise self._media_error(role, f"leave them out with columns: {{{role}: null}}")
+        if ("pair" in layout) != self._takes_pairs:
+            if self._takes_pairs:
+                raise DataError(
+                    f"found the columns {list(record)}, but {self._family} needs chosen and rejected. "
+                    "Name them in `columns`, or use the collator causal_lm."
+                )
+            raise DataError(
+                f"found a chosen and a rejected answer, but {self._family} takes one sequence. Use the collator "
+                "preference; or train on one side, with columns: {completion: chosen} or {messages: chosen}."
+            )
+        return content
+
+    def _plan(self, content: Content, path: str) -> _Work:
+        if isinstance(content, Tokens):
+            self._require_known_ids(content.columns)
+            return _Work("pair" if self._takes_pairs else "tokens", lambda: content.columns)
+        if self._codec is None:
+            raise ConfigError(
+                f"{path} holds text, but no tokenizer is set. Set `tokenizer`, as to bytes or a hub name."
+            )
+        if isinstance(content, Pair):
+            return self._plan_pair(content, path)
+        if isinstance(content, Chat):
+            return self._plan_chat(content, path)
+        if self._options.generation_prompt:
+            return _Work("prompt", self._open_prompt, texts=(content[0],))
+        if isinstance(content, Document):
+            if self._seq2seq:
+                raise DataError("found plain text, but target_length asks for a prompt and a completion. Unset it.")
+            return _Work("text", self._document, texts=(content.text,))
+        if self._seq2seq:
+            return _Work("completion", self._translation, texts=(content.prompt,), targets=(content.completion or "",))
+        if self._options.loss_on == "all":
+            return _Work("completion", self._document, texts=(_joined(content).text,))
+        return _Work("completion", lambda side: labelled(*self._completed(*side)), rendered=(_joined(content),))
+
+    def _plan_chat(self, chat: Chat, path: str) -> _Work:
+        chats = self._format_for(chat, path)
+        if not self._options.generation_prompt:
+            return _Work("chat", lambda side: labelled(*side), rendered=(chats.render(*chat),))
+        messages = chat.conversation.messages
+        if chat.first_answer:
+            messages = messages[: chat.first_answer]
+        while messages and messages[-1]["role"] == "assistant":
+            messages = messages[:-1]
+        if not messages:
+            raise DataError("found only answers, expected a message to answer. Remove the record.")
+        return _Work("prompt", self._unlabelled, texts=(chats.prompt(chat.conversation._replace(messages=messages)),))
+
+    def _plan_pair(self, pair: Pair, path: str) -> _Work:
+        sides = []
+        for name, side in zip(pair._fields, pair, strict=True):
+            with located(name):
+                sides.append(self._format_for(side, path).render(*side) if isinstance(side, Chat) else _joined(side))
+        if isinstance(pair.chosen, Completion):
+            return _Work("pair", lambda a, b: paired(self._completed(*a), self._completed(*b)), rendered=tuple(sides))
+        first, second = (side.spans[0][0] for side in sides)
+        shorter, longer = sorted((sides[0].text[:first], sides[1].text[:second]), key=len)
+        if not longer.startswith(shorter):
+            raise DataError(
+                "the text before the two answers differs, expected one prompt. With loss_on: last, only the last "
+                "messages may differ; and a template must write the prompt alike whatever follows it."
+            )
+        return _Work("pair", paired, rendered=tuple(sides))
+
+    def _format_for(self, chat: Chat, path: str) -> ChatFormat:
+        messages = chat.conversation.messages
+        for part in media_of(messages):
+            raise self._media_error(f"a message with {part['type']} content", "remove it")
+        if self._chats is None:
+            raise ConfigError(
+                f"{path} holds chats, but the tokenizer has no chat template. Use the tokenizer of a chat model, or "
+                "set tokenizer: {name: ..., chat_template: plain}, or the path of a Jinja file in place of plain."
+            )
+        for token in self._escaped:
+            if any(token in text for message in messages for text in texts_of(message)):
+                raise DataError(
+                    f"a message spells the special token {token!r}, which this tokenizer is set to escape "
+                    "(sanitize_control_tokens) and oneshape does not. Remove it from the message."
+                )
+        return self._chats
+
+    def _tokenize(self, works: list[_Work]) -> Iterator[list[Any]]:
+        """The arguments of each `finish`. The tokenizer gets the whole batch at once, for its threads."""
+        if (codec := self._codec) is None:
+            return iter([[] for _ in works])
+        texts = _all_at_once(codec.encode, [work.texts for work in works])
+        targets = _all_at_once(codec.encode_targets, [work.targets for work in works])
+        rendered = _all_at_once(codec.encode_spans, [work.rendered for work in works])
+        return (a + b + c for a, b, c in zip(texts, targets, rendered, strict=True))
+
+    def _document(self, ids: np.ndarray) -> Columns:
+        return {"input_ids": self._frame(ids)[0]}
+
+    def _translation(self, prompt: np.ndarray, target: np.ndarray) -> Columns:
+        return {"input_ids": self._frame(prompt)[0], "labels": self._frame_target(target)[0]}
+
+    def _open_prompt(self, ids: np.ndarray) -> Columns:
+        # An encoder reads a finished text, but a decoder must not see EOS before it has begun.
+        return self._unlabelled(self._frame(ids, close=self._seq2seq)[0])
+
+    def _unlabelled(self, ids: np.ndarray) -> Columns:
+        if not len(ids):
+            raise DataError("found an empty prompt, expected at least one token. Remove the record.")
+        return {"input_ids": ids, "labels": np.full(len(ids), IGNORE, np.int32)}
+
+    def _completed(self, ids: np.ndarray, ranges: Ranges) -> tuple[np.ndarray, Ranges]:
+        framed, moved = self._frame(ids)
+        return framed, [(min(max(ranges[0][0] + moved, 0), len(framed) - 1), len(framed))]
+
+    def _require_known_ids(self, columns: Columns) -> None:
+        codec: Codec | None = self._codec
+        for name, ids in columns.items():
+            if codec is not None and len(ids) and ids.max() >= codec.size:
+                raise DataError(
+                    f"{name}: found the token id {ids.max()}, but the tokenizer has {codec.size} tokens. "
+                    "Set the tokenizer that made these ids, or none."
+                )
+
+    def _numbers(self, record: dict[str, Any]) -> Columns:
+        """The collator's `pair_fields`. A column holds int32, so each float goes in as its bits."""
+        numbers = {}
+        for name in self._pair_fields:
+            value = next((value for key, value in record.items() if plain_name(key) == plain_name(name)), None)
+            try:
+                number = np.array(unwrapped(value, name), np.float32).reshape(1)
+            except (TypeError, ValueError):
+                number = np.array([np.nan])
+            if not np.isfinite(number[0]):
+                found = json.dumps(value, default=str)[:40]
+                raise DataError(f"{name}: found {found}, expected a number, as pair_fields names this column.")
+            numbers[name] = number.view(np.int32)
+        return numbers
+
+    def _media_error(self, found: str, way_out: str) -> DataError:
+        return DataError(
+            f"found {found}, but {self._family} takes only text. Use the collator of a model that takes media, "
+            f"or {way_out}."
+        )
+
+
+def _joined(content: Completion) -> Rendered:
+    text = content.prompt + (content.completion or "")
+    return Rendered(text, [(len(content.prompt), len(text))])
+
+
+def _all_at_once(encode: Callable[[Any], list[Any]], groups: list[tuple[Any, ...]]) -> list[list[Any]]:
+    items = [item for group in groups for item in group]
+    results = iter(encode(items) if items else ())
+    return [[next(results) for _ in group] for group in groups]
