@@ -1,41 +1,67 @@
 """Readers turn a source's files into records."""
 
-import glob
-import os
-from collections.abc import Iterator, Sequence
+import importlib
+from collections.abc import Iterator
+from functools import partial
 
-from oneshape.collators.errors import DataError
-from oneshape.readers import jsonl
-from oneshape.readers.chunk import Chunk, InputFile
-from oneshape.readers.jsonl import decode_record
+from oneshape.readers import megatron
+from oneshape.readers.array_record import decode_record
+from oneshape.readers.chunk import Chunk, InputFile, Part, Record, reading
+from oneshape.readers.listing import list_files
 from oneshape.readers.options import ReadOptions
+from oneshape.readers.streams import COMPRESSED_SUFFIXES
 
 __all__ = ["chunks", "content_paths", "decode_record", "list_files", "place"]
 
-
-def list_files(paths: Sequence[str], base: str, options: ReadOptions) -> list[InputFile]:
-    """The files that a source names, in an order that does not depend on the machine. Paths are relative to `base`."""
-    files = []
-    for given in paths:
-        path = os.path.normpath(os.path.join(base, os.path.expanduser(given)))
-        pattern = os.path.join(glob.escape(path), "**", "*.jsonl") if os.path.isdir(path) else path
-        found = [path] if os.path.isfile(path) else sorted(filter(os.path.isfile, glob.glob(pattern, recursive=True)))
-        if not found:
-            raise DataError(f"found no file at {path}. Paths are relative to the configuration file.")
-        files += [InputFile(name, os.path.getsize(name), "jsonl") for name in found]
-    return files
+_FORMATS = {
+    "jsonl": ("jsonl", "line"),
+    "json": ("json_array", "record"),
+    "csv": ("csv_rows", "line"),
+    "tsv": ("csv_rows", "line"),
+    "text": ("text", "line"),
+    "parquet": ("parquet", "row"),
+    "arrow": ("arrow", "row"),
+    "array_record": ("array_record", "record"),
+    "megatron": ("megatron", "document"),
+    "webdataset": ("webdataset", "sample"),
+}
+"""The module of each format, which is imported when a file needs it, and what its records' numbers count."""
 
 
 def content_paths(file: InputFile) -> list[str]:
     """Every file whose bytes decide this one's records."""
-    return [file.path]
+    return [file.path, megatron.index_path(file.path)] if file.format == "megatron" else [file.path]
 
 
 def chunks(file: InputFile, options: ReadOptions, target: int) -> Iterator[Chunk]:
-    """The file in chunks of about `target` bytes, the same on every machine."""
-    return jsonl.chunks(file, target)
+    """The file in chunks of about `target` bytes, the same on every machine.
+
+    Where the file is broken as a whole, this or a chunk raises DataError.
+    """
+    packed = file.format == "parquet" or str(file).lower().endswith(COMPRESSED_SUFFIXES)
+    # A small file is left unopened for the process that reads it, so that many are decompressed side by side.
+    # ArrayRecord is not, since it may have a warning to give, which every process would repeat.
+    if file.size * (4 if packed else 1) <= target and file.format != "array_record":
+        yield Part(file, file.size, partial(_read_whole, file, options))
+    else:
+        yield from _cut(file, options, target)
 
 
 def place(file: InputFile, number: int) -> str:
     """A record's place, for messages."""
-    return f"{file.path}, line {number}"
+    return f"{file}, {_FORMATS[file.format][1]} {number}"
+
+
+def _cut(file: InputFile, options: ReadOptions, target: int) -> Iterator[Chunk]:
+    module = importlib.import_module(f"{__name__}.{_FORMATS[file.format][0]}")
+    with reading(file):
+        yield from module.chunks(file, options, target)
+
+
+def _read_whole(file: InputFile, options: ReadOptions) -> Iterator[Record]:
+    before = 0
+    for chunk in _cut(file, options, 2**24):
+        number = 0
+        for number, value in chunk:
+            yield Record(before + number, value)
+        before += number

@@ -1,19 +1,27 @@
 """What all formats have in common: a file is cut into chunks, and any process can read a chunk."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from oneshape.collators.errors import DataError
 
+MAX_CARRIED = 2**25
+"""A file that can only be read from its start is read by one process, and chunks carry up to this much of it."""
+
 
 @dataclass(frozen=True)
 class InputFile:
-    """One file of a source."""
+    """One file of a source. `label` stands in messages for a path that would tell the user nothing."""
 
     path: str
     size: int
     format: str
+    label: str = ""
+
+    def __str__(self) -> str:
+        return self.label or self.path
 
 
 class Record(NamedTuple):
@@ -35,3 +43,48 @@ class Chunk(Protocol):
         """Roughly its bytes. Small chunks of different files are grouped into one shard by this."""
 
     def __iter__(self) -> Iterator[Record]: ...
+
+
+@dataclass(frozen=True)
+class Part:
+    """The chunk of every format. `read` is a `functools.partial` of a module's function, which can be pickled."""
+
+    file: InputFile
+    size: int
+    read: Callable[[], Iterator[Record]]
+
+    def __iter__(self) -> Iterator[Record]:
+        with reading(self.file):
+            yield from self.read()
+
+
+def attempt(number: int, decode: Callable[..., dict[str, Any] | None], *arguments: Any) -> Record:
+    """The record that `decode` gives, or its error."""
+    try:
+        return Record(number, decode(*arguments))
+    except DataError as error:
+        return Record(number, DataError(str(error)))
+
+
+def too_large(limit: int, way_out: str = "") -> DataError:
+    """The error for a record past `max_record_bytes`."""
+    return DataError(
+        f"found a record of more than {limit:,} bytes. {way_out or 'Split it'}, or raise max_record_bytes."
+    )
+
+
+def damaged(file: InputFile, finding: object) -> DataError:
+    """The error for a file that is broken as a whole. It is raised, so `on_error: skip` cannot hide the loss."""
+    return DataError(
+        f"{file} cannot be read as {file.format}: {' '.join(str(finding).split()).rstrip('.')}. "
+        "If it is damaged or incomplete, copy it again; if it is in another format, set `format`."
+    )
+
+
+@contextmanager
+def reading(file: InputFile | str) -> Iterator[None]:
+    """Turns a failure of the disk or the network into an error that names the file."""
+    try:
+        yield
+    except OSError as error:
+        raise DataError(f"cannot read {file}: {error.strerror or error}.") from None

@@ -1,0 +1,125 @@
+"""Arrow's record batches as records, and as chunks that carry them. Parquet is read through this too."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+
+from oneshape.collators.errors import DataError
+from oneshape.readers.chunk import MAX_CARRIED, InputFile, Part, Record, damaged, too_large
+from oneshape.readers.json_value import decode_value
+
+ROWS_AT_ONCE = 256
+
+
+@contextmanager
+def reporting(file: InputFile) -> Iterator[None]:
+    """Turns Arrow's errors into one that names the file."""
+    try:
+        yield
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        raise damaged(file, error) from None
+
+
+def carried(
+    file: InputFile, batches: Iterable[tuple[pa.RecordBatch, int]], target: int, limit: int, codec: str | None = None
+) -> Iterator[Part]:
+    """Chunks of batches, each given with the bytes that one of its rows counts for."""
+    step, size = min(target, MAX_CARRIED), 0
+    held: list[pa.RecordBatch] = []
+
+    def part() -> Part:
+        sink = pa.BufferOutputStream()
+        with pa.ipc.new_stream(sink, held[0].schema, options=pa.ipc.IpcWriteOptions(compression=codec)) as writer:
+            for piece in held:
+                writer.write_batch(piece)
+        return Part(file, size, partial(_read_carried, file, sink.getvalue().to_pybytes(), limit))
+
+    for batch, row_bytes in batches:
+        while batch.num_rows:
+            count = min(batch.num_rows, -(-(step - size) // row_bytes))
+            held.append(batch.slice(0, count))
+            batch, size = batch.slice(count), size + count * row_bytes
+            if size >= step:
+                yield part()
+                held, size = [], 0
+    if held:
+        yield part()
+
+
+def records(file: InputFile, batches: Iterable[pa.RecordBatch], limit: int) -> Iterator[Record]:
+    """The rows, numbered from 1."""
+    number = 0
+    for batch in batches:
+        names = batch.schema.names
+        if len(set(names)) < len(names):
+            raise DataError(f"{file}: found the column {max(names, key=names.count)!r} twice. Rename one.")
+        for start in range(0, batch.num_rows, ROWS_AT_ONCE):
+            for value in _rows(batch.slice(start, ROWS_AT_ONCE), limit):
+                number += 1
+                yield Record(number, value)
+
+
+def _read_carried(file: InputFile, data: bytes, limit: int) -> Iterator[Record]:
+    with reporting(file):
+        yield from records(file, pa.ipc.open_stream(data), limit)
+
+
+def _rows(batch: pa.RecordBatch, limit: int) -> list[dict[str, Any] | DataError]:
+    try:
+        batch.validate(full=True)
+        if batch.get_total_buffer_size() > limit and _bytes_of(batch) > limit:
+            raise too_large(limit)
+        names = batch.schema.names
+        return [dict(zip(names, row, strict=True)) for row in zip(*map(_values, batch.columns), strict=True)]
+    except (ValueError, OverflowError) as error:
+        if batch.num_rows > 1:
+            half = batch.num_rows // 2
+            return _rows(batch.slice(0, half), limit) + _rows(batch.slice(half), limit)
+        reason = str(error) if isinstance(error, DataError) else f"found a value that is invalid ({error}). Mend it."
+        return [DataError(reason)]
+
+
+def _bytes_of(batch: pa.RecordBatch) -> int:
+    """The bytes of a slice. A dictionary or a view counts the buffers that all rows share, and so is left out."""
+    shared = ("dictionary<", "_view")
+    return sum(column.nbytes for column in batch.columns if not any(word in str(column.type) for word in shared))
+
+
+def _values(column: pa.Array) -> list[Any]:
+    kind = column.type
+    if _is_list(kind) and not column.null_count:
+        items = column.flatten()
+        if (pa.types.is_integer(items.type) or pa.types.is_floating(items.type)) and not items.null_count:
+            # A copy, so that a record does not keep the whole batch alive.
+            numbers, ends = items.to_numpy().copy(), column.value_lengths().to_numpy().cumsum().tolist()
+            return [numbers[start:end] for start, end in zip([0, *ends], ends, strict=False)]
+    if getattr(kind, "unit", None) == "ns":
+        # Python's own times stop at microseconds, and pyarrow would import pandas or fail.
+        return column.cast(pa.int64()).to_pylist()
+    restore = _restorer(kind)
+    values = column.to_pylist()
+    return values if restore is None else [restore(value) for value in values]
+
+
+def _is_list(kind: pa.DataType) -> bool:
+    return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+
+
+def _restorer(kind: pa.DataType) -> Callable[[Any], Any] | None:
+    """What turns a value's maps and JSON cells into dicts, or None if its type has neither.
+
+    `datasets` stores objects whose keys vary, such as tool calls, in Arrow's JSON type.
+    """
+    if getattr(kind, "extension_name", None) == "arrow.json":
+        return lambda text: None if text is None else decode_value(text.encode())
+    if pa.types.is_map(kind):
+        inner = _restorer(kind.item_type) or (lambda value: value)
+        return lambda pairs: None if pairs is None else {key: inner(value) for key, value in pairs}
+    if _is_list(kind) and (each := _restorer(kind.value_type)):
+        return lambda items: None if items is None else [each(item) for item in items]
+    if pa.types.is_struct(kind) and (fields := {f.name: one for f in kind if (one := _restorer(f.type))}):
+        return lambda row: None if row is None else row | {name: one(row[name]) for name, one in fields.items()}
+    return None

@@ -1,0 +1,85 @@
+"""Hugging Face datasets, as the Arrow files that hold them: saved folders, and whatever `load_dataset` takes."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from oneshape.collators.errors import ConfigError, DataError, located, suggest
+from oneshape.readers import storage
+from oneshape.readers.chunk import InputFile
+from oneshape.readers.json_value import decode_object
+from oneshape.readers.options import ReadOptions
+
+
+def is_saved(folder: str, found: Mapping[str, Any]) -> bool:
+    """Whether `save_to_disk` wrote a folder, given the files that were found below it."""
+    return f"{folder}/dataset_dict.json" in found or (
+        f"{folder}/state.json" in found and f"{folder}/dataset_info.json" in found
+    )
+
+
+def saved_files(folder: str, found: Mapping[str, Any], options: ReadOptions) -> list[str]:
+    """The files of a saved dataset, in its order. Beside them may lie the caches of `map`, which are no part of it."""
+    if f"{folder}/dataset_dict.json" in found:
+        splits = _field(f"{folder}/dataset_dict.json", "splits", options)
+        folder = f"{folder}/{_chosen(folder, splits, options.split)}"
+    elif options.split is not None:
+        saved_as = _field(f"{folder}/state.json", "_split", options, required=False)
+        if options.split not in (saved_as, os.path.basename(folder)):
+            raise ConfigError(f"split: found {options.split!r}, but {folder} has no splits. Leave it out.")
+    return [f"{folder}/{entry['filename']}" for entry in _field(f"{folder}/state.json", "_data_files", options)]
+
+
+def load(path: str, options: ReadOptions) -> list[InputFile]:
+    """The files in which `load_dataset` caches a split. From version 4 on, it runs no dataset's code."""
+    try:
+        import datasets
+    except ImportError:
+        raise ConfigError(f"loading {path} by name needs `datasets`. Run `pip install 'oneshape[datasets]'`.") from None
+    if int(datasets.__version__.partition(".")[0]) < 4:
+        raise ConfigError(f"found datasets {datasets.__version__}, which may run a dataset's code. Install 4 or later.")
+    try:
+        loaded = datasets.load_dataset(
+            path,
+            options.subset,
+            split=options.split,
+            revision=options.revision,
+            storage_options=options.storage_options or None,
+            keep_in_memory=False,
+        )
+        split = options.split or _chosen(path, list(loaded), None)
+        dataset = loaded if options.split else loaded[split]
+        if not re.fullmatch(r"[\w.]+", split):
+            # A slice such as train[:10%] is a view of the whole split's files. This gives it a file of its own.
+            dataset = dataset.flatten_indices()
+    except ConfigError:
+        raise
+    except Exception as error:
+        # Its errors share no base class, and for a file that does not parse, the cause is what says why.
+        reason = " ".join(f"{error} {error.__cause__ or ''}".split()).rstrip(".")
+        raise DataError(f"datasets cannot load {path}: {reason}. Check `path`, `subset` and `split`.") from None
+    names = [entry["filename"] for entry in dataset.cache_files]
+    parts = [f", part {number}" if len(names) > 1 else "" for number in range(1, len(names) + 1)]
+    return [
+        InputFile(name, os.path.getsize(name), "arrow", f"{path}, split {split}{part}")
+        for name, part in zip(names, parts, strict=True)
+    ]
+
+
+def _chosen(dataset: str, splits: list[str], split: str | None) -> str:
+    if split is None:
+        if len(splits) != 1:
+            raise ConfigError(f"{dataset} has the splits {', '.join(splits)}. Name one in `split`.")
+        return splits[0]
+    if split not in splits:
+        raise ConfigError(f"split: {dataset} has none named {split!r}. {suggest(split, splits)}")
+    return split
+
+
+def _field(path: str, name: str, options: ReadOptions, required: bool = True) -> Any:
+    with storage.open_file(path, options.storage_options) as file, located(path):
+        value = decode_object(file.read(), 1).get(name)
+        if required and not isinstance(value, list):
+            raise DataError(f"found no list {name!r}, which `save_to_disk` writes. Save the dataset again.")
+    return value

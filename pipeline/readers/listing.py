@@ -1,0 +1,130 @@
+"""From the paths of a source to its files."""
+
+import dataclasses
+import glob
+import os
+import re
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from oneshape.collators.errors import ConfigError, DataError
+from oneshape.readers import hf_datasets, megatron, selection, storage, streams
+from oneshape.readers.chunk import InputFile, reading
+from oneshape.readers.options import ReadOptions
+
+_BRACES = re.compile(r"\{(\d{1,7})\.\.(\d{1,7})\}|\{([^{}]*,[^{}]*)\}")
+_NOTHING = -1
+
+
+def list_files(paths: Sequence[str], base: str, options: ReadOptions) -> list[InputFile]:
+    """The files that a source names, in an order that does not depend on the machine. Paths are relative to `base`."""
+    files = [file for given in paths for one in _expanded(given, base) for file in _files(one, base, options)]
+    if not files:
+        raise DataError(
+            f"found no record in {', '.join(map(storage.shown, paths)) or 'an empty `path`'}. Check `path`."
+        )
+    with ThreadPoolExecutor(32 if any(map(storage.is_url, paths)) else 1) as threads:
+        sniffed = threads.map(partial(_as_it_begins, options), [file for file in files if file.format == "json"])
+        return [next(sniffed) if file.format == "json" else file for file in files]
+
+
+def _expanded(given: str, base: str) -> Iterator[str]:
+    """Spells out `{000..127}` and `{a,b}`, as a shell would."""
+    match = _BRACES.search(given)
+    if match is None or os.path.lexists(os.path.join(base, given)):
+        yield given
+        return
+    first, last, choices = match.groups()
+    words = choices.split(",") if choices else (str(n).zfill(len(first)) for n in range(int(first), int(last) + 1))
+    if not choices and int(first) > int(last):
+        raise ConfigError(f"path: found {match[0]}, expected the smaller number first.")
+    for word in words:
+        yield from _expanded(given[: match.start()] + word + given[match.end() :], base)
+
+
+def _files(given: str, base: str, options: ReadOptions) -> list[InputFile]:
+    if storage.is_url(given):
+        path = pattern = given.rstrip("/")
+    else:
+        path, pattern = (
+            os.path.normpath(os.path.join(root, os.path.expanduser(given))) for root in (base, glob.escape(base))
+        )
+    by_name = options.format == "datasets" or any((options.split, options.subset, options.revision))
+    where = storage.shown(path)
+    with reading(where):
+        size = _size(path, options)
+        if size is None:
+            found = storage.walk(path, options.storage_options)
+            if by_name and not hf_datasets.is_saved(path, found):
+                return hf_datasets.load(path, options)
+            return _among(path, found, options, folder=True)
+        if by_name:
+            if size == _NOTHING and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", given):
+                return hf_datasets.load(given, options)
+            raise ConfigError(
+                f"`split`, `subset` and `revision` are for a Hugging Face dataset, but {where} is neither a folder nor "
+                "a dataset's name. Check `path`, or leave them out."
+            )
+        if size != _NOTHING:
+            return [_file(path, size, options.format, options)]
+        if storage.is_pattern(given):
+            if found := storage.matches(pattern, options.storage_options):
+                return _among(path, found, options, folder=False)
+        elif _size(f"{path}.idx", options) != _NOTHING:
+            return [_file(f"{path}.bin", None, "megatron", options)]
+    advice = (
+        "Check the URL. A web server cannot be listed, so write a pattern for one as part-{000..127}.jsonl."
+        if storage.is_url(path)
+        else "Paths are relative to the configuration file. For a dataset on the Hugging Face Hub, give its `split`."
+    )
+    raise DataError(f"found no file at {where}. {advice}")
+
+
+def _size(path: str, options: ReadOptions) -> int | None:
+    try:
+        return storage.size(path, options.storage_options)
+    except (FileNotFoundError, NotADirectoryError):
+        return _NOTHING
+
+
+def _among(where: str, found: dict[str, int | None], options: ReadOptions, *, folder: bool) -> list[InputFile]:
+    """The data among the files of a folder or a pattern, where a saved dataset counts as one."""
+    files, rest = [], found
+    marked = {os.path.dirname(path) for path in found if path.endswith(("/state.json", "/dataset_dict.json"))}
+    for root in sorted(marked):
+        if hf_datasets.is_saved(root, rest):
+            names = hf_datasets.saved_files(root, rest, options)
+            files += [_file(name, found.get(name), "arrow", options) for name in names]
+            rest = {path: size for path, size in rest.items() if not path.startswith(f"{root}/")}
+    if len(rest) < len(found):
+        if other := min(filter(selection.format_of, rest), default=None):
+            raise DataError(f"{where} holds both saved datasets and {other}. Name what to read in `path`.")
+        return files
+    for path in selection.choose(where, found, options.format, folder=folder):
+        if not (path.endswith(".idx") and f"{path.removesuffix('.idx')}.bin" in found):
+            files.append(_file(path, found[path], options.format, options))
+    return files
+
+
+def _file(path: str, size: int | None, named: str | None, options: ReadOptions) -> InputFile:
+    kind = named or selection.format_of(path)
+    if kind is None:
+        raise DataError(f"{storage.shown(path)}: its extension does not tell its format. Set `format`, as to jsonl.")
+    if kind == "megatron":
+        if path.endswith(".idx"):
+            path, size = f"{path.removesuffix('.idx')}.bin", None
+        if ".bin" not in path or _size(megatron.index_path(path), options) == _NOTHING:
+            raise DataError(f"{storage.shown(path)}: expected Megatron's pair of NAME.bin and NAME.idx. Check `path`.")
+    label = storage.shown(path)
+    with reading(label):
+        size = storage.size(path, options.storage_options) if size is None else size
+    return InputFile(path, size or 0, kind, "" if label == path else label)
+
+
+def _as_it_begins(options: ReadOptions, file: InputFile) -> InputFile:
+    """Much JSON Lines is named `.json`. As such it is read by ranges, and its places are lines."""
+    with reading(file), streams.open_text(file, options) as stream:
+        first, _, rest = stream.read(2**16).lstrip().partition(b"\n")
+    one_a_line = first.startswith(b"{") and first.strip() != b"{" and rest.lstrip(b"\r\n").startswith(b"{")
+    return dataclasses.replace(file, format="jsonl") if one_a_line and not first.rstrip().endswith(b",") else file

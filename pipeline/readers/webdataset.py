@@ -1,0 +1,122 @@
+"""WebDataset's tar shards. Neighbouring members whose names agree up to the first dot are one record.
+
+007.json  007.txt  007.jpg   ->   {**fields of 007.json, "text": ..., "files": {"007.jpg": b"..."}, "__key__": "007"}
+"""
+
+import itertools
+import posixpath
+import tarfile
+from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, BinaryIO, NamedTuple, Self
+
+from oneshape.collators.errors import DataError, located
+from oneshape.readers import storage, streams
+from oneshape.readers.chunk import MAX_CARRIED, InputFile, Part, Record, attempt, damaged, too_large
+from oneshape.readers.json_value import decode_object
+from oneshape.readers.options import ReadOptions
+from oneshape.readers.text import decode_document
+
+
+class _Member(NamedTuple):
+    """`data` is None where the chunk's reader can seek to `offset`."""
+
+    name: str
+    offset: int
+    size: int
+    data: bytes | None
+
+
+class _CheckedInfo(tarfile.TarInfo):
+    """tarfile takes a broken header for the end of the archive."""
+
+    @classmethod
+    def fromtarfile(cls, archive: tarfile.TarFile) -> Self:
+        try:
+            return super().fromtarfile(archive)
+        except tarfile.HeaderError as error:
+            if type(error).__name__ in ("EOFHeaderError", "EmptyHeaderError"):
+                raise
+            raise tarfile.ReadError(f"{error} at byte {archive.offset:,}") from None
+
+
+def chunks(file: InputFile, options: ReadOptions, target: int) -> Iterator[Part]:
+    """Runs of samples, which carry their bytes if walking the headers has to read those anyway."""
+    carry = storage.is_url(file.path) or streams.compression(streams.head(file, options)) is not None
+    step, size = min(target, MAX_CARRIED) if carry else target, 0
+    samples: list[list[_Member]] = []
+    with streams.open_bytes(file, options) as stream:
+        members = _members(file, stream, carry, options.max_record_bytes)
+        for _, group in itertools.groupby(members, lambda member: _split(member.name)[0]):
+            samples.append(list(group))
+            size += sum(member.size + tarfile.BLOCKSIZE for member in samples[-1])
+            if size >= step:
+                yield Part(file, size, partial(_read, file, options, samples, carry))
+                samples, size = [], 0
+    if samples:
+        yield Part(file, size, partial(_read, file, options, samples, carry))
+
+
+def _members(file: InputFile, stream: BinaryIO, carry: bool, limit: int) -> Iterator[_Member]:
+    try:
+        # Reading on past the end mark takes in archives that were joined with `cat`, and reaches gzip's checksum.
+        mode: Any = "r|" if carry else "r:"
+        with tarfile.open(fileobj=stream, mode=mode, ignore_zeros=True, tarinfo=_CheckedInfo) as archive:
+            end, key, held = 0, None, 0
+            while (info := archive.next()) is not None:
+                end, name = archive.offset, posixpath.normpath(info.name)
+                archive.members.clear()  # type: ignore[attr-defined]
+                if info.isdir() or posixpath.basename(name).startswith("."):
+                    continue
+                if not info.isreg() or info.issparse():
+                    raise DataError(f"{file}: {name} is a link or a special file. Pack it with tar's --dereference.")
+                key, held = _split(name)[0], info.size + (held if _split(name)[0] == key else 0)
+                content = archive.extractfile(info) if carry and held <= limit else None
+                yield _Member(name, info.offset_data, info.size, content.read() if content else None)
+            if archive.offset == end:
+                raise damaged(file, "it lacks the mark that ends an archive")
+    except tarfile.TarError as error:
+        raise damaged(file, error) from None
+
+
+def _read(file: InputFile, options: ReadOptions, samples: list[list[_Member]], carried: bool) -> Iterator[Record]:
+    with ExitStack() as stack:
+        stream = None if carried else stack.enter_context(storage.open_file(file.path, options.storage_options))
+        for number, members in enumerate(samples, 1):
+            if sum(member.size for member in members) > options.max_record_bytes:
+                yield Record(number, too_large(options.max_record_bytes))
+            else:
+                yield attempt(number, _decode, [(member.name, _content(member, stream)) for member in members])
+
+
+def _content(member: _Member, stream: BinaryIO | None) -> bytes:
+    if stream is None:
+        return member.data or b""
+    stream.seek(member.offset)
+    return stream.read(member.size)
+
+
+def _decode(members: list[tuple[str, bytes]]) -> dict[str, Any]:
+    if len(dict(members)) < len(members):
+        raise DataError(f"found a member twice among {[name for name, _ in members]}. Keep one.")
+    fields: dict[str, Any] = {}
+    own: dict[str, Any] = {"__key__": _split(members[0][0])[0]}
+    for name, data in members:
+        suffix = _split(name)[1]
+        with located(name):
+            if suffix == "json":
+                fields = decode_object(data, 1)
+            elif suffix == "txt" or suffix.endswith(".txt"):
+                own["text" if suffix == "txt" else suffix] = (decode_document(data) or {"text": ""})["text"]
+            else:
+                own.setdefault("files", {})[name] = data
+    # A field of the JSON that a member displaces can still be named in `columns`.
+    return {f"json.{name}" if name in own else name: value for name, value in fields.items()} | own
+
+
+def _split(name: str) -> tuple[str, str]:
+    """The sample's key, and the member's suffix."""
+    folder, base = posixpath.split(name)
+    stem, _, suffix = base.partition(".")
+    return posixpath.join(folder, stem), suffix.lower()
