@@ -35,7 +35,7 @@ def tiny(kind, attention="sdpa", **options):
     sizes = {"vocab_size": 32, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
     if kind != "falcon":
         sizes |= {"intermediate_size": 16, "num_key_value_heads": 2, "head_dim": 8}
-    config = AutoConfig.for_model(kind, initializer_range=0.3, bos_token_id=1, eos_token_id=EOS, **sizes, **options)
+    config = AutoConfig.for_model(kind, initializer_range=0.3, bos_token_id=1, eos_token_id=EOS, **sizes | options)
     torch.manual_seed(0)
     return AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval()
 

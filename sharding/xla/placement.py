@@ -80,13 +80,11 @@ class Spmd:
         numbers = torch.arange(batch_size, dtype=torch.int32)
         if self.row_shards == 1:
             return [numbers.tolist()]
-        [sent] = xm.send_cpu_data_to_device(numbers, device, xs.ShardingSpec(self.mesh, (self._row_axes,)))
+        [sent] = xm.send_cpu_data_to_device(numbers, device, self._spec((self._row_axes,), minibatch=False))
         return [shard.data.tolist() for shard in xs.XLAShardedTensor(sent).local_shards]
 
     def sharding(self, key: str, shape: Sequence[int], sequence_axis: int | None = None) -> Any:
         """The ShardingSpec of one array. Each needs its own: torch_xla silently ignores a spec of another rank."""
-        import torch_xla.distributed.spmd as xs
-
         if self.mesh.size() == 1:
             return None
         axes = [self._row_axes if axis == 0 else None for axis in range(len(shape))]
@@ -97,7 +95,18 @@ class Spmd:
                     f"shards of the mesh. Make the length a multiple of {self.token_shards}."
                 )
             axes[sequence_axis] = self._token_axes
-        return xs.ShardingSpec(self.mesh, tuple(axes), minibatch=self.minibatch and bool(axes))
+        return self._spec(tuple(axes), minibatch=self.minibatch and bool(axes))
+
+    def _spec(self, axes: tuple[Axes, ...], *, minibatch: bool) -> Any:
+        import torch_xla.distributed.spmd as xs
+
+        spec = xs.ShardingSpec(self.mesh, axes, minibatch=minibatch)
+        if axes and None not in axes:
+            # ShardingSpec then forgets to replicate over the mesh's other axes, and fails on `row_mask` as soon as
+            # there is a model axis. This is how mark_sharding works out the same four fields.
+            fields = self.mesh._get_op_sharding_args(axes)
+            spec._tile_assignment, spec._group_assignment, spec._replication_groups, spec._sharding_type = fields
+        return spec
 
     def _only_axis(self) -> int:
         long_axes = [axis for axis, size in enumerate(self.mesh.mesh_shape) if size > 1]

@@ -33,7 +33,7 @@ def has_process_group() -> bool:
 
 def _from_runtime() -> tuple[int, int]:
     # A job that has a process group and has never imported torch_xla is not an XLA job, and must not become one.
-    if "torch_xla" not in sys.modules:
+    if not sys.modules.get("torch_xla"):
         if has_process_group():
             return torch.distributed.get_world_size(), torch.distributed.get_rank()
         if importlib.util.find_spec("torch_xla") is None:

@@ -1,0 +1,8 @@
+# For examples/train_torch_xla.py and examples/trainer.py. Paths are relative to this file.
+sources:
+  - path: data/text.jsonl  # JSON Lines with a `text` column
+tokenizer: openai-community/gpt2
+collator: {name: causal_lm, length: 256}
+batch_size: 8  # rows in the global batch; a multiple of the number of devices
+epochs: 2
+seed: 0
