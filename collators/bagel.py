@@ -104,7 +104,7 @@ class Bagel(Collator):
         for key in ("token_kinds", "position_ids", "segment_ids", "split_ids", "attention_modes"):
             tokens[key] = (np.int32, 0)
         tokens["ce_weights"] = (np.float32, 0)
-        images = {}
+        images: dict[str, ArraySpec] = {}
         if self.max_patches:
             tokens["vit_index"] = (np.int32, -1)
             images |= self._vit.row_spec

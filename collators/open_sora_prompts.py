@@ -1,6 +1,6 @@
 """A caption as each of a video model's text encoders takes it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -100,8 +100,9 @@ def by_encoder(example: Example, prompts: Sequence[Prompt]) -> Example:
     fields = dict(example)
     for key in ("prompt_ids", "prompt_mask"):
         value = example.get(key)
-        listed = isinstance(value, list | tuple) and any(np.iterable(entry) or entry is None for entry in value)
-        if value is None or (len(prompts) == 1 and not (listed and len(value) == 1)):
+        # One encoder's text features may come as a plain list of tokens, each a list.
+        listed = _lists_encoders(value, 2 if key == "prompt_ids" and prompts[0].width else 1)
+        if value is None or (len(prompts) == 1 and not listed):
             continue
         found = len(value) if listed or getattr(value, "ndim", 0) > 1 else 1
         if found != len(prompts):
@@ -112,7 +113,17 @@ def by_encoder(example: Example, prompts: Sequence[Prompt]) -> Example:
     return fields
 
 
-def _unwrapped(value: Any, key: str, read: Any, ndim: int) -> np.ndarray:
+def _lists_encoders(value: Any, ndim: int) -> bool:
+    """Whether `value` is a list whose first entry is a whole caption of `ndim` axes or more, or None."""
+    if not isinstance(value, list | tuple) or not value:
+        return False
+    entry = value[0]
+    for _ in range(ndim - 1):
+        entry = next(iter(entry), 0) if np.iterable(entry) else 0
+    return entry is None or np.iterable(entry)
+
+
+def _unwrapped(value: Any, key: str, read: Callable[[Any, str], np.ndarray], ndim: int) -> np.ndarray:
     """The array without the leading axes of size 1 that a tokenizer puts round it."""
     array = read(value, key)
     while array.ndim > ndim and len(array) == 1:
