@@ -1,44 +1,48 @@
-"""Bin packing on a histogram of sizes."""
+"""Bin packing on a histogram of sizes. docs/packing.md gives the method and what it guarantees.
+
+A plan must be the same on every machine and in every release, so nothing here reads a clock or calls a solver, BLAS,
+libm or a library's random numbers, and every sort is stable. Changing a constant changes the order of users' rows.
+"""
 
 import numpy as np
 
 from oneshape.planning.patterns import Patterns
+from oneshape.planning.solver.bounds import threshold_bound
+from oneshape.planning.solver.budgets import binding_budgets, counting_budget, merge, unmerge
+from oneshape.planning.solver.scalar import pack_scalar
+from oneshape.planning.solver.vector import pack_vectors
 
 __all__ = ["pack_histogram"]
 
 
 def pack_histogram(sizes: np.ndarray, counts: np.ndarray, budget: np.ndarray) -> Patterns:
-    """Pack `counts[k]` examples of size `sizes[k]` into rows within `budget`, by best-fit decreasing."""
-    weights = 1.0 / np.maximum(budget, 1)
-    room = np.zeros((16, len(budget)), np.int64)
-    repeats: list[int] = []
-    contents: list[tuple[tuple[int, int], ...]] = []
-    for k in range(len(counts) - 1, -1, -1):
-        size, left = sizes[k], int(counts[k])
-        used = size > 0
-        while left:
-            if len(repeats) + 2 > len(room):
-                room = np.concatenate([room, np.zeros_like(room)])
-            fitting = np.flatnonzero((room[: len(repeats)] >= size).all(axis=1))
-            if len(fitting):
-                group = int(fitting[(room[fitting] * weights).sum(axis=1).argmin()])
-            else:
-                group = len(repeats)
-                room[group] = budget
-                repeats.append(-(-left // int((budget[used] // size[used]).min())))
-                contents.append(())
-            copies = min(left, int((room[group, used] // size[used]).min()))
-            rows = min(repeats[group], left // copies)
-            if rows < repeats[group]:
-                room[len(repeats)] = room[group]
-                repeats.append(repeats[group] - rows)
-                contents.append(contents[group])
-                repeats[group] = rows
-            room[group] -= copies * size
-            contents[group] += ((k, copies),)
-            left -= rows * copies
-    entries = np.array([entry for row in contents for entry in row], np.int64).reshape(-1, 2)
-    totals = (sizes.astype(object) * counts.astype(object)[:, None]).sum(axis=0)
-    bound = max((-(-int(total) // int(limit)) for total, limit in zip(totals, budget, strict=True) if limit), default=0)
-    offsets = np.cumsum([0, *map(len, contents)], dtype=np.int64)
-    return Patterns(np.array(repeats, np.int64), offsets, entries[:, 0].copy(), entries[:, 1].copy(), bound)
+    """Pack `counts[k]` examples of size `sizes[k]` into as few rows within `budget` as it can.
+
+    All are int64. `sizes` is `[K, D]`: distinct rows in ascending order, each within `budget` and not all zero.
+    """
+    if not len(counts):
+        nothing = np.zeros(0, np.int64)
+        return Patterns(nothing, np.zeros(1, np.int64), nothing, nothing, 0)
+    # Numba compiles a kernel again for each layout, and for read-only arrays.
+    sizes, counts, budget = (np.array(array, np.int64, order="C") for array in (sizes, counts, budget))
+    kept = binding_budgets(sizes, counts, budget)
+    if len(kept) == len(budget):
+        return _pack(sizes, counts, budget)
+    merged, totals, order, ends = merge(sizes[:, kept], counts)
+    return unmerge(_pack(np.ascontiguousarray(merged), totals, budget[kept]), counts, order, ends)
+
+
+def _pack(sizes: np.ndarray, counts: np.ndarray, budget: np.ndarray) -> Patterns:
+    if len(budget) == 1:
+        return pack_scalar(sizes[:, 0], counts, int(budget[0]))
+    counting = counting_budget(sizes)
+    if len(budget) > 2 or counting is None or not sizes.all():
+        return pack_vectors(sizes, counts, budget)
+
+    tokens, length, limit = sizes[:, 1 - counting], int(budget[1 - counting]), int(budget[counting])
+    if int(counts.sum()) <= limit * threshold_bound(tokens, counts, length):
+        # A limit that no row would reach anyway leaves the plan as it is.
+        unlimited = pack_scalar(tokens, counts, length)
+        if np.add.reduceat(unlimited.copies, unlimited.offsets[:-1]).max() <= limit:
+            return unlimited
+    return pack_scalar(tokens, counts, length, limit)
