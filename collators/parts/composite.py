@@ -107,7 +107,7 @@ class Composite(Collator):
     def truncate(self, example: Example) -> Example | None:
         """Cuts the tail, never inside a media item. While that is not enough, removes items, but not the last one."""
         shortened = shorten(self, [example], lambda side: self.loss_tokens(side) > 0)
-        return shortened and shortened[0]
+        return shortened[0] if shortened else None
 
     def to_upstream(self, batch: Mapping[str, Any]) -> Fields:
         """A batch as the family's own training code lays it out: one example a row, and only the real media.

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -80,9 +81,10 @@ class Pairs(Collator):
         return self.side.budget | {"pairs": self.max_pairs}
 
     def convert(self, example: Example) -> Example:
+        for keys in self.side_keys:
+            require(example, keys.format("input_ids"))
         sides = []
         for keys, side in zip(self.side_keys, self.sides(example), strict=True):
-            require(example, keys.format("input_ids"))
             with located(keys.format("*")):
                 sides.append(self.side.convert(side))
                 if self.side.size(sides[-1])["segments"] > 1:
@@ -95,23 +97,19 @@ class Pairs(Collator):
 
     def sides(self, example: Example) -> list[Example]:
         """The two sides as examples of the family `side`."""
-        own: list[Fields] = [{}, {}]
-        shared = {}
-        for key, value in example.items():
-            names = [_name_within(keys, key) for keys in self.side_keys]
-            for fields, name in zip(own, names, strict=True):
-                if name:
-                    fields[name] = value
-            if self.shares_media and not any(names) and key not in (*self.side.tokens.row_spec, "attention_mask"):
-                shared[key] = value
+        own: list[Fields] = []
+        shared = {key: value for key, value in example.items() if self.shares_media and key not in self._text_keys}
+        for prefix, suffix in (keys.split("{}") for keys in self.side_keys):
+            keys = [key for key in example if str(key).startswith(prefix) and str(key).endswith(suffix)]
+            own.append({key.removeprefix(prefix).removesuffix(suffix): shared.pop(key, example[key]) for key in keys})
         return [shared | fields for fields in own]
 
     def with_sides(self, example: Example, sides: Sequence[Example]) -> Example:
         """`example` with these converted sides in place of its own."""
-        result, text = dict(example), self.side.tokens.row_spec
+        result = dict(example)
         for keys, side in zip(self.side_keys, sides, strict=True):
             for key, value in side.items():
-                if key in text or not self.shares_media:
+                if key in self._text_keys or not self.shares_media:
                     result[keys.format(key)] = value
                 elif key not in side_data({key: value}) and key not in self.pair_fields:
                     result[key] = value
@@ -157,7 +155,11 @@ class Pairs(Collator):
         shared, keys = self._shared_arrays, self._side_spec()
         return [{key: batch[key] if key in shared else batch[key][:, index] for key in keys} for index in (0, 1)]
 
-    @property
+    @cached_property
+    def _text_keys(self) -> set[str]:
+        return {*self.side.tokens.row_spec, "attention_mask"}
+
+    @cached_property
     def _shared_arrays(self) -> set[str]:
         media = [part for part in self.side.parts if self.shares_media and isinstance(part, Media)]
         return {key for part in media for key in part.row_spec}
@@ -215,13 +217,6 @@ class PreferencePairs(Pairs):
             )
         if any(span.max() >= shared for side in sides for span in self.side.places(side)):
             raise DataError("found media where the sides differ, expected all of it in the prompt that they share.")
-
-
-def _name_within(keys: str, key: object) -> str | None:
-    """`labels` for `chosen_labels` under `chosen_{}`; None for a key of another form."""
-    prefix, suffix = keys.split("{}")
-    matches = isinstance(key, str) and key.startswith(prefix) and key.endswith(suffix)
-    return str(key).removeprefix(prefix).removesuffix(suffix) if matches else None
 
 
 def _same_items(first: Any, second: Any) -> bool:

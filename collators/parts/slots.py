@@ -111,7 +111,7 @@ class Slots(Media):
 
     def write(self, row: Batch, examples: Sequence[Example]) -> None:
         for slot, item in enumerate(item for example in examples for item in example[self.key]):
-            row[self.key][(slot, *map(slice, item.shape))] = item
+            row[self.key][slot, ...][tuple(slice(size) for size in item.shape)] = item
             row[self.mask][slot] = True
 
     def features(self, example: Example) -> list[int]:

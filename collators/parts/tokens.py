@@ -117,8 +117,8 @@ class Tokens(Part):
 
 def documents(example: Example) -> list[slice]:
     """The token ranges of a converted example's documents. Most examples are one."""
-    starts = np.flatnonzero(np.diff(example["segment_ids"])) + 1 if "segment_ids" in example else []
-    return [slice(int(a), int(b)) for a, b in itertools.pairwise([0, *starts, len(example["input_ids"])])]
+    starts = (np.flatnonzero(np.diff(example["segment_ids"])) + 1).tolist() if "segment_ids" in example else []
+    return [slice(a, b) for a, b in itertools.pairwise([0, *starts, len(example["input_ids"])])]
 
 
 def token_spans(examples: Sequence[Example]) -> Iterator[tuple[Example, slice]]:

@@ -51,7 +51,7 @@ def shorten(family: "Composite", sides: Sequence[Example], useful: Callable[[Exa
 def _head(family: "Composite", example: Example) -> Example | None:
     stop = family.length
     if family.max_segments and "segment_ids" in example:
-        stop = min(stop, np.count_nonzero(example["segment_ids"] <= family.max_segments))
+        stop = min(stop, int(np.count_nonzero(example["segment_ids"] <= family.max_segments)))
     stop = next((span.start for span in family.spans(example) if span.start < stop < span.stop), stop)
     return family.select(example, np.arange(len(example["input_ids"])) < stop) if stop else None
 

@@ -67,7 +67,7 @@ def _prompt(writers: Sequence[_Writer], rng: np.random.Generator) -> _Draft:
     """Text with up to two media items."""
     draft = _Draft(rng)
     for _ in range(draft.count(0, 2) if writers else 0):
-        writers[rng.integers(len(writers))](draft)
+        writers[draft.count(0, len(writers) - 1)](draft)
         draft.words()
     return draft
 
@@ -77,7 +77,8 @@ def _chat(writers: Sequence[_Writer], rng: np.random.Generator) -> dict[str, Any
 
 
 def _pair(writers: Sequence[_Writer], rng: np.random.Generator) -> dict[str, Any]:
-    draft, example = _prompt(writers, rng), {}
+    draft = _prompt(writers, rng)
+    example: dict[str, Any] = {}
     for side in ("chosen", "rejected"):
         fields = draft.answered()
         example |= {f"{side}_{key}": fields.pop(key) for key in ("input_ids", "labels")} | fields
