@@ -41,7 +41,8 @@ def main(argv=None):
     @partial(jax.jit, out_shardings=replicated)
     def start():
         length = pipe.spec["input_ids"].shape[1]
-        graph, params = nnx.split(Transformer(vocabulary=len(pipe.tokenizer), length=length, rngs=nnx.Rngs(0)))
+        model = Transformer(vocabulary=len(pipe.tokenizer), length=length, width=32, rngs=nnx.Rngs(0))
+        graph, params = nnx.split(model)
         return graph, {"params": params, "optimizer": optimizer.init(params)}
 
     graph, state = start()

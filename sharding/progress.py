@@ -42,6 +42,7 @@ class Progress(ABC, Generic[T]):
         self._worker_count = convert(NonNegative, worker_count, "worker_count")
         self._whole = source
         self._reading: Generator[T, None, None] | None = None
+        self._finished = False
         self._start_at(source)
         self._whole_first_step = self._first_step
 

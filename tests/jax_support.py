@@ -1,5 +1,6 @@
 """Small pipelines and meshes for the tests of the JAX loader. Worker processes import this too."""
 
+import jax
 import numpy as np
 
 import oneshape
@@ -32,9 +33,17 @@ class Watched:
 
     def __getitem__(self, index):
         if index == self.broken:
-            raise OSError(f"cannot read example {index}")
+            raise OSError(f"cannot read example {index}; JAX has started: {jax_has_started()}")
         self.read.append(index)
         return self.examples[index]
+
+
+def jax_has_started():
+    try:
+        jax.config.update("jax_num_cpu_devices", 3)
+    except RuntimeError:
+        return True
+    return False
 
 
 def plain(batches):

@@ -2,7 +2,6 @@
 
 import json
 import multiprocessing
-import os
 import sys
 import threading
 import time
@@ -257,7 +256,7 @@ def reading_threads():
 @pytest.mark.parametrize("options", [{}, {"prefetch": 0}, {"thread_count": 4}])
 def test_an_error_reaches_the_loop_at_its_own_step(options):
     before, loader, seen = reading_threads(), load(failing(), **options), []
-    with pytest.raises(OSError, match="cannot read example 5"):
+    with pytest.raises(OSError, match="cannot read example 5; JAX has started: True"):
         seen.extend(loader)
     assert len(seen) == loader.step == 2
     assert set(reading_threads()) <= set(before)
@@ -279,13 +278,13 @@ def test_workers_give_the_same_batches_and_errors_and_leave_nothing_behind():
     def shared_memory():
         """The segments that this process has open or mapped."""
         maps = Path("/proc/self/maps")
-        return [line for line in maps.read_text().splitlines() if "/psm_" in line] if os.path.exists(maps) else []
+        return [line for line in maps.read_text().splitlines() if "/psm_" in line] if maps.exists() else []
 
     pipe = watched(full_rows(20), broken=11, batch_size=2, shuffle=False)[0]
     before = {*reading_threads(), *multiprocessing.active_children()}, len(shared_memory())
     loader, seen = load(pipe, worker_count=2), []
     loader.load_state_dict(pipe.position(1))
-    with pytest.raises(OSError, match="cannot read example 11"):
+    with pytest.raises(OSError, match="cannot read example 11; JAX has started: False"):
         for batch in loader:
             seen.append(batch)
             if loader.step == 3:

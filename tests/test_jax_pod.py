@@ -36,7 +36,7 @@ def run_until_killed(folder, hosts):
         for index, log in enumerate(logs):
             child = subprocess.Popen(
                 [sys.executable, jax_host.__file__, *map(str, (folder / "checkpoints", port, hosts, index))],
-                env=env | {"JAX_NUM_CPU_DEVICES": "2"},
+                env=env | {"JAX_NUM_CPU_DEVICES": "2", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"},
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=stack.enter_context(log.open("w")),

@@ -8,12 +8,22 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 import yaml
 
 from oneshape.demo import text
 from oneshape.demo.runtime import Compilations
 
 ROOT = Path(__file__).parent.parent
+
+
+@pytest.fixture(autouse=True)
+def quick_compilation():
+    """These runs are far shorter than the time that XLA would spend on optimising them."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
 
 
 def losses(output):

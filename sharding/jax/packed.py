@@ -103,5 +103,4 @@ def _whole_rows(array: jax.Array) -> jax.Array:
     entries = tuple(sharding.spec)
     if len(entries) < array.ndim or entries[-1] is None:
         return array
-    mesh = sharding.mesh if isinstance(array, jax.core.Tracer) else array.sharding.mesh
-    return jax.sharding.reshard(array, NamedSharding(mesh, PartitionSpec(*entries[:-1], None)))
+    return jax.sharding.reshard(array, NamedSharding(sharding.mesh, PartitionSpec(*entries[:-1], None)))
