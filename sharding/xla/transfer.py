@@ -1,7 +1,7 @@
 """Runs torch_xla's MpDeviceLoader so that it loses no error and leaves no thread."""
 
-import atexit
 import traceback
+import weakref
 from collections.abc import Generator, Iterator, Mapping
 from typing import Any
 
@@ -37,13 +37,11 @@ def to_device(
         guarded(), device, input_sharding=sharding, loader_prefetch_size=1, device_prefetch_size=prefetch
     )
     on_device = iter(loader)
-    # This is the only handle on the threads. One that is inside torch when Python exits aborts the process.
-    stop_threads = loader._parallel_loader.close
-    atexit.register(stop_threads)
+    # The only handle on the threads. A finalizer also runs at exit, when a thread inside torch would abort the process.
+    stop_threads = weakref.finalize(loader, loader._parallel_loader.close)
     try:
         yield from on_device
     finally:
-        atexit.unregister(stop_threads)
         stop_threads()
         batches.close()
     if errors:
