@@ -174,7 +174,7 @@ def test_tf_example_matches_the_wire_format():
     assert readers.decode_record(b"\n\x0d\n\x0b\n\x01a\x12\x06\x1a\x04\x08\x01\x08\x02")["a"].tolist() == [1, 2]
 
 
-@given(st.lists(st.integers(-(2**63), 2**63 - 1)), st.lists(st.text(), min_size=2))
+@given(st.lists(st.integers(-(2**63), 2**63 - 1)), st.lists(AWKWARD, min_size=2))
 def test_tf_example_round_trip(ids, texts):
     decoded = tf_example.decode(tf_example.encode({"ids": ids, "texts": texts, "image": b"\xff\xd8"}))
     assert (decoded["ids"].tolist(), decoded["texts"], decoded["image"]) == (ids, texts, b"\xff\xd8")

@@ -58,6 +58,12 @@ def test_another_encoding_is_named_and_never_guessed(tmp_path, target):
     assert good == [{"text": "plain"}, {"text": "café"}] and "encoding" in bad
 
 
+@pytest.mark.parametrize("ending", ["\r", "\r\n", "\r\r\n"])
+def test_rows_may_end_otherwise_than_the_lines_within_cells(tmp_path, ending):
+    text = table_text(RECORDS, lineterminator="$\n").replace("$\n", ending)
+    assert read(saved(tmp_path / "a.csv", text)) == RECORDS
+
+
 def test_joined_files_read_as_one(tmp_path):
     for name in ("a.jsonl", "a.csv"):
         assert read(saved(tmp_path / name, CLEAN[name].encode("utf-8-sig") * 2)) == RECORDS * 2

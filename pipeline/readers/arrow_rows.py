@@ -27,26 +27,27 @@ def carried(
     file: InputFile, batches: Iterable[tuple[pa.RecordBatch, int]], target: int, limit: int, codec: str | None = None
 ) -> Iterator[Part]:
     """Chunks of batches, each given with the bytes that one of its rows counts for."""
-    step, size = min(target, MAX_CARRIED), 0
-    held: list[pa.RecordBatch] = []
+    step, size, writer = min(target, MAX_CARRIED), 0, None
 
-    def part() -> Part:
-        sink = pa.BufferOutputStream()
-        with pa.ipc.new_stream(sink, held[0].schema, options=pa.ipc.IpcWriteOptions(compression=codec)) as writer:
-            for piece in held:
-                writer.write_batch(piece)
+    def finished(writer: pa.RecordBatchStreamWriter, sink: pa.BufferOutputStream) -> Part:
+        writer.close()
         return Part(file, size, partial(_read_carried, file, sink.getvalue().to_pybytes(), limit))
 
     for batch, row_bytes in batches:
         while batch.num_rows:
+            if writer is None:
+                sink = pa.BufferOutputStream()
+                writer = pa.ipc.new_stream(
+                    sink, batch.schema, options=pa.ipc.IpcWriteOptions(compression=codec, use_threads=False)
+                )
             count = min(batch.num_rows, -(-(step - size) // row_bytes))
-            held.append(batch.slice(0, count))
+            writer.write_batch(batch.slice(0, count))
             batch, size = batch.slice(count), size + count * row_bytes
             if size >= step:
-                yield part()
-                held, size = [], 0
-    if held:
-        yield part()
+                yield finished(writer, sink)
+                size, writer = 0, None
+    if writer is not None:
+        yield finished(writer, sink)
 
 
 def records(file: InputFile, batches: Iterable[pa.RecordBatch], limit: int) -> Iterator[Record]:

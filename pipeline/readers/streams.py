@@ -6,6 +6,7 @@ import functools
 import gzip
 import io
 import lzma
+import re
 import zlib
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
@@ -54,7 +55,8 @@ def plain_start(file: InputFile, options: ReadOptions) -> int | None:
     """Where the text begins if it is stored just as `open_text` gives it, so that any range can be read on its own."""
     first = head(file, options)
     encoding, start = _encoding(file, first, options)
-    return start if compression(first) is None and encoding == "utf-8" and not _ends_lines_with_cr(first) else None
+    plain = compression(first) is None and encoding == "utf-8" and not _ends_lines_with_cr(file, first)
+    return start if plain else None
 
 
 @contextmanager
@@ -137,7 +139,10 @@ def _encoding(file: InputFile, first: bytes, options: ReadOptions) -> tuple[str,
     return "utf-8", 0
 
 
-def _ends_lines_with_cr(first: bytes) -> bool:
+def _ends_lines_with_cr(file: InputFile, first: bytes) -> bool:
+    """Excel for the Mac ends rows with CR, yet may break lines within a cell with LF."""
+    if file.format in ("csv", "tsv"):
+        return re.match(rb"[^\r\n]*+\r++[^\n]", first) is not None
     return b"\r" in first[:-1] and b"\n" not in first
 
 
@@ -155,7 +160,7 @@ def _as_utf8(file: InputFile, stream: BinaryIO, options: ReadOptions) -> Generat
                 block = decoder.decode(block, final=not following).encode(errors="surrogatepass")
             except UnicodeError as error:
                 raise damaged(file, f"it is not {encoding} throughout ({error})") from None
-        cr_only = _ends_lines_with_cr(block) if cr_only is None else cr_only
+        cr_only = _ends_lines_with_cr(file, block) if cr_only is None else cr_only
         if cr_only:
             block, after_cr = block.removeprefix(b"\n") if after_cr else block, block.endswith(b"\r")
             block = block.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
