@@ -25,8 +25,8 @@ class XlaLoader:
     the data is raised in the loop, at its own step. Leaving the loop stops the threads, and the next loop goes on.
 
     Args:
-        source: A Pipeline, of which one loop gives all epochs. Or a torch DataLoader, of which one loop gives one
-            epoch; each of its batches must have the keys, shapes and dtypes of the first.
+        source: A whole Pipeline, not a shard; one loop gives all its epochs. Or a torch DataLoader, of which one loop
+            gives one epoch; each of its batches must have the keys, shapes and dtypes of the first.
         device: By default `torch_xla.device()`.
         rank: Which share of the rows to load; by default `global_ordinal()`. Equal ranks get equal rows.
         num_replicas: How many shares there are; by default `world_size()`.

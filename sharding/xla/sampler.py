@@ -46,6 +46,8 @@ class DistributedSampler(data.DistributedSampler[int]):
         drop_last: Even out the ranks by dropping the epoch's last examples, not by repeating its first.
     """
 
+    _begun: bool
+
     def __init__(
         self,
         dataset: Any,

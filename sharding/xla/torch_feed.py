@@ -63,8 +63,8 @@ class TorchFeed:
         self.close()
         self._epoch = convert(NonNegative, epoch, "epoch")
         for part in (self._loader.batch_sampler, self._sampler, self._loader.dataset):
-            if hasattr(part, "set_epoch"):
-                part.set_epoch(self._epoch)
+            if set_epoch := getattr(part, "set_epoch", None):
+                set_epoch(self._epoch)
 
     def state_dict(self) -> dict[str, Any]:
         return self._resumable_sampler().state_dict(self._consumed * (self._batch_size or 1))
