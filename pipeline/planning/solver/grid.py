@@ -31,6 +31,8 @@ class Grid(NamedTuple):
     """For each class, the point at or under its size."""
     parts: np.ndarray
     """For each class, how far it is towards the next point, in units of `1 / _PARTS`, rounded down."""
+    placed: np.ndarray
+    """`parts` as the demand counts them, which is all the way for a class that was rounded up."""
     exact: bool
     """Whether the points are the sizes themselves."""
 
@@ -45,7 +47,7 @@ def on_grid(
     """
     layers = max(limit, 1)
     if len(sizes) <= points and len(sizes) * length * layers <= 48 * points * points and length <= 1 << 20:
-        return Grid(sizes, counts.astype(np.float64), length, sizes, np.zeros_like(sizes), True)
+        return Grid(sizes, counts.astype(np.float64), length, sizes, np.zeros_like(sizes), np.zeros_like(sizes), True)
     wide = sizes if length < 1 << 27 else sizes.astype(object)
     # Halves, thirds, quarters and fifths of a row are points, because a size's worth jumps there.
     capacity = min(max(1, min(16 * points, 64 * points // layers) // 60) * 60, length)
@@ -58,13 +60,15 @@ def on_grid(
         exact = capacity == length
         if rounding == "down" and not exact:
             lower, parts = ceiling - 1, np.zeros_like(parts)
-        demand = _spread(np.where(raised, ceiling, lower), np.where(raised, 0, parts), counts, np.zeros(capacity + 2))
+        placed = np.where(raised, (ceiling - lower) * _PARTS, parts)
+        demand = _spread(lower, placed, counts, np.zeros(capacity + 2))
         weights = np.flatnonzero(demand)
         weights = weights if limit else weights[weights > 0]
         if not len(weights):  # All were rounded down to nothing.
             weights = np.array([1])
         if len(weights) <= points or capacity <= 60:
-            return Grid(weights, demand[weights], capacity - (rounding == "down" and not exact), lower, parts, exact)
+            capacity -= rounding == "down" and not exact
+            return Grid(weights, demand[weights], capacity, lower, parts, placed, exact)
         capacity = max(1, capacity * points // len(weights) // 60) * 60
 
 
@@ -89,11 +93,11 @@ def solve(
 ) -> tuple[Relaxation, int]:
     """Solve the programme as `relax` does, and prove a bound for the real sizes from its prices."""
     relaxation = relax(grid.weights, grid.demand, grid.capacity, limit, enough=enough, gap=gap, work=work)
-    return relaxation, -(-exact_dot(class_values(grid, relaxation), counts) // relaxation.row_value)
+    return relaxation, -(-exact_dot(class_values(grid, relaxation, grid.parts), counts) // relaxation.row_value)
 
 
-def class_values(grid: Grid, relaxation: Relaxation) -> np.ndarray:
-    """A value for each class. No real row's values add up to more than `row_value`."""
+def class_values(grid: Grid, relaxation: Relaxation, parts: np.ndarray) -> np.ndarray:
+    """A value for each class. With `grid.parts`, no real row's values add up to more than `row_value`."""
     at_point = np.zeros(grid.capacity + 2, np.int64)
     at_point[grid.weights] = relaxation.values
-    return (at_point[grid.lower] * (_PARTS - grid.parts) + at_point[grid.lower + 1] * grid.parts) // _PARTS
+    return (at_point[grid.lower] * (_PARTS - parts) + at_point[grid.lower + 1] * parts) // _PARTS

@@ -59,7 +59,8 @@ def guided(
     first, last = _classes_of_points(grid, counts)
     worth = (relaxation.patterns * relaxation.values).sum(axis=1)
     least_values = np.zeros_like(worth) if grid.exact else worth - worth // 32
-    guide = _Guide(starts, first[points], last[points], repeats, class_values(grid, relaxation), least_values)
+    values = class_values(grid, relaxation, grid.placed)
+    guide = _Guide(starts, first[points], last[points], repeats, values, least_values)
     stock = new_stock(counts)
     turns, attempts = (1, 1) if grid.exact else (_TURNS, _ATTEMPTS)
     return Patterns(*_follow(guide, sizes, stock, length, slots, turns, attempts), 0), stock.left

@@ -79,7 +79,7 @@ def _improve(best: Patterns, sizes: np.ndarray, counts: np.ndarray, length: int,
         grid = on_grid(sizes, counts, length, limit, stage.points, "down")
         if grid.exact or int(counts.max()) <= int(counts.sum()) // stage.points:
             return best  # The stage before did the same.
-        _, bound = solve(grid, counts, limit, enough=best.lower_bound, gap=gap, work=work)
+        _, bound = solve(grid, counts, limit, enough=float(best.lower_bound), gap=gap, work=work)
         best = best._replace(lower_bound=max(best.lower_bound, bound))
 
     classes = np.arange(len(sizes))

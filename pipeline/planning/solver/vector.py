@@ -29,7 +29,7 @@ def pack_vectors(sizes: np.ndarray, counts: np.ndarray, budget: np.ndarray) -> P
         for values, totals, length in columns:
             if rows_of(best) > bound + 1 + bound // 100:
                 grid = on_grid(values, totals, length, limit, _BOUND_POINTS)
-                bound = max(bound, solve(grid, totals, limit, enough=bound, gap=bound / 5000, work=10**8)[1])
+                bound = max(bound, solve(grid, totals, limit, enough=float(bound), gap=bound / 5000, work=10**8)[1])
 
     # Small inputs get more tries: they cost little, and one row is a larger share of them.
     fits = itertools.islice(first_fits(sizes, counts, budget), 2 if len(sizes) > 100_000 else None)
