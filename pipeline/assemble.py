@@ -67,9 +67,13 @@ class Assembler:
     def table(self, source: SourceConfig) -> StoredTable:
         """The examples of a source, of both splits."""
         config, collator = self.config, self.collator
-        source = dataclasses.replace(source, on_error=source.on_error or config.on_error)
+        source = dataclasses.replace(
+            source,
+            on_error=source.on_error or config.on_error,
+            storage_options=source.storage_options or config.storage_options,
+        )
         encoder = encoders.make_encoder(source, self.tokenizer, collator, config.base)
-        cache = Folder.at(config.cache, config.base)
+        cache = Folder.at(config.cache, config.base, config.storage_options)
         store = prepare_store(source, encoder, collator, base=config.base, cache=cache, workers=self._workers)
         if isinstance(collator, CausalLM):
             return TokenTable(store, collator)

@@ -97,6 +97,7 @@ class Config(RunOptions):
     mix: MixConfig = field(default_factory=MixConfig)
     on_error: OnError = "stop"
     cache: str = ".oneshape"
+    storage_options: dict[str, Any] = field(default_factory=dict, repr=False)
     base: str = field(default="", init=False)
 
     def __post_init__(self) -> None:

@@ -108,12 +108,30 @@ class _StepSampler:
         return "StepSampler()"
 
 
-def data_loader(pipe: Pipeline, worker_count: int | None, worker_buffer_size: int) -> grain.DataLoader:
+class _ByValue:
+    """Hides a batch's arrays from Grain, which would put each into shared memory. It unpickles as the plain dict."""
+
+    def __init__(self, batch: Batch) -> None:
+        self._batch = batch
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (self._batch,)
+
+
+class _SendByValue(grain.transforms.Map):
+    def map(self, element: Batch) -> _ByValue:
+        return _ByValue(element)
+
+
+def data_loader(
+    pipe: Pipeline, worker_count: int | None, worker_buffer_size: int, shared_memory: bool
+) -> grain.DataLoader:
     """What `Pipeline.data_loader` returns."""
+    by_value = [] if shared_memory or worker_count == 0 else [_SendByValue()]
     return grain.DataLoader(
         data_source=StepSource(pipe),
         sampler=_StepSampler(len(pipe)),
-        operations=[ReadRows(pipe), Collate(pipe)],
+        operations=[ReadRows(pipe), Collate(pipe), *by_value],
         worker_count=worker_count,
         worker_buffer_size=worker_buffer_size,
         shard_options=grain.sharding.NoSharding(),

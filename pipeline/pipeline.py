@@ -176,11 +176,20 @@ class Pipeline:
         # Workers are spared the tokenizer, and with it the import of transformers.
         return BatchDataset(Pipeline(self._run, self._places))
 
-    def data_loader(self, worker_count: int | None = 0, *, worker_buffer_size: int = 2) -> "grain.DataLoader":
-        """A `grain.DataLoader` of `StepSource`, `ReadRows` and `Collate`. Its batches do not depend on the workers."""
+    def data_loader(
+        self, worker_count: int | None = 0, *, worker_buffer_size: int = 2, shared_memory: bool = False
+    ) -> "grain.DataLoader":
+        """A `grain.DataLoader` of `StepSource`, `ReadRows` and `Collate`. Its batches do not depend on the workers.
+
+        Args:
+            worker_count: Processes that fill batches; None for one a core.
+            worker_buffer_size: Batches that each holds ready.
+            shared_memory: Hand batches over in shared memory. That is faster for large media batches, but Grain can
+                leave segments behind when a loop ends early.
+        """
         from oneshape.grain_parts import data_loader
 
-        return data_loader(self, worker_count, worker_buffer_size)
+        return data_loader(self, worker_count, worker_buffer_size, shared_memory)
 
     def _plan(self, step: int) -> PlannedStep:
         return self._run.plan(step, self._places)

@@ -7,6 +7,8 @@ from oneshape.assemble import Assembler
 from oneshape.collators.options import Positive, convert
 from oneshape.config import load_config
 from oneshape.report import Report
+from oneshape.store.folder import Folder
+from oneshape.store.reader import Store
 from oneshape.store.workers import local_workers
 from oneshape.tables.stored import StoredTable
 
@@ -16,7 +18,7 @@ def run(arguments: argparse.Namespace) -> None:
     config = load_config(arguments.config)
     count = None if arguments.workers is None else convert(Positive, arguments.workers, "--workers")
     assembler = Assembler(config, partial(local_workers, count=count))
-    stores = {}
+    stores: dict[Folder, Store] = {}
     for split in ["train", "validation"] if config.validation else ["train"]:
         prepared = assembler.run(split)
         print(f"{split}: {Report.of(prepared)}")

@@ -43,8 +43,8 @@ def pack(sizes: Any, budget: int | Sequence[int] | Mapping[str, int]) -> Packing
 
     Rows come grouped by the sizes in them, so shuffle them before training.
     """
-    limits = dict(budget) if isinstance(budget, Mapping) else dict(enumerate(np.atleast_1d(budget).tolist()))
-    limits = {name: convert(Positive, limit, "budget") for name, limit in limits.items()}
+    given: Any = budget.items() if isinstance(budget, Mapping) else enumerate(np.atleast_1d(budget).tolist())
+    limits = {name: convert(Positive, limit, "budget") for name, limit in given}
     table = size_table(sizes, list(limits))
     for axis, (name, limit) in enumerate(limits.items()):
         if len(table) and table[:, axis].max() > limit:

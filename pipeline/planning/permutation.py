@@ -7,6 +7,7 @@ import numba
 import numpy as np
 
 _ROUNDS = 6
+_FEW = 16
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _MIX_1 = np.uint64(0xBF58476D1CE4E5B9)
 _MIX_2 = np.uint64(0x94D049BB133111EB)
@@ -29,8 +30,13 @@ def permute(index: int, count: int, key: int) -> int:
     """
     if key < 0 or count == 1:
         return index
-    # Halves of a single bit would mix too little.
-    bits = 4
+    if count <= _FEW:
+        # Halves of a bit or two would mix too little, so the index is followed through the swaps of a full shuffle.
+        for last in range(1, count):
+            other = (derive(key, last) >> 31) * (last + 1) >> 32
+            index = other if index == last else last if index == other else index
+        return index
+    bits = 5
     while (count - 1) >> bits:
         bits += 1
     low_bits, high_bits = np.uint64(bits // 2), np.uint64(bits - bits // 2)

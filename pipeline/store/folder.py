@@ -30,7 +30,7 @@ class Folder:
     path: str
 
     @classmethod
-    def at(cls, path: str, base: str) -> "Folder":
+    def at(cls, path: str, base: str, storage_options: dict[str, Any]) -> "Folder":
         """The folder that a configuration names, relative to `base`."""
         return cls(os.path.normpath(os.path.join(base, os.path.expanduser(path))))
 

@@ -19,7 +19,8 @@ ADDRESS, ITEMSIZE, LENGTH, CHECKED_BYTES, SALT, FIRST_BLOCK = range(6)
 
 NOT_MAPPED, DAMAGED, OUT_OF_RANGE = range(1, 4)
 
-_WORDS = BLOCK // 4
+_WORDS, _BLOCK_BITS = BLOCK // 4, BLOCK.bit_length() - 1
+_AHEAD = 4
 # With an odd weight for each word, no change to a single word can leave the sum as it was.
 _WEIGHTS = ((np.arange(1, _WORDS + 1, dtype=np.uint64) ** 3 * np.uint64(0x9E3779B97F4A7C15)) >> 32 | 1).astype(
     np.uint32
@@ -70,6 +71,19 @@ def _block_is_sound(address: int, checked_bytes: int, salt: int, block: int) -> 
     return _block_sum(words, block) ^ np.uint64(salt) == stored
 
 
+@numba.njit(cache=True, nogil=True, inline="always")
+def _is_verified(files: np.ndarray, verified: np.ndarray, file: int, first: int, stop: int) -> bool:
+    """Whether the blocks under these bytes are sound. `verified` has a bit for each block of each file."""
+    for block in range(first >> _BLOCK_BITS, ((stop - 1) >> _BLOCK_BITS) + 1):
+        bit = files[file, FIRST_BLOCK] + block
+        if not verified[bit >> 3] >> (bit & 7) & 1:
+            if not _block_is_sound(files[file, ADDRESS], files[file, CHECKED_BYTES], files[file, SALT], block):
+                return False
+            # Threads may overwrite each other's bits here, which only costs a second look.
+            verified[bit >> 3] |= 1 << (bit & 7)
+    return True
+
+
 @numba.njit(cache=True, nogil=True)
 def _convert(values: np.ndarray, out: np.ndarray) -> None:
     for index in range(len(values)):
@@ -82,7 +96,7 @@ def gather(
 ) -> tuple[int, int]:
     """Copies `count[i]` elements from `start[i]` of `file[i]` to `out`, end to end.
 
-    `verified` has a bit for each block of each file. Returns 0 or what went wrong, and the file concerned.
+    Returns 0 or what went wrong, and the file concerned.
     """
     for i in range(len(file)):
         if count[i] < 0 or start[i] < 0 or start[i] + count[i] > files[file[i], LENGTH]:
@@ -91,30 +105,45 @@ def gather(
             return NOT_MAPPED, file[i]
         # Asking for all the beginnings first lets the waits for memory overlap.
         _prefetch(files[file[i], ADDRESS] + HEADER + start[i] * files[file[i], ITEMSIZE])
-    at = 0
+    at = np.int64(out.ctypes.data)
     for i in range(len(file)):
-        if i + 4 < len(file):
-            itemsize = files[file[i + 4], ITEMSIZE]
-            ahead = files[file[i + 4], ADDRESS] + HEADER + start[i + 4] * itemsize
-            for line in range(64, min(count[i + 4] * itemsize + 63, 1024), 64):
+        if i + _AHEAD < len(file):
+            itemsize = files[file[i + _AHEAD], ITEMSIZE]
+            ahead = files[file[i + _AHEAD], ADDRESS] + HEADER + start[i + _AHEAD] * itemsize
+            for line in range(64, min(count[i + _AHEAD] * itemsize + 63, 1024), 64):
                 _prefetch(ahead + line)
         if not count[i]:
             continue
-        address, itemsize = files[file[i], ADDRESS], files[file[i], ITEMSIZE]
+        itemsize = files[file[i], ITEMSIZE]
         first = HEADER + start[i] * itemsize
-        for block in range(first // BLOCK, (first + count[i] * itemsize - 1) // BLOCK + 1):
-            bit = files[file[i], FIRST_BLOCK] + block
-            if not verified[bit >> 3] >> (bit & 7) & 1:
-                if not _block_is_sound(address, files[file[i], CHECKED_BYTES], files[file[i], SALT], block):
-                    return DAMAGED, file[i]
-                # Threads may overwrite each other's bits here, which only costs a second look.
-                verified[bit >> 3] |= 1 << (bit & 7)
-        source, target = _pointer(address + first), out[at : at + count[i]]
+        if not _is_verified(files, verified, file[i], first, first + count[i] * itemsize):
+            return DAMAGED, file[i]
+        # A view made from an address has no reference count to keep, as a slice would.
+        source, target = _pointer(files[file[i], ADDRESS] + first), numba.carray(_pointer(at), count[i], out.dtype)
         if itemsize == 2:
             _convert(numba.carray(source, count[i], np.uint16), target)
         elif itemsize == 4:
             _convert(numba.carray(source, count[i], np.int32), target)
         else:
             _convert(numba.carray(source, count[i], np.int64), target)
-        at += count[i]
+        at += count[i] * out.itemsize
     return 0, 0
+
+
+@numba.njit(cache=True, nogil=True)
+def locate(starts: np.ndarray, examples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each example, the last shard that starts at or before it, and its distance from that start.
+
+    All searches advance together and with no branch, which is several times as fast as `searchsorted`.
+    """
+    shard = np.zeros(len(examples), np.int64)
+    width = len(starts) - 1
+    while width > 1:
+        half = width // 2
+        for i in range(len(examples)):
+            shard[i] += half * (starts[np.uint64(shard[i] + half)] <= examples[i])
+        width -= half
+    index = np.empty_like(shard)
+    for i in range(len(examples)):
+        index[i] = examples[i] - starts[shard[i]]
+    return shard, index

@@ -19,10 +19,11 @@ from oneshape.store import contents
 from oneshape.store.digest import Digest
 from oneshape.store.folder import FORMAT, Folder, fingerprint
 from oneshape.store.reader import Store
+from oneshape.store.references import referenced_digest
 from oneshape.store.shard import ShardJob, Task, finished_shard
 from oneshape.store.workers import Pool, Workers, done, in_order, local_workers
 
-_NOT_STORED = ("path", "name", "weight", "overflow", "on_error", "storage_options")
+_NOT_STORED = ("path", "name", "weight", "overflow", "on_error", "storage_options", "media_root")
 """The keys of a source that have no bearing on what its examples are."""
 
 SMALLEST_SHARD, LARGEST_SHARD = 2**21, 2**28
@@ -48,6 +49,10 @@ def prepare_store(
         "encoder": encoder.identity,
         "collator": None if isinstance(collator, CausalLM) else collator_identity(collator),
     }
+    # An encoder whose records point to other files says which: `referenced_files(record, path of the record's file)`.
+    if referenced_files := getattr(encoder, "referenced_files", None):
+        key = [recipe, base, getattr(source, "media_root", None)]
+        recipe["references"] = referenced_digest(files, source, referenced_files, cache, key)
     folder = cache / "stores" / fingerprint(recipe)
     job = ShardJob(folder, encoder, collator, skip_errors=source.on_error == "skip")
     if (manifest := folder.read_json("manifest.json")) is None:

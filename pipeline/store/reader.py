@@ -8,6 +8,7 @@ import numpy as np
 from oneshape import readers
 from oneshape.planning.plan import starts_of
 from oneshape.readers.chunk import InputFile
+from oneshape.store import kernels
 from oneshape.store.array_file import ArrayInfo
 from oneshape.store.column import Column
 from oneshape.store.folder import Folder
@@ -41,8 +42,7 @@ class Store:
 
     def locate(self, examples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The shard of each example, and its number within that shard."""
-        shard = self._starts.searchsorted(examples, side="right") - 1
-        return shard, examples - self._starts[shard]
+        return kernels.locate(self._starts, examples)
 
     def spans(self, column: str, shard: np.ndarray, index: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Where these examples' arrays begin in a column, and their lengths."""

@@ -53,7 +53,8 @@ class Table(ABC):
 
     def read(self, spans: Spans, truncate: bool) -> Sequence[Sequence[Example | None]]:
         """The rows that the spans describe. None stands for an example that failed and is masked."""
-        found = [self._piece(*span, truncate) for span in zip(*(array.tolist() for array in spans[1:]), strict=True)]
+        wanted = zip(spans.example.tolist(), spans.start.tolist(), spans.stop.tolist(), strict=True)
+        found = [self._piece(index, start, stop, truncate) for index, start, stop in wanted]
         rows = (found[first:last] for first, last in itertools.pairwise(spans.offsets.tolist()))
         # Sizes may be upper bounds, and then a planned piece can lie past the end of its example.
         return [[piece for piece in row if piece != {}] for row in rows]

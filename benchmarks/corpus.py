@@ -1,0 +1,57 @@
+"""Lengths and stores of any size for the benchmarks."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import oneshape
+from oneshape.store.array_file import write_array
+from oneshape.store.folder import Folder
+from oneshape.store.shard import shard_file
+
+Lengths = tuple[np.ndarray, np.ndarray]
+"""Distinct lengths, and how often each occurs."""
+
+
+def read_lengths(path: str) -> Lengths:
+    """A CSV file with the header `length,count`."""
+    lengths, counts = np.loadtxt(path, np.int64, delimiter=",", skiprows=1, ndmin=2).T
+    return lengths, counts
+
+
+def lognormal(median: float, sigma: float) -> Lengths:
+    """Made-up lengths, shaped like those of real text."""
+    drawn = np.random.default_rng(0).lognormal(np.log(median), sigma, 100_000)
+    return np.unique(np.ceil(drawn).astype(np.int64), return_counts=True)
+
+
+def draw(lengths: Lengths, count: int, row: int) -> np.ndarray:
+    """`count` lengths at random, clipped to the row."""
+    values, counts = lengths
+    return np.random.default_rng(1).choice(np.repeat(np.minimum(values, row), counts).astype(np.int32), count)
+
+
+def make_store(folder: Path, lengths: np.ndarray, shard_tokens: int) -> dict[str, Any]:
+    """Writes a store of random tokens with these lengths, and returns the part of a configuration that opens it.
+
+    Encoding is not what is measured here, and would take an hour for the largest size. So a one-record input is
+    prepared, and its store is then replaced, in the same format.
+    """
+    folder.mkdir(parents=True)
+    (folder / "input.jsonl").write_text('{"input_ids": [1]}\n')
+    config = {"sources": [str(folder / "input.jsonl")], "cache": str(folder / "cache")}
+    oneshape.Pipeline.from_config(config, collator={"length": 8}, batch_size=1)
+    (path,) = (folder / "cache" / "stores").iterdir()
+    store = Folder(str(path))
+    manifest = store.read_json("manifest.json") or {}
+    shutil.rmtree(path)
+    template, manifest["shards"], random = manifest["shards"][0], [], np.random.default_rng(2)
+    for shard, part in enumerate(np.array_split(lengths, -(-int(lengths.sum(dtype=np.int64)) // shard_tokens))):
+        ends = np.concatenate([[0], np.cumsum(part, dtype=np.int64)])
+        arrays = {"ends.input_ids": ends, "column.input_ids": random.integers(0, 50_000, ends[-1], np.uint16)}
+        infos = {name: list(write_array(store, shard_file(shard, f"{name}.npy"), a)) for name, a in arrays.items()}
+        manifest["shards"].append(template | {"examples": len(part), "arrays": template["arrays"] | infos})
+    store.write_json("manifest.json", manifest)
+    return config

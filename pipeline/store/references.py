@@ -1,0 +1,44 @@
+"""The files that records point to, such as images. They are inputs too: if one changes, the store is another."""
+
+import os
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from oneshape import readers
+from oneshape.collators.errors import StoreError
+from oneshape.readers.chunk import InputFile
+from oneshape.readers.options import ReadOptions
+from oneshape.store import contents
+from oneshape.store.folder import Folder, fingerprint
+
+_CHUNK = 2**24
+
+
+def referenced_digest(
+    files: Sequence[InputFile],
+    options: ReadOptions,
+    referenced_files: Callable[[dict[str, Any], str], Sequence[str]],
+    cache: Folder,
+    key: Any,
+) -> str:
+    """A digest of the local files that the records name. `key` is all that decides which those are."""
+    notes, name = cache / "references", f"{fingerprint([key, [file.path for file in files]])}.json"
+    try:
+        paths = (notes.read_json(name) or {}).get("paths")
+    except StoreError:
+        paths = None
+    if paths is None:
+        found: dict[str, None] = {}
+        for file in files:
+            for chunk in readers.chunks(file, options, _CHUNK):
+                for _, record in chunk:
+                    if isinstance(record, dict):
+                        found |= dict.fromkeys(referenced_files(record, file.path))
+        paths = list(found)
+        # The list only saves time, so a cache that is mounted read-only still serves.
+        with suppress(StoreError):
+            notes.write_json(name, {"paths": paths})
+    present = [path for path in paths if os.path.isfile(path)]
+    digests = dict(zip(present, contents.digests(present, cache) if present else [], strict=True))
+    return fingerprint([digests.get(path) for path in paths])
