@@ -2,6 +2,7 @@
 
 import copy
 import re
+import runpy
 import sys
 import types
 from pathlib import Path
@@ -240,3 +241,10 @@ def test_the_manuals_own_family_is_short_and_packs(monkeypatch):
     assert row["cloud_index"].tolist() == [-1, 0, 1, -1, -1, -1, -1, 2, 3, -1, -1, -1]
     assert row["cloud_mask"].tolist() == [True, True, False]
     assert row["weight"][:4].tolist() == [0.5, 2, 0.5, 0]
+
+
+def test_the_benchmark_finds_no_packer_with_fewer_rows(capsys):
+    main = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks" / "multimodal.py"))["main"]
+    rows = main(["--examples", "400"])
+    assert rows.pop("oneshape") < min(rows.values())
+    assert "Patch fill" in capsys.readouterr().out
