@@ -118,11 +118,12 @@ def test_a_stock_qwen_trains_on_xla_with_one_compilation():
 
     device = torch_xla.device()
     model, collator = qwen("qwen2_5vl").to(device), tiny("qwen2_5vl", length=64)
-    examples = draw("qwen2_5vl", 4)
+    examples = draw("qwen2_5vl", 20)
+    images, videos = ([one for one in examples if key in one][:2] for key in ("image_grid_thw", "video_grid_thw"))
     torch_xla.sync()
     metrics.clear_counters()
     losses = []
-    for rows in (examples[:2], examples[2:], [{"input_ids": [20, 21]}], []):
+    for rows in (images, videos, [{"input_ids": [20, 21]}], []):
         batch = {key: tensor.to(device) for key, tensor in collator.collate_fn(2)(rows).items()}
         model.zero_grad()
         loss = on_torch.packed_loss(qwen_logits(model, batch), batch)
