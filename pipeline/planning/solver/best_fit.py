@@ -5,12 +5,12 @@ import heapq
 import numpy as np
 
 from oneshape.planning.patterns import Patterns
-from oneshape.planning.solver.stock import Arrays, as_arrays, kernel, new_draft
+from oneshape.planning.solver.stock import Arrays, as_arrays, as_patterns, kernel, new_draft
 
 
 def best_fit(sizes: np.ndarray, counts: np.ndarray, length: int, slots: int) -> Patterns:
     """Pack ascending `sizes` into rows of at most `length` tokens and `slots` examples."""
-    return Patterns(*_best_fit(sizes, counts, length, slots), 0)
+    return as_patterns(_best_fit(sizes, counts, length, slots))
 
 
 @kernel

@@ -8,6 +8,7 @@ from oneshape.planning.solver.stock import (
     Arrays,
     Stock,
     as_arrays,
+    as_patterns,
     commit,
     empty_list,
     kernel,
@@ -67,7 +68,7 @@ def unmerge(patterns: Patterns, counts: np.ndarray, order: np.ndarray, ends: np.
     """Turn patterns of merged classes into patterns of the classes that `merge` was given."""
     if len(ends) < len(order):
         arrays = _unmerge(*patterns[:4], new_stock(counts[order]), ends)
-        patterns = Patterns(*arrays, patterns.lower_bound)
+        patterns = as_patterns(arrays, patterns.lower_bound)
     return renumbered(patterns, order)
 
 

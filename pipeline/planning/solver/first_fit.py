@@ -9,6 +9,7 @@ from oneshape.planning.solver.stock import (
     Arrays,
     Stock,
     as_arrays,
+    as_patterns,
     empty_list,
     kernel,
     new_draft,
@@ -26,7 +27,7 @@ def first_fits(sizes: np.ndarray, counts: np.ndarray, budget: np.ndarray) -> Ite
     rankings += [((weights + 1e-9) / budget, np.add) for weights in np.eye(len(budget))]
     for scale, combine in rankings:
         order, tree = ranked(sizes, scale, combine)
-        yield renumbered(Patterns(*_first_fit(sizes[order], budget, new_stock(counts[order]), tree), 0), order)
+        yield renumbered(as_patterns(_first_fit(sizes[order], budget, new_stock(counts[order]), tree)), order)
 
 
 @kernel

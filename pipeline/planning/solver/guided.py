@@ -11,6 +11,7 @@ from oneshape.planning.solver.stock import (
     Arrays,
     Stock,
     as_arrays,
+    as_patterns,
     commit,
     draw,
     empty_list,
@@ -63,7 +64,7 @@ def guided(
     guide = _Guide(starts, first[points], last[points], repeats, values, least_values)
     stock = new_stock(counts)
     turns, attempts = (1, 1) if grid.exact else (_TURNS, _ATTEMPTS)
-    return Patterns(*_follow(guide, sizes, stock, length, slots, turns, attempts), 0), stock.left
+    return as_patterns(_follow(guide, sizes, stock, length, slots, turns, attempts)), stock.left
 
 
 def _classes_of_points(grid: Grid, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -8,6 +8,7 @@ from oneshape.planning.solver.stock import (
     Arrays,
     Stock,
     as_arrays,
+    as_patterns,
     commit,
     copies_to_draw,
     count_before,
@@ -30,7 +31,7 @@ def sampled(sizes: np.ndarray, counts: np.ndarray, length: int, slots: int, *, m
     tokens = exact_dot(sizes, counts)
     # No pattern takes a large share of the rows, so that the stock keeps its shape while it shrinks.
     most_repeats = 1 + tokens // length // min(8 * len(sizes), max(4096, len(sizes) // 4))
-    return Patterns(*_sampled(sizes, new_stock(counts), float(tokens), length, slots, most_repeats, mix), 0)
+    return as_patterns(_sampled(sizes, new_stock(counts), float(tokens), length, slots, most_repeats, mix))
 
 
 @kernel

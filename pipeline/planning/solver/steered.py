@@ -10,6 +10,7 @@ from oneshape.planning.solver.stock import (
     Arrays,
     Stock,
     as_arrays,
+    as_patterns,
     copies_to_draw,
     count_before,
     draw,
@@ -50,7 +51,7 @@ def steered(sizes: np.ndarray, counts: np.ndarray, budget: np.ndarray, seed: int
     most_repeats = 1 + int(demand.max()) // min(32 * len(sizes), 4096)
     stock = new_stock(counts[order], seed)
     arrays = _steered(sizes[order], budget, stock, tree, market, ending_from, squarings, attempts, most_repeats)
-    return renumbered(Patterns(*arrays, 0), order)
+    return renumbered(as_patterns(arrays), order)
 
 
 @kernel

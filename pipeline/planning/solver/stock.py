@@ -39,6 +39,10 @@ def new_stock(counts: np.ndarray, seed: int = 0) -> Stock:
     return Stock(counts.copy(), np.zeros_like(counts), sums, ends[:-1] - 1, np.array([seed], np.uint64))
 
 
+def as_patterns(arrays: Arrays, lower_bound: int = 0) -> Patterns:
+    return Patterns(*arrays, lower_bound)
+
+
 def rows_of(patterns: Patterns) -> int:
     return int(patterns.repeats.sum())
 
