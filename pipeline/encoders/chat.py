@@ -5,7 +5,6 @@ import json
 import logging
 import re
 import reprlib
-from collections import Counter
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -154,18 +153,18 @@ class ChatFormat:
     def _require_rendered(self, chat: _Prepared, text: str, answers: list[str] | None, places: Places | None) -> None:
         """Checks the other roles' messages against `places`, and the assistant's against `answers`."""
         written = "\n".join(answers or ())
-        names: Counter[str] = Counter()
+        names: list[str] = []
         for index, message in enumerate(chat.messages):
             if message["role"] == "assistant":
                 if answers is not None:
                     self._require_answer(chat, index, text, written)
-                    names.update(call["function"]["name"] for call in message.get("tool_calls", ()))
+                    names += [call["function"]["name"] for call in message.get("tool_calls", ())]
             elif places is None or index not in places.messages:
                 for words in filter(str.strip, texts_of(message)):
                     if places is not None or not _appears(words, text):
                         self._unrendered(f"the {message['role']} message {reprlib.repr(words)}")
-        for name, count in names.items():
-            if written.count(name) < count:
+        for name in dict.fromkeys(names):
+            if written.count(name) < names.count(name):
                 self._unrendered(f"a call of {name!r}")
 
     def _require_answer(self, chat: _Prepared, index: int, text: str, written: str) -> None:

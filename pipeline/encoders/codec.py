@@ -6,7 +6,6 @@ import pathlib
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ import xxhash
 
 from oneshape.encoders.builtin import BuiltinTokenizer
 from oneshape.encoders.chat import Rendered
+from oneshape.encoders.landmarks import Landmarks, ranges_after
 from oneshape.encoders.tokenizer import token_options
 
 Ranges = list[tuple[int, int]]
@@ -102,6 +102,7 @@ class _RustCodec(Codec):
             if getattr(backend.model, "dropout", None):
                 backend.model.dropout = None
             serialized = backend.to_str()
+        self._own: tokenizers.Tokenizer | None = backend
         self._serialized, self._split_special = serialized, bool(tokenizer.split_special_tokens)
         bare, full = (backend.encode("a", add_special_tokens=special).ids for special in (False, True))
         super().__init__(tokenizer, f"{serialized}{self._split_special}", bare, full)
@@ -109,20 +110,33 @@ class _RustCodec(Codec):
             self.size = max(backend.get_vocab().values()) + 1
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in self.__dict__.items() if key != "_backend"}
+        return self.__dict__ | {"_own": None}
 
-    @cached_property
+    @property
     def _backend(self) -> tokenizers.Tokenizer:
-        # A copy, because any call of the user's tokenizer may switch its truncation on.
-        backend = tokenizers.Tokenizer.from_str(self._serialized)
-        backend.encode_special_tokens = self._split_special
-        return backend
+        own = self._own
+        # Any call of the user's tokenizer may switch these on, and then a copy has to serve.
+        if own is None or own.truncation or own.padding or own.encode_special_tokens != self._split_special:
+            own = self._own = tokenizers.Tokenizer.from_str(self._serialized)
+            own.encode_special_tokens = self._split_special
+        return own
 
     def encode(self, texts: list[str]) -> list[np.ndarray]:
         encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
         return [np.array(encoding.ids, np.int32) for encoding in encodings]
 
     def encode_spans(self, rendered: Sequence[Rendered]) -> list[tuple[np.ndarray, Ranges]]:
+        landmarks = Landmarks(self._backend)
+        marked = {index: marks for index, item in enumerate(rendered) if (marks := landmarks.before(*item))}
+        results = {}
+        for (index, marks), ids in zip(marked.items(), self.encode([rendered[i].text for i in marked]), strict=True):
+            if ranges := ranges_after(marks, ids):
+                results[index] = ids, ranges
+        rest = [index for index in range(len(rendered)) if index not in results]
+        results.update(zip(rest, self._by_offsets([rendered[index] for index in rest]), strict=True))
+        return [results[index] for index in range(len(rendered))]
+
+    def _by_offsets(self, rendered: Sequence[Rendered]) -> list[tuple[np.ndarray, Ranges]]:
         encodings = self._backend.encode_batch([text for text, _ in rendered], add_special_tokens=False)
         return [
             (np.array(encoding.ids, np.int32), [_touched(encoding, text, *span) for span in spans])
@@ -152,14 +166,18 @@ def _around(bare: list[int], full: list[int]) -> tuple[list[int], list[int]]:
     return ([], []) if start is None else (full[:start], full[start + len(bare) :])
 
 
-def _touched(encoding: tokenizers.Encoding, text: str, start: int, stop: int) -> tuple[int, int]:
-    # A search asks for a few offsets, where `encoding.offsets` would make a tuple of each.
+def _touched(encoding: Any, text: str, start: int, stop: int) -> tuple[int, int]:
+    # `encoding.offsets` would make a tuple for every token. Some tokenizers give white space to no token.
     tokens, offsets = range(len(encoding)), encoding.token_to_chars
-    first = bisect.bisect_right(tokens, start, key=lambda token: offsets(token)[1])
+    first, after = encoding.char_to_token(start), encoding.char_to_token(stop)
+    if first is None:
+        first = bisect.bisect_right(tokens, start, key=lambda token: offsets(token)[1])
     if first < len(tokens):
         begin, end = offsets(first)
         # A header's token that takes in the white space after it is still the header's.
         first += begin < start and end < stop and text[start:end].isspace()
+    if after is not None and offsets(after)[0] == stop:
+        return first, after
     return first, bisect.bisect_left(tokens, stop, first, key=lambda token: offsets(token)[0])
 
 

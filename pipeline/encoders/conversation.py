@@ -42,6 +42,8 @@ _name = lru_cache(1024)(plain_name)
 def read_messages(value: Any, what: str) -> list[Message]:
     """The messages in a cell."""
     items = as_list(value, what, "a list of messages")
+    if all(map(_is_canonical, items)):
+        return [{"role": item["role"], "content": item["content"]} for item in items]
     items = [as_object(item, f"{what}[{index}]", "a message") for index, item in enumerate(items)]
     # Only a table gives a user's message a null for calls, and then the nulls among arguments are its doing too.
     padded = any(item.get("tool_calls", ()) is None and item.get("role") != "assistant" for item in items)
@@ -96,6 +98,12 @@ def media_of(messages: list[Message]) -> Iterator[dict[str, Any]]:
             yield from (part for part in message["content"] if part["type"] != "text")
 
 
+def _is_canonical(item: Any) -> bool:
+    """Most messages are, and are spared the reading of every other form."""
+    plain = type(item) is dict and len(item) == 2 and type(item.get("content")) is str
+    return plain and item.get("role") in ("user", "assistant", "system")
+
+
 def _message(item: dict[str, Any], what: str, padded: bool) -> Message:
     fields = {_KEYS.get(_name(key), _name(key)): value for key, value in item.items() if value is not None}
     if "role" not in fields:
@@ -104,14 +112,14 @@ def _message(item: dict[str, Any], what: str, padded: bool) -> Message:
     if (role := _ROLES.get(_name(found))) is None:
         raise DataError(f"{what}: unknown role {found!r}. {suggest(found, _ROLES)}")
     content = fields.pop("content", None)
-    listed, single = fields.pop("tool_calls", None), fields.pop("function_call", None)
-    calls = listed or single
+    given = [fields.pop(key) for key in ("tool_calls", "function_call") if key in fields]
+    calls = [call for value in given for call in as_list(value, what, "tool calls")]
     if role == "function_call":
-        role, content, calls = "assistant", None, calls or content
-    calls = [_call(call, what, padded) for call in as_list(calls, what, "tool calls")] if calls else []
+        role, content, calls = "assistant", None, calls or as_list(content, what, "a tool call")
+    calls = [_call(call, what, padded) for call in calls]
     if calls and role != "assistant":
         raise DataError(f"{what}: found tool calls in a {role} message, expected them from the assistant. Move them.")
-    if content is None and not calls and not fields.get("reasoning_content"):
+    if content is None and not calls and "reasoning_content" not in fields:
         raise DataError(f"{what}: found no content among the keys {list(item)}, expected some. Correct the message.")
     message = {"role": role, "content": _content(content, role, what), **without_nulls(fields)}
     if "reasoning_content" in message:
@@ -156,7 +164,7 @@ def _call(call: Any, what: str, padded: bool) -> dict[str, Any]:
     function = as_object(call.get("function") or call, what, "a tool call")
     if not isinstance(function.get("name"), str):
         raise DataError(f"{what}: found the tool call {reprlib.repr(call)}, expected one with a name and arguments.")
-    arguments = next((function[key] for key in ("arguments", "parameters") if function.get(key) is not None), {})
+    arguments: Any = next((function[key] for key in ("arguments", "parameters") if function.get(key) is not None), {})
     if isinstance(arguments, dict):
         arguments = without_nulls(arguments) if padded else arguments
     else:

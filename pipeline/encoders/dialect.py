@@ -1,7 +1,7 @@
 """Learns from a few trial chats what a template can express, and how it opens and closes the assistant's turns."""
 
+import itertools
 import json
-import os
 import re
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -196,7 +196,8 @@ def _between(text: str, first: str, second: str | None = None) -> str:
 
 def _common(first: str, second: str) -> str:
     """What two texts begin with, in whole markers and words: `<think>` and `</think>` have nothing in common."""
-    return "".join(os.path.commonprefix([_PIECE.findall(first), _PIECE.findall(second)]))
+    pairs = zip(_PIECE.findall(first), _PIECE.findall(second), strict=False)
+    return "".join(piece for piece, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
 
 
 def _closing(closer: str, between: str) -> Closing:

@@ -107,11 +107,11 @@ def _tokens(fields: dict[str, Any], target: bool) -> Tokens:
     if "input_ids" in lists:
         if target and lists.get("labels") is not None:
             labels = token_ids(lists.pop("labels"), "labels", labels=True)
-            if np.shape(lists["input_ids"]) != labels.shape or labels[0] != IGNORE:
+            if token_ids(lists["input_ids"], "input_ids").shape != labels.shape or IGNORE not in labels[:1]:
                 return Tokens(token_fields(lists) | {"labels": labels})
             lists["labels"] = labels
         return Tokens(token_fields(lists))
-    columns = {}
+    columns: dict[str, np.ndarray] = {}
     for side in ("chosen_", "rejected_"):
         if "prompt_ids" in lists:
             prompt, answer = (token_ids(lists[role], role) for role in ("prompt_ids", f"{side}ids"))
@@ -195,6 +195,11 @@ def _pair(fields: dict[str, Any], as_chat: bool | None) -> Pair:
             raise DataError("found two answers but no prompt. Name its column, as in columns: {prompt: question}.")
         shared = _shared_text(chosen, rejected)
         prompt, chosen, rejected = chosen[:shared], chosen[shared:], rejected[shared:]
+    elif "messages" in fields and prompt and prompt[-1]["role"] == "assistant":  # type: ignore[index]
+        raise DataError(
+            "the messages end with an answer, expected the prompt of chosen and rejected. "
+            "Name the prompt's column, as in columns: {prompt: question, messages: null}."
+        )
     return Pair(*_answered(fields, prompt, [chosen, rejected], as_chat))
 
 
@@ -212,7 +217,7 @@ def _shared_messages(chosen: list[Message], rejected: list[Message]) -> int:
 
 def _shared_text(chosen: str, rejected: str) -> int:
     """The length of the prompt that two whole texts begin with: up to the last `Assistant:`, or else in whole words."""
-    common = os.path.commonprefix([chosen, rejected])
+    common = os.path.commonprefix([chosen, rejected])  # noqa: RUF071 (these are not paths)
     turn = "\n\nAssistant:"
     if turn in common:
         return common.rindex(turn) + len(turn)

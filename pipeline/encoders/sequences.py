@@ -60,7 +60,7 @@ def labelled(ids: np.ndarray, ranges: Ranges) -> Columns:
 def paired(chosen: tuple[np.ndarray, Ranges], rejected: tuple[np.ndarray, Ranges]) -> Columns:
     """Both sides with one prompt. If an answer's first characters merge into the prompt's last token, both lose it."""
     boundary = min(chosen[1][0][0], rejected[1][0][0], shared_length(chosen[0], rejected[0]))
-    columns = {}
+    columns: Columns = {}
     for side, (ids, ranges) in (("chosen", chosen), ("rejected", rejected)):
         own = labelled(ids, [(boundary, ranges[0][1]), *ranges[1:]])
         columns |= {f"{side}_{name}": array for name, array in own.items()}

@@ -4,7 +4,7 @@ import datetime
 import json
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 import jinja2
 from jinja2 import nodes
@@ -47,7 +47,7 @@ class Template:
         given = {"messages": messages, "tools": tools or None, "add_generation_prompt": prompt, _BRACKETS: brackets}
         try:
             return self._compiled.render(self._variables | given)
-        except (jinja2.TemplateError, TypeError, ValueError, LookupError, ArithmeticError, RecursionError) as error:
+        except Exception as error:  # A template is a program, and can fail in any of Python's ways.
             raise DataError(
                 f"the chat template refuses this chat: {str(error).rstrip('.')}. "
                 "Correct the record, or set tokenizer.chat_template."
@@ -67,6 +67,23 @@ class _Generation(Extension):
     def _enclose(self, context: Context, caller: Callable[[], str]) -> str:
         before, after = context[_BRACKETS]
         return before + caller() + after
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """jinja2's sandbox, which spends most of a render on deciding the same few things again."""
+
+    _verdicts: ClassVar[dict[tuple[type, str], bool]] = {}
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        # The verdict depends on the object's type alone.
+        if (verdict := self._verdicts.get((type(obj), attr))) is None:
+            verdict = self._verdicts[type(obj), attr] = super().is_safe_attribute(obj, attr, value)
+        return verdict
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        if type(obj) is dict and attribute in obj and not hasattr(dict, attribute):
+            return obj[attribute]
+        return super().getattr(obj, attribute)
 
 
 class _Namespace(Namespace):
@@ -108,9 +125,7 @@ def _to_json(
 
 @lru_cache(16)
 def _compile(source: str) -> tuple[jinja2.Template, bool]:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, "jinja2.ext.loopcontrols"]
-    )
+    environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, "jinja2.ext.loopcontrols"])
     environment.filters["tojson"] = _to_json
     environment.globals.update(raise_exception=_refuse, namespace=_namespace, dict=_Dict())
     try:
