@@ -88,6 +88,18 @@ def test_batches_arrive_on_the_device_and_jax_stays_unstarted():
 
 
 @in_xla_process()
+def test_every_step_is_ended_the_last_one_too():
+    import torch_xla.core.xla_model as xm
+
+    for source in (pipeline(), torch_loader(documents(5))):
+        loader, ended = XlaLoader(source), []
+        for step, _ in enumerate(loader):
+            assert len(ended) == step
+            xm.add_step_closure(ended.append, (step,))
+        assert ended == list(range(len(loader)))
+
+
+@in_xla_process()
 def test_a_position_counts_consumed_batches_and_resumes_on_other_ranks():
     pipe = pipeline()
     expected, loader = whole(pipe), XlaLoader(pipe, rank=1, num_replicas=2, prefetch=50)

@@ -111,4 +111,4 @@ def test_the_example_learns_and_compiles_once(tmp_path):
     output = (tmp_path / "output").read_text()
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", output)]
     assert losses[-1] < losses[0] - 0.3, output
-    assert output.endswith("compilations: 1\n"), output
+    assert re.search(r"step (\d+)/\1 .*\ncompilations: 1\n$", output), output

@@ -139,6 +139,13 @@ class _PipelineFeed(Progress[Tensors]):
         if spmd:
             self._sharding = {key: spmd.sharding(key, a.shape, a.sequence_axis) for key, a in pipe.spec.items()}
 
+    def __iter__(self) -> Iterator[Tensors]:
+        import torch_xla
+
+        yield from super().__iter__()
+        # The length is known, so MpDeviceLoader is never asked for the batch after the last, which would end the step.
+        torch_xla.sync()
+
     @property
     def epoch(self) -> int:
         return int(self.state_dict()["epoch"])
