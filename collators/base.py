@@ -115,10 +115,15 @@ def to_tensors(batch: Mapping[str, np.ndarray]) -> dict[str, Any]:
     """A batch as torch tensors. Labels become int64, which torch's losses need."""
     import torch
 
-    tensors = {key: torch.from_numpy(array) for key, array in batch.items()}
-    for key, tensor in tensors.items():
-        if tensor.dtype == torch.int32 and (key.endswith("labels") or key in ("targets", "decoder_target_tokens")):
-            tensors[key] = tensor.long()
+    tensors = {}
+    for key, array in batch.items():
+        if array.dtype.name == "bfloat16":
+            # torch does not know NumPy's bfloat16, but the bits are the same.
+            tensors[key] = torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+        elif array.dtype == np.int32 and (key.endswith("labels") or key in ("targets", "decoder_target_tokens")):
+            tensors[key] = torch.from_numpy(array).long()
+        else:
+            tensors[key] = torch.from_numpy(array)
     return tensors
 
 

@@ -17,6 +17,10 @@ class DataError(OneshapeError):
     """A file or an example is wrong."""
 
 
+class OversizeError(DataError):
+    """Some examples do not fit a row, and the overflow rule is `error`."""
+
+
 class StoreError(OneshapeError):
     """A prepared store or plan is damaged, or cannot be written."""
 

@@ -54,7 +54,7 @@ class Llama(Collator):
                 pad=IGNORE,
                 sequence_axis=None if self.target_length else 0,
             ),
-        }
+        } | ({"decoder_attention_mask": ArraySpec((self.target_length,), bool)} if self.target_length else {})
 
     @property
     def budget(self) -> dict[str, int]:
@@ -93,6 +93,8 @@ class Llama(Collator):
         padded_right = self.target_length and self.target_padding_side == "right"
         start = 0 if padded_right else len(row["labels"]) - len(labels)
         row["labels"][start : start + len(labels)] = labels
+        if self.target_length:
+            row["decoder_attention_mask"][start : start + len(labels)] = True
 
     def _labels(self, example: Example) -> np.ndarray:
         if self.target_length:

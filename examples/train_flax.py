@@ -15,8 +15,8 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import oneshape
 from oneshape.demo.model import Transformer
-from oneshape.demo.runtime import Compilations
 from oneshape.sharding.jax import JaxLoader, check_hosts_agree, packed_loss
+from oneshape.testing import Compilations
 
 
 def main(argv=None):

@@ -47,6 +47,9 @@ def batch_spec(run: Run, rows: int) -> dict[str, ArraySpec]:
 
 def count_loss_tokens(run: Run, planned: PlannedStep) -> int:
     """The loss tokens of these rows, from stored counts wherever an example is whole."""
+    if run.collator.random:
+        # What is dropped at random has no loss, and only the example and its seed can tell.
+        return sum(run.collator.loss_tokens(example) for row in read_rows(run, planned) for example in row if example)
     total = 0
     for part in planned.parts:
         source = run.sources[part.source]

@@ -83,7 +83,7 @@ class Pipeline:
         options = build(RunOptions, {"batch_size": batch_size, **given}, "")
         table = LiveTable(examples, collator, sizes, decode)
         rules = Rules.choose(table, options, None)
-        return cls(Run.of([Source("examples", table, rules, rules.plan(table, table.present))], options))
+        return cls(Run.of([Source("examples", table, rules, rules.plan(table, table.members()))], options))
 
     @property
     def spec(self) -> dict[str, ArraySpec]:

@@ -70,6 +70,10 @@ class Source:
     def __len__(self) -> int:
         return len(self.planned.plan)
 
+    def members(self) -> np.ndarray | None:
+        """The examples that belong to its split, or None for all."""
+        return self.table.members(**self.options)
+
     @property
     def truncates(self) -> bool:
         """Whether its plan holds oversize examples that must be shortened when they are read."""

@@ -12,8 +12,8 @@ from jax.sharding import PartitionSpec as P
 from jax_support import Watched, documents, pipeline
 
 from oneshape.collators.errors import ConfigError
-from oneshape.demo.runtime import Compilations
 from oneshape.sharding.jax import JaxLoader, check_hosts_agree, packed_loss
+from oneshape.testing import Compilations
 
 EXAMPLES = documents(52)
 SAVED_AT, KILLED_AT = 3, 5

@@ -19,8 +19,8 @@ from jax_support import documents, pipeline, plain, steps, watched
 import oneshape
 from oneshape.collators import ArraySpec, Collator
 from oneshape.collators.errors import ConfigError, DataError, PositionError
-from oneshape.demo.runtime import Compilations
 from oneshape.sharding.jax import JaxLoader, check_hosts_agree, count_loss_tokens, packed_loss
+from oneshape.testing import Compilations
 
 AXES = ("data", "fsdp", "context")
 

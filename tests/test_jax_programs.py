@@ -12,7 +12,7 @@ import pytest
 import yaml
 
 from oneshape.demo import text
-from oneshape.demo.runtime import Compilations
+from oneshape.testing import Compilations
 
 ROOT = Path(__file__).parent.parent
 

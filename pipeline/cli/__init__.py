@@ -2,8 +2,11 @@
 
 import argparse
 import importlib
+import os
 import sys
 from collections.abc import Sequence
+
+from oneshape.printable import printable
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -14,8 +17,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return importlib.import_module(f"oneshape.cli.{arguments.command}").run(arguments) or 0
     except OneshapeError as error:
-        print(f"oneshape: {error}", file=sys.stderr)
+        print(f"oneshape: {printable(str(error))}", file=sys.stderr)
         return 1
+    except BrokenPipeError:
+        # The reader, such as `head`, has seen enough. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except KeyboardInterrupt:
         return 130
 

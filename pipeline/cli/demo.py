@@ -4,7 +4,10 @@ import argparse
 
 
 def run(arguments: argparse.Namespace) -> None:
-    """Runs the demo."""
-    from oneshape.demo import text
+    """Runs the demo of text, or of one family."""
+    from oneshape.demo import family, text
 
-    text.run()
+    if arguments.collator:
+        family.run(arguments.collator)
+    else:
+        text.run()

@@ -16,9 +16,10 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import oneshape
 from oneshape.collators.errors import DataError
+from oneshape.demo.mesh import data_mesh
 from oneshape.demo.model import Transformer
-from oneshape.demo.runtime import Compilations, data_mesh
 from oneshape.sharding.jax import JaxLoader, packed_loss
+from oneshape.testing import Compilations
 
 _LENGTH = 128
 _ROWS = 16

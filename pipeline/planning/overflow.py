@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from oneshape.collators.errors import DataError
+from oneshape.collators.errors import OversizeError
 from oneshape.config import Overflow
 from oneshape.planning.plan import WHOLE, ranges
 
@@ -68,7 +68,7 @@ class OverflowRule:
         if len(over):
             ids = items.all_codes()
             if self.rule == "error":
-                raise DataError(self._complaint(sizes[over], ids[over], len(sizes)))
+                raise OversizeError(self._complaint(sizes[over], ids[over], len(sizes)))
             if self.rule == "split":
                 counts.split = len(over)
                 items = _split(sizes, ids, int(limits[0])) if cut else items

@@ -15,13 +15,9 @@ from oneshape.tables.table import Table
 
 
 class LiveTable(Table):
-    """Reads each example once to learn its size, unless `sizes` gives upper bounds.
+    """Reads each example once to learn its size, unless `sizes` gives upper bounds."""
 
-    Attributes:
-        present: The examples that exist, or None for all. A filtered Grain dataset has None in place of the others.
-    """
-
-    present: np.ndarray | None = None
+    _present: np.ndarray | None = None
 
     def __init__(
         self,
@@ -56,6 +52,10 @@ class LiveTable(Table):
     def sizes(self, names: Sequence[str], examples: np.ndarray | None = None) -> np.ndarray:
         rows = self._sizes if examples is None else self._sizes[examples]
         return rows[:, [self._names.index(name) for name in names]]
+
+    def members(self, holdout: float | None = None, split: str = "train") -> np.ndarray | None:
+        """A filtered Grain dataset has None in place of the examples that it leaves out."""
+        return self._present
 
     def known_loss_tokens(self, examples: np.ndarray) -> np.ndarray | None:
         return super().known_loss_tokens(examples) if "loss_tokens" in self._names else None
@@ -94,7 +94,7 @@ class LiveTable(Table):
             sizes[index] = [size.get(name, 0) for name in self._names]
             digest = digest.add(example)
         self.data, self.skipped = str(digest), int((~present).sum())
-        self.present = np.flatnonzero(present) if self.skipped else None
+        self._present = np.flatnonzero(present) if self.skipped else None
         return sizes
 
     def _declared(self, sizes: Any) -> np.ndarray:

@@ -1,6 +1,7 @@
 """The examples of a store."""
 
 from collections.abc import Sequence
+from fractions import Fraction
 
 import numpy as np
 
@@ -47,6 +48,13 @@ class StoredTable(Table):
 
     def place(self, index: int) -> str:
         return self.store.place(index)
+
+    def members(self, holdout: float | None = None, split: str = "train") -> np.ndarray | None:
+        """A record's side depends on its content alone: it stays put as data is added, and its copies go with it."""
+        if not holdout:
+            return None
+        held_out = self.store.all_numbers("key") < int(Fraction(str(holdout)) * 2**63)
+        return np.flatnonzero(held_out == (split == "validation"))
 
     def _size(self, name: str, examples: np.ndarray | None) -> np.ndarray:
         name = f"size.{name}"

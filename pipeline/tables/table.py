@@ -47,6 +47,10 @@ class Table(ABC):
     def place(self, index: int) -> str:
         """Where an example comes from, for messages."""
 
+    @abstractmethod
+    def members(self, holdout: float | None = None, split: str = "train") -> np.ndarray | None:
+        """The examples of a split, or None for all."""
+
     def known_loss_tokens(self, examples: np.ndarray) -> np.ndarray | None:
         """The loss tokens of whole examples, if the table has them without reading."""
         return self.sizes(["loss_tokens"], examples)[:, 0]

@@ -1,6 +1,7 @@
 """Batches as global `jax.Array`s on a mesh, and the masks and losses that packed rows need."""
 
 from oneshape.sharding.jax.agreement import check_hosts_agree
+from oneshape.sharding.jax.bagel import bagel_attention_mask
 from oneshape.sharding.jax.loader import JaxLoader
 from oneshape.sharding.jax.media import merge_media, vision_attention_mask
 from oneshape.sharding.jax.packed import attention_mask, count_loss_tokens, packed_loss
@@ -9,6 +10,7 @@ from oneshape.sharding.jax.pairs import pair_log_probs, pair_sums
 __all__ = [
     "JaxLoader",
     "attention_mask",
+    "bagel_attention_mask",
     "check_hosts_agree",
     "count_loss_tokens",
     "merge_media",

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from oneshape.collators.bagel_plan import CAUSAL, NOISE, require_mask_keys
-from oneshape.sharding.jax.packed import _whole_rows, attention_mask
+from oneshape.sharding.jax.packed import attention_mask, whole_rows
 
 
 def bagel_attention_mask(batch: Mapping[str, ArrayLike]) -> jax.Array:
@@ -25,5 +25,5 @@ def bagel_attention_mask(batch: Mapping[str, ArrayLike]) -> jax.Array:
     earlier = attention_mask(batch["segment_ids"])
     same_split = attention_mask(batch["split_ids"], causal=False)
     sees_ahead = (modes != CAUSAL)[..., None, :, None]
-    hidden = (_whole_rows(modes) == NOISE)[..., None, None, :]
+    hidden = (whole_rows(modes) == NOISE)[..., None, None, :]
     return (earlier & ~hidden) | (same_split & sees_ahead)

@@ -30,7 +30,7 @@ def attention_mask(segment_ids: ArrayLike, *, causal: bool = True, window: int |
     ids = jnp.asarray(segment_ids)
     if not ids.ndim or not jnp.issubdtype(ids.dtype, jnp.integer):
         raise DataError(f"segment_ids: found {ids.dtype}{list(ids.shape)}, expected integers of shape [rows, length].")
-    mask = ids[..., None, :, None] == _whole_rows(ids)[..., None, None, :]
+    mask = ids[..., None, :, None] == whole_rows(ids)[..., None, None, :]
     places = jnp.arange(ids.shape[-1])
     behind = places[:, None] - places
     if causal:
@@ -47,11 +47,11 @@ def packed_loss(
 
     Args:
         logits: The model's output, `[..., L, vocabulary]`, unshifted. A target beyond the vocabulary gives NaN.
-        batch: In any layout of `causal_lm`.
+        batch: Of any family that has labels. Those of `bagel` are weighted by its `ce_weights`.
         loss_tokens: What to divide the summed loss by; by default, the loss tokens of `batch`. Give that of the whole
             optimiser step, and the losses and gradients of its microbatches add up to those of one large batch.
     """
-    targets, weights = _targets(batch)
+    targets, weights = loss_targets(batch)
     logits = jnp.asarray(logits, jnp.float32)
     if logits.shape[:-1] != targets.shape:
         raise DataError(
@@ -71,10 +71,10 @@ def packed_loss(
 
 def count_loss_tokens(batch: Mapping[str, ArrayLike]) -> jax.Array:
     """The loss tokens of a batch, over all its microbatches. Unlike the plan's count, it leaves out skipped records."""
-    return _targets(batch)[1].sum()
+    return jnp.count_nonzero(loss_targets(batch)[1])
 
 
-def _targets(batch: Mapping[str, ArrayLike]) -> tuple[jax.Array, jax.Array]:
+def loss_targets(batch: Mapping[str, ArrayLike]) -> tuple[jax.Array, jax.Array]:
     """The token that each place's logits predict, and the weight of its loss."""
     if "decoder_target_tokens" in batch and "decoder_loss_weights" in batch:
         return jnp.asarray(batch["decoder_target_tokens"]), jnp.asarray(batch["decoder_loss_weights"])
@@ -82,8 +82,13 @@ def _targets(batch: Mapping[str, ArrayLike]) -> tuple[jax.Array, jax.Array]:
         return jnp.asarray(batch["targets"]), jnp.asarray(batch["targets_segmentation"]) != 0
     if "labels" in batch:
         labels = jnp.asarray(batch["labels"])
+        # The labels of bagel, and those of a decoder, already stand at the logits that predict them.
+        if "ce_weights" in batch:
+            return labels, jnp.asarray(batch["ce_weights"])
+        if "decoder_attention_mask" in batch:
+            return labels, labels != IGNORE
         # The labels move left, which costs far less than moving the logits right.
-        following = _whole_rows(labels)[..., 1:]
+        following = whole_rows(labels)[..., 1:]
         targets = jnp.pad(following, [(0, 0)] * (labels.ndim - 1) + [(0, 1)], constant_values=IGNORE)
         return targets, targets != IGNORE
     raise ConfigError(
@@ -97,7 +102,7 @@ def _keep(values: jax.Array, condition: jax.Array, otherwise: float = 0) -> jax.
     return jnp.where(condition & jnp.ones_like(values, bool), values, otherwise)
 
 
-def _whole_rows(array: jax.Array) -> jax.Array:
+def whole_rows(array: jax.Array) -> jax.Array:
     """The array with its last axis unsplit. JAX sees to this itself on Auto mesh axes, but not on Explicit ones."""
     sharding = jax.typeof(array).sharding
     entries = tuple(sharding.spec)

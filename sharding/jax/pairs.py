@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from oneshape.collators.errors import DataError
-from oneshape.sharding.jax.packed import _targets
+from oneshape.sharding.jax.packed import loss_targets
 
 
 def pair_log_probs(
@@ -20,7 +20,7 @@ def pair_log_probs(
         batch: Of `preference` or `qwen2vl_dpo`.
         average: Divide by each answer's length, as IPO, SimPO and ORPO do.
     """
-    targets, trained = _targets(batch)
+    targets, trained = loss_targets(batch)
     logits = jnp.asarray(logits, jnp.float32)
     if logits.shape[:-1] != targets.shape:
         raise DataError(

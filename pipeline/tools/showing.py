@@ -1,0 +1,188 @@
+"""From a step to its records, and from a record to its steps."""
+
+import bisect
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from oneshape.collators.errors import ConfigError, DataError
+from oneshape.collators.options import NonNegative, Positive, convert
+from oneshape.pipeline import Pipeline
+from oneshape.printable import one_line
+from oneshape.run import Run
+from oneshape.source import Source
+from oneshape.store.reader import Store
+from oneshape.tables.stored import StoredTable
+from oneshape.tools.decoding import Segment, Stretch, decode_step
+from oneshape.tools.scanning import scan_epoch
+
+_OPEN, _CLOSE = "⟦", "⟧"
+_SHOWN = 240
+
+
+@dataclass(frozen=True)
+class ShownBatch:
+    """A decoded batch. `rows` maps the number of each row to its segments; filler has none. Print it to read it."""
+
+    step: int
+    epoch: int
+    rows: dict[int, list[Segment]]
+
+    def __str__(self) -> str:
+        return self.text()
+
+    def text(self, *, full: bool = False, colour: bool = False) -> str:
+        """The batch for a terminal. Loss tokens stand in brackets, and are green with `colour`."""
+        legend = _marked(Stretch("marked", True), True, colour)
+        lines = [f"step {self.step:,}, in epoch {self.epoch:,}. Tokens with a loss are {legend}."]
+        for number, segments in self.rows.items():
+            lines.append(f"\nrow {number}{'' if segments else ': filler'}")
+            for segment in segments:
+                lines.append(f"  {one_line(segment.place)}: {describe(segment)}")
+                for name, stretches in segment.texts.items():
+                    marked = "".join(_marked(stretch, full, colour) for stretch in stretches)
+                    lines.append(f"    {name and f'{name}: '}{marked}")
+        return "\n".join(lines)
+
+
+class Appearance(NamedTuple):
+    """Where a record is trained on. `start` is the token at which this piece of it begins."""
+
+    step: int
+    row: int
+    start: int
+
+
+def show(pipe: Pipeline, step: int, *, rows: Sequence[int] | None = None, tokenizer: Any = None) -> ShownBatch:
+    """Decodes `pipe[step]`, with the file and record of every segment.
+
+    Args:
+        pipe: For the batch that follows a saved position, pass `pipe.resume(position)` and step 0.
+        step: Counted from 0.
+        rows: Only these rows.
+        tokenizer: By default the configuration's. With none, tokens are shown as numbers.
+    """
+    if convert(NonNegative, step, "step") >= len(pipe):
+        raise ConfigError(f"there is no step {step:,}: {len(pipe):,} are left in the run, counted from 0.")
+    chosen, position = pipe if rows is None else pipe.select(rows), pipe.position(step)
+    decoded = decode_step(chosen, step, pipe.tokenizer if tokenizer is None else tokenizer)
+    return ShownBatch(position["step"], position["epoch"], dict(zip(chosen._places.tolist(), decoded, strict=True)))
+
+
+def find(
+    pipe: Pipeline, record: int, *, file: str | os.PathLike[str] | None = None, passes: int = 3
+) -> list[Appearance]:
+    """The steps and rows in which a record appears. Raises, with the reason, if it is never planned.
+
+    It searches the plan and reads no example, in a time that grows with the source.
+
+    Args:
+        pipe: The pipeline. Steps count from the start of the run.
+        record: The line or record of a file, from 1, as messages give it. After `from_source`, the example's index.
+        file: The file's path, or the end of it. It may be left out where there is only one.
+        passes: How many passes over the record's source to search.
+    """
+    run, found = pipe._run, []
+    record, passes = convert(NonNegative, record, "record"), convert(Positive, passes, "passes")
+    matches = list(_examples(run, record, None if file is None else os.fspath(file)))
+    for index, example in matches:
+        source = run.sources[index]
+        first = run.mixture.consumed(run.timeline.first_row)[index] // len(source)
+        for epoch in range(first, first + passes):
+            pieces = [
+                (int(rows[np.searchsorted(spans.offsets, span, side="right") - 1]), int(spans.start[span]))
+                for rows, spans in scan_epoch(run, index, epoch)
+                for span in np.flatnonzero(spans.example == example)
+            ]
+            if not pieces:
+                raise DataError(f"{source.table.place(example)} {_absence(source, example)}.")
+            found += [Appearance(*place, start) for row, start in pieces if (place := _place_in_run(run, index, row))]
+    return sorted(found)
+
+
+def describe(segment: Segment) -> str:
+    """A segment's size in words."""
+    if not segment.size:
+        return "failed, and is masked"
+    parts = [f"{count:,} {name}" for name, count in segment.size.items() if name not in ("segments", "pairs")]
+    parts += [f"{segment.loss_tokens:,} with a loss"] if segment.loss_tokens else []
+    return ", ".join(parts + ([f"from token {segment.start:,}"] if segment.start else []))
+
+
+def shortened(text: str, limit: int) -> str:
+    """The text, or its two ends if it is much longer than `limit`."""
+    if len(text) <= limit + 40:
+        return text
+    return f"{text[: limit // 2]} [… {len(text) - limit:,} characters …] {text[-limit // 2 :]}"
+
+
+def _marked(stretch: Stretch, full: bool, colour: bool) -> str:
+    text = one_line(stretch.text if full else shortened(stretch.text, _SHOWN))
+    # Brackets in the data must not pass for marks.
+    text = text.replace(_OPEN, "\\u27e6").replace(_CLOSE, "\\u27e7")
+    if not stretch.loss:
+        return text
+    return f"\x1b[32m{_OPEN}{text}{_CLOSE}\x1b[0m" if colour else f"{_OPEN}{text}{_CLOSE}"
+
+
+def _examples(run: Run, record: int, file: str | None) -> Iterator[tuple[int, int]]:
+    """Each source that holds the record, with its number as an example there."""
+    tables = [source.table for source in run.sources]
+    if not isinstance(tables[0], StoredTable):
+        if record >= len(tables[0]):
+            raise DataError(f"there is no example {record}: the source has {len(tables[0]):,}, counted from 0.")
+        yield 0, record
+        return
+    stores = [table.store for table in tables if isinstance(table, StoredTable)]
+    path = _only_match(sorted({entry.path for store in stores for entry in store.files}), file)
+    matched = False
+    for index, store in enumerate(stores):
+        for number in (number for number, entry in enumerate(store.files) if entry.path == path):
+            # Examples stand in the order of their files and records.
+            origin = partial(_origin, store)
+            example = bisect.bisect_left(range(len(store)), [number, record], key=origin)
+            if example < len(store) and origin(example) == [number, record]:
+                matched = True
+                yield index, example
+    if not matched:
+        raise DataError(
+            f"{path} has no example at {record}: it is blank, skipped as broken, or past the end of the file."
+        )
+
+
+def _origin(store: Store, example: int) -> list[int]:
+    return [int(part[0]) for part in store.origins(np.array([example]))]
+
+
+def _only_match(paths: list[str], file: str | None) -> str:
+    exact = [path for path in paths if file and path in (file, os.path.abspath(file))]
+    matches = exact or [path for path in paths if file is None or path.endswith(f"/{os.path.normpath(file)}")]
+    if len(matches) != 1:
+        listed = matches or paths
+        raise ConfigError(
+            f"found {len(matches)} input files for {file!r}, expected one. "
+            f"Name one of: {', '.join(listed[:5])}{', ...' if len(listed) > 5 else ''}"
+        )
+    return matches[0]
+
+
+def _absence(source: Source, example: int) -> str:
+    members = source.members()
+    if members is not None and example not in members:
+        return "belongs to the other split" if source.options else "is filtered out"
+    return f"is dropped by overflow: {source.rules.overflow}"
+
+
+def _place_in_run(run: Run, source: int, row: int) -> tuple[int, int] | None:
+    """The step and the row of its batch that hold a row of a source's stream, or None if the run does not get there."""
+    timeline = run.timeline
+    end = min(timeline.consumed(len(timeline)), 2**62)
+    place = bisect.bisect_right(range(end), row, key=lambda place: run.mixture.consumed(place + 1)[source])
+    if not timeline.first_row <= place < end:
+        return None
+    step, offset = timeline.step_of(place)
+    return timeline.first_step + step, offset

@@ -1,0 +1,213 @@
+"""Checks a pipeline against its promises. Each check works its answer out by another way than training does."""
+
+import dataclasses
+import json
+import math
+import pickle
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import cloudpickle
+import numpy as np
+
+from oneshape.collators.errors import OneshapeError
+from oneshape.collators.options import Positive, convert
+from oneshape.collators.spec import Batch, spec_mismatch
+from oneshape.pipeline import Pipeline
+from oneshape.planning.plan import starts_of
+from oneshape.printable import one_line
+from oneshape.run import Run
+from oneshape.store.column import Column
+from oneshape.tables.stored import StoredTable
+from oneshape.tools.scanning import scan_epoch
+
+
+class Check(NamedTuple):
+    """One check, and what it covered or what it found."""
+
+    name: str
+    passed: bool
+    detail: str
+
+
+@dataclass(frozen=True)
+class Verification:
+    """The checks `store`, `shape`, `coverage`, `shards` and `resume`. It is true if all have passed."""
+
+    checks: tuple[Check, ...]
+
+    def __bool__(self) -> bool:
+        return all(check.passed for check in self.checks)
+
+    def __str__(self) -> str:
+        return "\n".join(f"{'ok' if ok else 'FAILED':7}{name:10}{one_line(detail)}" for name, ok, detail in self.checks)
+
+
+class _Failure(Exception):
+    pass
+
+
+def verify(pipe: Pipeline, *, hosts: int | None = None, steps: int = 64) -> Verification:
+    """Checks all of the store and the plan, and the batches of some steps.
+
+    Args:
+        pipe: The pipeline. Of a shard, the global batches are checked.
+        hosts: How many shards to compare with the global batch. By default up to 4, whatever divides it.
+        steps: How many batches to fill: the edges of the first epochs, and others spread evenly between them.
+    """
+    whole = Pipeline(
+        dataclasses.replace(pipe._run, timeline=dataclasses.replace(pipe._run.timeline, first_row=0, first_step=0))
+    )
+    hosts = hosts if hosts is not None else max(count for count in (1, 2, 3, 4) if pipe.batch_size % count == 0)
+    whole.shard(0, hosts)
+    checker = _Checker(whole, hosts, convert(Positive, steps, "steps"))
+    checks = (checker.store, checker.shape, checker.coverage, checker.shards, checker.resume)
+    return Verification(tuple(map(_attempt, checks)))
+
+
+def _attempt(check: Callable[[], str]) -> Check:
+    try:
+        return Check(check.__name__, True, check())
+    except (_Failure, OneshapeError) as failure:
+        return Check(check.__name__, False, str(failure))
+
+
+@dataclass
+class _Checker:
+    pipe: Pipeline
+    hosts: int
+    step_count: int
+
+    @property
+    def run(self) -> Run:
+        return self.pipe._run
+
+    @cached_property
+    def steps(self) -> list[int]:
+        epoch = self.run.timeline.steps_per_epoch
+        end = min(len(self.pipe), 2 * epoch)
+        edges = [step for step in (0, epoch - 1, epoch, end - 1) if step < end]
+        spread = np.linspace(0, end - 1, min(end, self.step_count)).round().astype(int).tolist()
+        return sorted(list(dict.fromkeys(edges + spread))[: self.step_count])
+
+    def store(self) -> str:
+        tables = [source.table for source in self.run.sources if isinstance(source.table, StoredTable)]
+        for table in tables:
+            table.store.verify()
+        for source in self.run.sources:
+            for array in source.planned.plan.arrays.values():
+                if isinstance(array, Column):
+                    array.verify()
+        if not tables:
+            return "there is none, as the examples come from a source in Python"
+        return f"every file of {sum(map(len, tables)):,} examples, and of their plans, matches its checksums"
+
+    def shape(self) -> str:
+        spec = self.pipe.spec
+        for step in self.steps:
+            if mismatch := spec_mismatch(self.pipe[step], spec):
+                raise _Failure(f"step {step}: {mismatch}")
+        return f"{len(self.steps)} batches, an epoch's last among them, have the same {len(spec)} arrays"
+
+    def coverage(self) -> str:
+        for index in range(len(self.run.sources)):
+            for epoch in (0, 1):
+                _check_pass(self.run, index, epoch)
+        _check_interleaving(self.run)
+        counts = [source.planned.counts for source in self.run.sources]
+        dropped = sum(count.dropped for count in counts)
+        kept = sum(count.examples for count in counts) - dropped
+        return f"two passes each hold {kept:,} examples exactly once, within the budgets; {dropped:,} are dropped"
+
+    def shards(self) -> str:
+        shards = [self.pipe.shard(index, self.hosts) for index in range(self.hosts)]
+        for step in self.steps:
+            parts = [shard[step] for shard in shards]
+            joined = {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
+            _require_equal(joined, self.pipe[step], f"the rows of {self.hosts} hosts differ from step {step}")
+        return f"the rows of {self.hosts} hosts make up the global batch at {len(self.steps)} steps"
+
+    def resume(self) -> str:
+        # A copy stands in for the pipeline that a new process would make.
+        try:
+            fresh: Pipeline = pickle.loads(cloudpickle.dumps(self.pipe))
+        except (TypeError, pickle.PicklingError) as error:
+            raise _Failure(f"the pipeline cannot be pickled, so no worker process can read it: {error}") from error
+        timeline, grouped = fresh._run.timeline, self.pipe.collator.grouped
+        by_row = Pipeline(dataclasses.replace(fresh._run, timeline=dataclasses.replace(timeline, batch_size=1)))
+        for step in reversed(self.steps):
+            position, batch = json.loads(json.dumps(self.pipe.position(step))), self.pipe[step]
+            _require_equal(fresh.resume(position)[0], batch, f"resuming after {step} steps gives another batch")
+            if not grouped:
+                first = {key: array[:1] for key, array in batch.items()}
+                _require_equal(
+                    by_row.resume(position)[0], first, f"another batch size misses the next row at step {step}"
+                )
+        sizes = "" if grouped else ", at another batch size too"
+        return f"positions at {len(self.steps)} steps give the next batch{sizes}"
+
+
+def _require_equal(found: Batch, expected: Batch, complaint: str) -> None:
+    for key in sorted(found.keys() | expected.keys()):
+        one, other = found.get(key), expected.get(key)
+        if one is None or other is None or one.shape != other.shape or one.tobytes() != other.tobytes():
+            raise _Failure(f"{complaint}, in {key!r}. An example or a row must not depend on what was read before it.")
+
+
+def _check_pass(run: Run, index: int, epoch: int) -> None:
+    """Every example's pieces must join up to exactly what the overflow rule leaves of it, and every row must fit."""
+    source, budget = run.sources[index], run.collator.budget
+    table, limits = source.table, np.array(list(budget.values()))
+    sizes = table.sizes(list(budget))
+    if (members := source.members()) is not None:
+        sizes[np.setdiff1d(np.arange(len(sizes)), members)] = 0
+    over = np.flatnonzero((sizes > limits).any(axis=1))
+    if len(over) and source.rules.overflow != "split":
+        sizes[over] = table.shortened_sizes(over) if source.truncates else 0
+    lengths = sizes[:, 0] if table.cuttable else sizes.any(axis=1).astype(np.int64)
+    # The marks of an example's starts and stops cancel out, but for the first and the last, only if its pieces join up.
+    balance = _mark(np.zeros_like(lengths)) - _mark(lengths)
+    for rows, spans in scan_epoch(run, index, epoch):
+        stop = np.minimum(spans.stop, lengths[spans.example])
+        if (empty := stop <= spans.start).any():
+            raise _Failure(f"{table.place(int(spans.example[empty.argmax()]))} is planned, but should be left out")
+        np.add.at(balance, spans.example, _mark(stop) - _mark(spans.start))
+        taken = sizes[spans.example]
+        if table.cuttable:
+            taken[:, 0] = stop - spans.start
+        for axis, (name, limit) in enumerate(budget.items()):
+            used = np.diff(starts_of(taken[:, axis])[spans.offsets])
+            if used.max() > limit:
+                raise _Failure(
+                    f"{source.name}: row {rows[used.argmax()]} has {used.max()} {name}, over the {limit} allowed"
+                )
+    if balance.any():
+        raise _Failure(f"{table.place(int(balance.nonzero()[0][0]))} does not appear exactly once in pass {epoch}")
+
+
+def _mark(places: np.ndarray) -> np.ndarray:
+    """A hash. The products wrap around."""
+    mixed = (places.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
+    return (mixed ^ (mixed >> np.uint64(31))) * np.uint64(0xBF58476D1CE4E5B9)
+
+
+def _check_interleaving(run: Run) -> None:
+    """The steps of the first two epochs must take each source's rows one after the other."""
+    expected = [0] * len(run.sources)
+    for rows in _rows_of_steps(run):
+        for index, own in run.mixture.locate(rows).items():
+            own = own[own >= 0]
+            if (own != expected[index] + np.arange(len(own))).any():
+                raise _Failure(f"{run.sources[index].name}: the steps skip or repeat a row after row {expected[index]}")
+            expected[index] += len(own)
+    if sum(expected) != (total := min(run.timeline.epochs or math.inf, 2) * run.timeline.epoch_rows):
+        raise _Failure(f"the steps hold {sum(expected):,} rows, expected {total:,}")
+
+
+def _rows_of_steps(run: Run) -> Iterator[np.ndarray]:
+    timeline = run.timeline
+    steps, places = range(min(len(timeline), 2 * timeline.steps_per_epoch)), np.arange(timeline.batch_size)
+    for start in range(0, len(steps), 1024):
+        yield np.concatenate([timeline.rows(step, places) for step in steps[start : start + 1024]])
