@@ -108,8 +108,12 @@ def _peak_memory(path: pathlib.Path, name: str) -> int:
     """The MiB that this process holds at most while it prepares the file."""
     import resource
 
-    _preparer(path, name)[0]()
+    prepare, _ = _preparer(path, name)
     status = pathlib.Path("/proc/self/status")
+    if status.exists():
+        # The peak so far is that of the imports, and would hide a smaller one.
+        pathlib.Path("/proc/self/clear_refs").write_text("5")
+    prepare()
     if status.exists():
         # Linux lets `ru_maxrss` inherit the parent's peak.
         return int(status.read_text().split("VmHWM:")[1].split()[0]) // 2**10
@@ -159,7 +163,7 @@ def _chats(documents: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
         text = document["text"]
         bounds = [len(text) * tenths // 10 for tenths in (0, 1, 5, 6, 10)]
         turns = zip(itertools.cycle(("user", "assistant")), itertools.pairwise(bounds), strict=False)
-        yield {"messages": [{"role": role, "content": text[start:stop]} for role, (start, stop) in turns]}
+        yield {"messages": [{"role": role, "content": text[start:stop].strip()} for role, (start, stop) in turns]}
 
 
 def _records(path: str | pathlib.Path) -> list[dict[str, Any]]:

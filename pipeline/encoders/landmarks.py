@@ -35,8 +35,9 @@ class Landmarks:
         for edge in (edge for span in spans for edge in span):
             reach = max(edge - _REACH, 0)
             start = max(text.rfind("<", reach, edge), text.rfind("[", reach, edge))
-            # A space would become part of the next word's token.
-            if start < 0 or text[edge - 1] == " " or not (ids := self._ids(text[start:edge])):
+            # A space becomes part of the next word's token, and white space runs together.
+            merges = text[edge - 1 : edge] == " " or text[edge - 1 : edge + 1].isspace()
+            if start < 0 or merges or not (ids := self._ids(text[start:edge])):
                 return None
             token = self._added[ids[0]]
             found.append(Landmark(ids, text.count(token, 0, start), text.count(token)))
