@@ -149,3 +149,14 @@ def test_it_serves_as_torchs_collate_fn():
 
 def test_the_kernel_releases_the_gil():
     assert causal_kernels.fill_segments.targetoptions["nogil"]
+
+
+@pytest.mark.xla
+def test_bfloat16_arrays_become_bfloat16_tensors():
+    import ml_dtypes
+    import torch
+
+    from oneshape.collators.base import to_tensors
+
+    tensor = to_tensors({"pixels": np.array([1.5, -3], ml_dtypes.bfloat16)})["pixels"]
+    assert (tensor.dtype, tensor.tolist()) == (torch.bfloat16, [1.5, -3])

@@ -11,15 +11,17 @@ import numpy as np
 import pytest
 from jax.sharding import PartitionSpec
 from rows import assert_same_batches
+from scipy import special
 from xla_process import call_in_xla_process
 
 import oneshape
 from oneshape import tools
 from oneshape.cli import main
+from oneshape.collators.base import to_tensors
 from oneshape.collators.spec import spec_mismatch
 from oneshape.demo.family import SAMPLES, sample_pipeline
 from oneshape.demo.mesh import data_mesh
-from oneshape.sharding.jax import JaxLoader
+from oneshape.sharding.jax import JaxLoader, packed_loss
 from oneshape.testing import Compilations
 
 NAMES = oneshape.collators.names()
@@ -100,7 +102,30 @@ class TestEveryFamily:
     def test_the_plan_knows_the_loss_tokens(self, name):
         pipe = pipeline(name)
         for step, batch in enumerate(pipe):
-            assert pipe.loss_tokens(step) == np.count_nonzero(batch.get("labels", -100) != -100)
+            # unidisc has no labels, and trains on every token.
+            trained = batch["segment_ids"] if name == "unidisc" else batch.get("labels", -100) != -100
+            assert pipe.loss_tokens(step) == np.count_nonzero(trained)
+
+    @pytest.mark.xla
+    def test_both_frameworks_give_the_loss_of_its_labels(self, name):
+        import torch
+
+        from oneshape.sharding import xla
+
+        batch = pipeline(name)[0]
+        if "labels" not in batch:
+            with pytest.raises(oneshape.OneshapeError, match="expected labels"):
+                xla.packed_loss(torch.zeros(8, 1, 1), to_tensors(batch))
+            return
+        # A few classes stand in for the vocabulary.
+        labels = batch["labels"] = np.where(batch["labels"] == -100, -100, batch["labels"] % 5)
+        logits = np.random.default_rng(0).normal(size=(*labels.shape, 5)).astype(np.float32)
+        scores = special.log_softmax(logits, -1)
+        scores = scores if name in ("whisper", "bagel") else np.roll(scores, 1, -2)
+        losses = -np.take_along_axis(scores, np.maximum(labels, 0)[..., None], -1)[..., 0]
+        expected = pytest.approx(np.average(losses, weights=batch.get("ce_weights", labels != -100)), rel=1e-5)
+        assert float(jax.jit(packed_loss)(logits, batch)) == expected
+        assert float(xla.packed_loss(torch.from_numpy(logits), to_tensors(batch))) == expected
 
     def test_it_compiles_once_in_jax_on_eight_devices(self, name):
         mesh = data_mesh()
@@ -129,6 +154,5 @@ class TestEveryFamily:
         assert ("data:image/png" in inspection.to_html()) == has_media
 
     def test_its_demo_compiles_once(self, name, capsys):
-        jax.clear_caches()
         assert main(["demo", "--collator", name]) == 0
         assert capsys.readouterr().out.endswith("compilations: 1\n")

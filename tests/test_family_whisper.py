@@ -30,8 +30,7 @@ def row(example, **options):
 
 
 def loss(model, batch):
-    targets = {"decoder_target_tokens": batch["labels"], "decoder_loss_weights": batch["labels"] != X}
-    return packed_loss(model(**whisper_inputs(batch, model)).logits, targets)
+    return packed_loss(model(**whisper_inputs(batch, model)).logits, batch)
 
 
 def tiny(attention="sdpa"):

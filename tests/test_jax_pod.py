@@ -17,7 +17,8 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 from jax_support import pipeline, plain
 
-from oneshape.sharding.jax import JaxLoader, agreement
+from oneshape.sharding import agreement
+from oneshape.sharding.jax import JaxLoader
 
 
 def run_until_killed(folder, hosts):
@@ -108,7 +109,7 @@ def test_every_host_is_told_which_hosts_differ_and_in_what(runs, case, line):
 def test_a_mixture_too_large_to_spell_out_is_still_compared():
     def sent(last):
         sources = {f"source {number} data": f"{number:032}" for number in range(999)} | {"last": last}
-        return json.loads(agreement._encode(0, {"run": {"steps": "7"}, "sources": sources}).tobytes())[1]
+        return json.loads(agreement.encode({"run": {"steps": "7"}, "sources": sources}).tobytes())
 
     hosts = dict.fromkeys(range(1024), sent("a"))
     assert not agreement._differences(hosts)

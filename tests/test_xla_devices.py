@@ -1,4 +1,5 @@
 import json
+import re
 import threading
 
 import numpy as np
@@ -255,8 +256,8 @@ def test_every_host_learns_which_hosts_differ(tmp_path):
     results = in_forks(checking_rank, [(rank, tmp_path / "store") for rank in range(3)])
     for rank, ((same, seed, size, other, behind, own), sampler_rank) in enumerate(results):
         assert (same, sampler_rank) == (None, rank)
-        assert "rank 0 against rank 1 against rank 2" in seed
-        assert "arrays: rank 1 against ranks 0, 2" in size
-        assert "data: rank 1 against ranks 0, 2" in other and "arrays" not in other
-        assert "position: rank 1 against ranks 0, 2" in behind
-        assert "length: rank 1 against ranks 0, 2" in own
+        assert "seed: 0 on rank 0; 1 on rank 1; 2 on rank 2" in seed
+        assert "row_mask: bool[5] on rank 1; bool[4] on ranks 0, 2" in size
+        assert "source 0 data: 31 examples" in other and "on ranks 0, 2" in other and "row_mask" not in other
+        assert "current step: 1 on rank 1; 2 on ranks 0, 2" in behind
+        assert re.search(r"steps: \d+ on rank 1; \d+ on ranks 0, 2", own)

@@ -87,7 +87,9 @@ def _sequences(collator: Collator, example: Example) -> Iterator[tuple[str, tupl
     row = {key: array[0] for key, array in collator.fill([[example]]).items()}
     apart = "decoder_attention_mask" in row
     if "input_ids" in row and "segment_ids" in row:
-        loss = row["labels"] != IGNORE if "labels" in row and not apart else np.zeros(row["input_ids"].shape, bool)
+        # A family with loss tokens but no labels trains on every token.
+        unlabelled = np.full(row["input_ids"].shape, not apart and collator.loss_tokens(example) > 0)
+        loss = row["labels"] != IGNORE if "labels" in row and not apart else unlabelled
         if "ce_weights" in row:
             # These labels stand at the token before the one that they predict.
             loss = np.roll(loss, 1)

@@ -3,7 +3,7 @@
 import torch
 
 from oneshape.collators.bagel_plan import CAUSAL, NOISE, require_mask_keys
-from oneshape.sharding.xla.model import Tensors, _as_dtype, attention_mask
+from oneshape.sharding.xla.model import Tensors, attention_mask, mask_as
 
 
 def bagel_attention_mask(batch: Tensors, *, dtype: torch.dtype = torch.bool) -> torch.Tensor:
@@ -22,4 +22,4 @@ def bagel_attention_mask(batch: Tensors, *, dtype: torch.dtype = torch.bool) -> 
     same_split = attention_mask(batch["split_ids"], causal=False)
     sees_ahead = (modes != CAUSAL)[:, None, :, None]
     hidden = (modes == NOISE)[:, None, None, :]
-    return _as_dtype((earlier & ~hidden) | (same_split & sees_ahead), dtype)
+    return mask_as((earlier & ~hidden) | (same_split & sees_ahead), dtype)

@@ -52,31 +52,33 @@ def attention_mask(
         allowed = allowed & (distance >= 0)
     if window is not None:
         allowed = allowed & (distance.abs() < convert(Positive, window, "window"))
-    return _as_dtype(allowed, dtype)
+    return mask_as(allowed, dtype)
 
 
 def packed_loss(
     logits: torch.Tensor, batch: Tensors, *, loss_tokens: float | torch.Tensor | None = None
 ) -> torch.Tensor:
-    """The cross entropy of a batch in any `causal_lm` layout, per token with a loss, in float32. Filler gives 0.
+    """The cross entropy of a batch of any family that has labels, per loss token, in float32. Filler gives 0.
 
     Args:
         logits: `[B, L, vocabulary]`, unshifted, as the model gives them.
-        batch: The batch that they came from.
+        batch: The batch that they came from. The tokens of `bagel` are weighted by its `ce_weights`.
         loss_tokens: What to divide the sum by, in place of this batch's own count. Where the gradients of N replicas
             are averaged, as by `xm.optimizer_step`, pass `loader.loss_tokens / N`. A new value compiles nothing.
     """
-    targets = _targets(batch)
+    targets = loss_targets(batch)
     if logits.shape[:-1] != targets.shape:
         raise DataError(
             f"the logits have shape {list(logits.shape)}, expected {list(targets.shape)} and the vocabulary. "
             "Pass those of every position, unshifted."
         )
-    total = functional.cross_entropy(
-        logits.float().flatten(0, -2), targets.flatten().long(), ignore_index=IGNORE, reduction="sum"
+    losses = functional.cross_entropy(
+        logits.float().flatten(0, -2), targets.flatten().long(), ignore_index=IGNORE, reduction="none"
     )
+    weights = batch.get("ce_weights", targets != IGNORE).flatten()
+    total = (losses * weights).sum()
     if loss_tokens is None:
-        count = count_loss_tokens(batch)
+        count = weights.sum()
     elif isinstance(loss_tokens, torch.Tensor) and loss_tokens.device == total.device:
         count = loss_tokens
     else:
@@ -88,7 +90,7 @@ def packed_loss(
 
 def count_loss_tokens(batch: Tensors) -> torch.Tensor:
     """The tokens with a loss in this batch, on its device. Unlike the plan's count, it leaves out skipped records."""
-    return (_targets(batch) != IGNORE).sum()
+    return (loss_targets(batch) != IGNORE).sum()
 
 
 def model_inputs(batch: Tensors, model: torch.nn.Module) -> dict[str, Any]:
@@ -109,7 +111,7 @@ def model_inputs(batch: Tensors, model: torch.nn.Module) -> dict[str, Any]:
             "Pass the whole batch."
         )
     positions, segments = batch[layout.positions], batch[layout.segments]
-    stock = _stock_model(model)
+    stock = stock_model(model)
     config = stock.config.get_text_config()
     dtype = stock.dtype if config._attn_implementation == "eager" else torch.bool
     masks = {}
@@ -117,7 +119,7 @@ def model_inputs(batch: Tensors, model: torch.nn.Module) -> dict[str, Any]:
         allowed = attention_mask(segments, window=config.sliding_window if kind == "sliding_attention" else None)
         if kind == "chunked_attention":
             allowed = allowed & _same(positions // config.attention_chunk_size)
-        masks[kind] = _as_dtype(allowed, dtype)
+        masks[kind] = mask_as(allowed, dtype)
     return {
         "input_ids": batch[layout.ids],
         "position_ids": positions,
@@ -130,7 +132,7 @@ def _same(values: torch.Tensor) -> torch.Tensor:
     return values[:, None, :, None] == values[:, None, None, :]
 
 
-def _as_dtype(allowed: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+def mask_as(allowed: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     if dtype == torch.bool:
         return allowed
     if not dtype.is_floating_point:
@@ -138,9 +140,12 @@ def _as_dtype(allowed: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return torch.zeros_like(allowed, dtype=dtype).masked_fill(~allowed, torch.finfo(dtype).min)
 
 
-def _targets(batch: Tensors) -> torch.Tensor:
+def loss_targets(batch: Tensors) -> torch.Tensor:
     """What each position is to predict, or IGNORE."""
     if "labels" in batch:
+        # The labels of bagel, and those of a decoder, already stand at the logits that predict them.
+        if "ce_weights" in batch or "decoder_attention_mask" in batch:
+            return batch["labels"]
         return functional.pad(batch["labels"][..., 1:], (0, 1), value=IGNORE)
     for targets, weights in (("targets", "targets_segmentation"), ("decoder_target_tokens", "decoder_loss_weights")):
         if targets in batch and weights in batch:
@@ -150,7 +155,7 @@ def _targets(batch: Tensors) -> torch.Tensor:
     )
 
 
-def _stock_model(model: torch.nn.Module) -> Any:
+def stock_model(model: torch.nn.Module) -> Any:
     """The transformers model inside any DDP, FSDP, PEFT or compiled wrapper."""
     modules = model.modules() if isinstance(model, torch.nn.Module) else ()
     # Wrappers forward attributes, so it is the class that is asked.

@@ -5,7 +5,7 @@ from torch.nn import functional
 
 from oneshape.collators.errors import DataError
 from oneshape.collators.inputs import IGNORE
-from oneshape.sharding.xla.model import Tensors, _targets
+from oneshape.sharding.xla.model import Tensors, loss_targets
 
 
 def pair_log_probs(logits: torch.Tensor, batch: Tensors, *, average: bool = False) -> tuple[torch.Tensor, torch.Tensor]:
@@ -16,7 +16,7 @@ def pair_log_probs(logits: torch.Tensor, batch: Tensors, *, average: bool = Fals
         batch: Of `preference` or `qwen2vl_dpo`.
         average: Divide by each answer's length, as IPO, SimPO and ORPO do.
     """
-    targets = _targets(batch)
+    targets = loss_targets(batch)
     if logits.shape[:-1] != targets.shape:
         raise DataError(
             f"the logits have shape {list(logits.shape)}, expected {list(targets.shape)} and the vocabulary."

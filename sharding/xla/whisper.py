@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from oneshape.collators.errors import DataError
-from oneshape.sharding.xla.model import Tensors, _stock_model, attention_mask
+from oneshape.sharding.xla.model import Tensors, attention_mask, stock_model
 
 _KEYS = ("input_features", "decoder_input_ids", "decoder_attention_mask")
 
@@ -22,7 +22,7 @@ def whisper_inputs(batch: Tensors, model: torch.nn.Module) -> dict[str, Any]:
     """
     if not all(key in batch for key in _KEYS):
         raise DataError(f"the batch has the keys {sorted(batch)}, expected {', '.join(_KEYS)}. Pass a whisper batch.")
-    stock = _stock_model(model)
+    stock = stock_model(model)
     dtype = stock.dtype if stock.config._attn_implementation == "eager" else torch.bool
     return {
         "input_features": batch["input_features"].to(stock.dtype),
