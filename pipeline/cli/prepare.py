@@ -9,15 +9,14 @@ from oneshape.config import load_config
 from oneshape.report import Report
 from oneshape.store.folder import Folder
 from oneshape.store.reader import Store
-from oneshape.store.workers import local_workers
+from oneshape.store.workers import Workers, local_workers
 from oneshape.tables.stored import StoredTable
 
 
 def run(arguments: argparse.Namespace) -> None:
     """Prepares every split, and prints its report and each record that was skipped."""
     config = load_config(arguments.config)
-    count = None if arguments.workers is None else convert(Positive, arguments.workers, "--workers")
-    assembler = Assembler(config, partial(local_workers, count=count))
+    assembler = Assembler(config, _workers(arguments))
     stores: dict[Folder, Store] = {}
     for split in ["train", "validation"] if config.validation else ["train"]:
         prepared = assembler.run(split)
@@ -26,3 +25,12 @@ def run(arguments: argparse.Namespace) -> None:
     for store in stores.values():
         for place, reason in store.skips():
             print(f"skipped {place}: {reason}")
+
+
+def _workers(arguments: argparse.Namespace) -> Workers:
+    if arguments.ray:
+        from oneshape.store.cluster import ray_workers
+
+        return partial(ray_workers, address=arguments.ray)
+    count = None if arguments.workers is None else convert(Positive, arguments.workers, "--workers")
+    return partial(local_workers, count=count)

@@ -8,12 +8,13 @@ fails them too.
 
 import tempfile
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 import xxhash
 
-from oneshape.store.folder import Folder
+from oneshape.store.folder import Folder, using_temporary_files
 from oneshape.store.kernels import BLOCK, HEADER, block_sums
 
 DTYPES = {2: "<u2", 4: "<i4", 8: "<i8"}
@@ -51,19 +52,21 @@ class ArrayWriter:
         if len(values):
             self._low, self._high = min(self._low, int(values.min())), max(self._high, int(values.max()))
             self.length += len(values)
-            with self._folder.reporting():
+            with using_temporary_files():
                 self._spool.write(np.ascontiguousarray(values, self._dtype).data)
 
     def finish(self) -> ArrayInfo:
         """Writes the file."""
-        with self._spool:
+        with using_temporary_files(), self._spool:
             self._spool.seek(0)
             pieces = (np.frombuffer(raw, self._dtype) for raw in iter(lambda: self._spool.read(_PIECE), b""))
             return _write(self._folder, self._name, pieces, ArrayInfo(_itemsize(self._low, self._high), self.length))
 
     def discard(self) -> None:
         """Gives up what was collected."""
-        self._spool.close()
+        # Closing writes out a buffer, which fails again on a full disk.
+        with suppress(OSError):
+            self._spool.close()
 
 
 def write_array(folder: Folder, name: str, values: np.ndarray) -> ArrayInfo:

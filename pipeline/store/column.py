@@ -43,7 +43,7 @@ class Column:
         weakref.finalize(self, _unmap, self._mappings).atexit = False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Column, (self._folder, self._names, self._infos)
+        return type(self), (self._folder, self._names, self._infos)
 
     def __len__(self) -> int:
         return int(self.lengths.sum())
@@ -75,6 +75,8 @@ class Column:
     def verify(self) -> None:
         """Reads every element, a bounded number at a time."""
         for file, info in enumerate(self._infos):
+            if info != ArrayInfo():
+                self._folder.require(self._names[file], info.file_bytes)
             for start in range(0, info.length, 2**20):
                 self.gather(np.array([file]), np.array([start]), np.array([min(2**20, info.length - start)]))
 
@@ -82,13 +84,8 @@ class Column:
         with self._lock:
             for file in files[self._files[files, kernels.ADDRESS] == 0]:
                 name, size = self._names[file], self._infos[file].file_bytes
-                try:
-                    with open(self._folder.file(name), "rb", buffering=0) as opened:
-                        if (found := os.fstat(opened.fileno()).st_size) != size:
-                            raise self._folder.damaged(name, f"it has {found:,} bytes, expected {size:,}")
-                        address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, opened.fileno(), 0)
-                except FileNotFoundError:
-                    raise self._folder.damaged(name, "it is missing") from None
+                with self._folder.opened(name, size) as opened:
+                    address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, opened.fileno(), 0)
                 if address == -1:
                     raise StoreError(
                         f"cannot map {self._folder.file(name)}: {os.strerror(ctypes.get_errno())}. "

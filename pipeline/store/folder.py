@@ -1,21 +1,29 @@
 """The folder of a store or a plan: files appear in it whole or not at all."""
 
+import logging
 import os
+import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, ClassVar, TypeVar
 
 import orjson
 import xxhash
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from oneshape.collators.errors import StoreError
+from oneshape.readers.storage import is_url
 
 FORMAT = 1
 """The version of stores and plans."""
+MANIFEST = "manifest.json"
+
+logger = logging.getLogger("oneshape")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 def fingerprint(value: Any) -> str:
@@ -25,59 +33,49 @@ def fingerprint(value: Any) -> str:
 
 @dataclass(frozen=True)
 class Folder:
-    """A folder that need not exist yet."""
+    """A folder that need not exist yet. `way_out` ends the message when it cannot be written to."""
 
     path: str
+    way_out: str = field(
+        default="set `cache` to another folder, and prepare again; finished shards are kept", repr=False, compare=False
+    )
+    remote: ClassVar[bool] = False
 
-    @classmethod
-    def at(cls, path: str, base: str, storage_options: dict[str, Any]) -> "Folder":
-        """The folder that a configuration names, relative to `base`."""
-        return cls(os.path.normpath(os.path.join(base, os.path.expanduser(path))))
+    @staticmethod
+    def at(path: str, base: str, storage_options: dict[str, Any]) -> "Folder":
+        """The folder that a configuration names: a URL, or a path relative to `base`."""
+        path = path.removeprefix("file://")
+        if is_url(path):
+            from oneshape.store.bucket import BucketFolder
+
+            return BucketFolder(path.rstrip("/"), options=storage_options)
+        return Folder(os.path.normpath(os.path.join(base, os.path.expanduser(path))))
 
     def __truediv__(self, name: str) -> "Folder":
-        return Folder(self.file(name))
+        return replace(self, path=self.file(name))
 
     @property
-    def writable(self) -> bool:
-        """False for a disk that is mounted read-only, as one that many hosts share often is."""
-        return os.access(self.path, os.W_OK)
+    def name(self) -> str:
+        """The last part of its path."""
+        return os.path.basename(self.path)
 
     def file(self, name: str) -> str:
         """The path of a file in it."""
         return os.path.join(self.path, name)
 
-    @contextmanager
-    def writing(self, name: str) -> Iterator[str]:
-        """Gives a local path to write to. On success, that file becomes `name`, safely on disk."""
-        partial = self.file(f".{name}.{uuid.uuid4().hex}.partial")
-        try:
-            with self.reporting():
-                os.makedirs(self.path, exist_ok=True)
-                yield partial
-                with open(partial, "rb") as written:
-                    os.fsync(written.fileno())
-                os.replace(partial, self.file(name))
-        finally:
-            with suppress(OSError):
-                os.remove(partial)
+    def manifest(self, recipe: dict[str, Any], write: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        """The manifest of what a recipe makes. If there is none, `write` makes the files and returns what to record.
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Keeps other processes and hosts from writing here, and clears away what a killed one left unfinished."""
-        with self.reporting():
-            os.makedirs(self.path, exist_ok=True)
-            lock = FileLock(self.file(".lock"))
-            lock.acquire()
-        try:
-            self.remove(".*.partial")
-            yield
-        finally:
-            lock.release()
-
-    def remove(self, pattern: str) -> None:
-        """Deletes the files that match a glob."""
-        for path in Path(self.path).glob(pattern):
-            path.unlink(missing_ok=True)
+        The manifest is written last, so whoever finds one finds everything.
+        """
+        if (manifest := self.read_json(MANIFEST)) is None:
+            with self.locked():
+                if (manifest := self.read_json(MANIFEST)) is None:
+                    manifest = write() | {"recipe": recipe}
+                    self.write_json(MANIFEST, manifest)
+        if fingerprint(manifest.get("recipe")) != fingerprint(recipe):
+            raise self.damaged(MANIFEST, "it belongs in another folder")
+        return manifest
 
     def write_json(self, name: str, value: dict[str, Any]) -> None:
         """Writes a value with the format version and a checksum."""
@@ -87,10 +85,10 @@ class Folder:
 
     def read_json(self, name: str) -> dict[str, Any] | None:
         """What `write_json` wrote, or None if the file is not there."""
-        try:
-            value = orjson.loads(Path(self.file(name)).read_bytes())
-        except (FileNotFoundError, NotADirectoryError):
+        if (raw := self.read(name)) is None:
             return None
+        try:
+            value = orjson.loads(raw)
         except orjson.JSONDecodeError:
             raise self.damaged(name, "it is not JSON") from None
         if not isinstance(value, dict) or value.pop("checksum", None) != fingerprint(value):
@@ -104,17 +102,136 @@ class Folder:
     def damaged(self, name: str, finding: str) -> StoreError:
         """The error for a file that is not as it was written."""
         return StoreError(
-            f"{self.file(name)} is damaged: {finding}. Delete {self.file('manifest.json')} and prepare again; "
+            f"{self.file(name)} is damaged: {finding}. Delete {self.file(MANIFEST)} and prepare again; "
             "whatever is sound will be kept."
         )
 
+    def resized(self, name: str, found: int | None, size: int) -> StoreError:
+        """The error for a file that has `found` bytes, or is missing."""
+        return self.damaged(name, "it is missing" if found is None else f"it has {found:,} bytes, expected {size:,}")
+
+    # An object store does the rest in its own way.
+
+    def each(self, function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+        """Calls a function that reads from here for each item, side by side if reading means waiting."""
+        return [function(item) for item in items]
+
+    def names(self) -> list[str]:
+        """What is in it."""
+        with self._reading(""), suppress(FileNotFoundError):
+            return sorted(os.listdir(self.path))
+        return []
+
+    def read(self, name: str) -> bytes | None:
+        """A whole file, or None if it is not there."""
+        with self._reading(name), suppress(FileNotFoundError, NotADirectoryError):
+            return Path(self.file(name)).read_bytes()
+        return None
+
+    def read_range(self, name: str, size: int, start: int, stop: int) -> bytes:
+        """Some bytes of a file that must have `size` in all."""
+        with self.opened(name, size) as file:
+            file.seek(start)
+            return file.read(stop - start)
+
+    def require(self, name: str, size: int) -> None:
+        """Raises unless the file is there and has this size."""
+        self.read_range(name, size, 0, 0)
+
     @contextmanager
-    def reporting(self) -> Iterator[None]:
-        """Turns a failure to write, such as a full disk, into a StoreError."""
+    def opened(self, name: str, size: int) -> Iterator[BinaryIO]:
+        """A local file that must have this size."""
+        with self._reading(name):
+            try:
+                with open(self.file(name), "rb") as file:
+                    if (found := os.fstat(file.fileno()).st_size) != size:
+                        raise self.resized(name, found, size)
+                    yield file
+            except FileNotFoundError:
+                raise self.resized(name, None, size) from None
+
+    def accepts_files(self) -> bool:
+        """Tries. It is False for a disk that is mounted read-only, as one that many hosts share often is."""
+        try:
+            os.makedirs(self.path, exist_ok=True)
+            tempfile.TemporaryFile(dir=self.path).close()
+        except OSError:
+            return False
+        return True
+
+    @contextmanager
+    def writing(self, name: str) -> Iterator[str]:
+        """Gives a local path to write to. On success, that file becomes `name`, safely on disk."""
+        partial = self.file(f".{name}.{uuid.uuid4().hex}.partial")
+        try:
+            with self._reporting():
+                os.makedirs(self.path, exist_ok=True)
+                yield partial
+                with open(partial, "rb") as written:
+                    os.fsync(written.fileno())
+                os.replace(partial, self.file(name))
+        finally:
+            with suppress(OSError):
+                os.remove(partial)
+
+    def remove(self, name: str) -> None:
+        """Deletes a file if it is there."""
+        with self._reporting():
+            Path(self.file(name)).unlink(missing_ok=True)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keeps other processes and hosts from writing here, and clears away what a killed one left unfinished."""
+        with self._reporting():
+            os.makedirs(self.path, exist_ok=True)
+            lock = FileLock(self.file(".lock"))
+            try:
+                lock.acquire(timeout=10)
+            except Timeout:
+                logger.warning("Waiting for another process, which is preparing %s.", self.path)
+                lock.acquire()
+        try:
+            self._remove_unfinished()
+            yield
+        finally:
+            try:
+                # A worker may have been killed in the meantime.
+                self._remove_unfinished()
+            finally:
+                lock.release()
+
+    def _remove_unfinished(self) -> None:
+        for name in self.names():
+            if name.endswith(".partial"):
+                self.remove(name)
+
+    @contextmanager
+    def _reporting(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
             raise StoreError(
-                f"cannot write to {self.path}: {error.strerror or error}. Make room there or set `cache` to another "
-                "folder, and prepare again; finished shards are kept."
+                f"cannot write to {self.path}: {error.strerror or error}. Make room there, check its permissions or "
+                f"{self.way_out}."
             ) from error
+
+    @contextmanager
+    def _reading(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise StoreError(
+                f"cannot read {self.file(name)}: {error.strerror or error}. Check the path and its permissions."
+            ) from error
+
+
+@contextmanager
+def using_temporary_files() -> Iterator[None]:
+    """Reports a failure to write to the system's temporary folder, which may be another disk than the cache's."""
+    try:
+        yield
+    except OSError as error:
+        raise StoreError(
+            f"cannot write a temporary file to {tempfile.tempdir or 'any folder'}: {error.strerror or error}. Make "
+            "room there or set TMPDIR to another folder, and try again; finished shards are kept."
+        ) from error

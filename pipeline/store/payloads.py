@@ -1,73 +1,80 @@
-"""What is not tokens, such as compressed media: one ArrayRecord file a shard, and one record an example."""
+"""What is not tokens, such as compressed media: one ArrayRecord file a shard, and one record an example.
+
+The library reads only local files. So that a record can be fetched by range from anywhere, an array beside the file
+says where each one ends. Uncompressed and with `group_size:1`, the file is laid out as Riegeli specifies:
+
+    signature | 42 bytes of header | the record's size as a varint | record | 42 bytes of header | ...
+
+Besides, each 65,536 bytes of the file begin with 24 of their own, which the places in the array do not count.
+"""
 
 import os
-import threading
-from collections import OrderedDict
 from collections.abc import Mapping
-from contextlib import ExitStack, suppress
-from typing import Any
+from contextlib import ExitStack
+from typing import NamedTuple
 
+import numpy as np
 import xxhash
-from array_record.python.array_record_module import ArrayRecordReader, ArrayRecordWriter
 
+from oneshape.collators.errors import StoreError
+from oneshape.store.column import Column
+from oneshape.store.fetched import recent
 from oneshape.store.folder import Folder
+from oneshape.store.record_file import writing_records
 
-_OPEN_FILES = 128
+ENDS = "payload_ends"
+"""The name of the array, which has the end of the signature and then that of each record."""
+
+_SIGNATURE, _HEADER, _BLOCK, _BLOCK_HEADER = 40, 42, 2**16, 24
+_PIECE = 2**22
 
 
-def _checksum(payload: bytes, index: int, salt: int) -> bytes:
-    return xxhash.xxh3_64_digest(payload, seed=salt + index)
+class PayloadFile(NamedTuple):
+    """What the manifest records of a file."""
 
+    name: str
+    size: int
+    digest: str
 
-def _salt(name: str, folder: Folder) -> int:
-    """Ties a record to its store and shard, so that a sound file in the wrong place is found out."""
-    return xxhash.xxh3_64_intdigest(f"{os.path.basename(folder.path)}/{name}".encode()) >> 1
+    def verify(self, folder: Folder) -> None:
+        """Reads all of it."""
+        folder.require(self.name, self.size)
+        if _digest(folder, self.name, self.size) != self.digest:
+            raise folder.damaged(self.name, "it fails its checksum")
 
 
 class PayloadWriter:
     """Writes records, each followed by its checksum. `cleanup` removes the file unless it was finished."""
 
     def __init__(self, folder: Folder, name: str, cleanup: ExitStack) -> None:
-        self._salt, self._count = _salt(name, folder), 0
-        self._writing = cleanup.enter_context(ExitStack())
-        self._path = self._writing.enter_context(folder.writing(name))
-        self._writer = ArrayRecordWriter(self._path, "group_size:1,uncompressed")
-        self._writing.callback(self._abandon)
+        self._name, self._salt, self.ends = name, _salt(folder, name), [_SIGNATURE]
+        self._file = cleanup.enter_context(ExitStack())
+        self._path = self._file.enter_context(folder.writing(name))
+        self._records = self._file.enter_context(ExitStack())
+        self._write = self._records.enter_context(writing_records(self._path, "group_size:1,uncompressed"))
 
     def append(self, payload: bytes) -> None:
         """Adds the next example's payload."""
-        self._call(self._writer.write, payload + _checksum(payload, self._count, self._salt))
-        self._count += 1
+        record = payload + _checksum(payload, self._salt + len(self.ends) - 1)
+        self._write(record)
+        self.ends.append(self.ends[-1] + _HEADER + -(-len(record).bit_length() // 7) + len(record))
 
-    def finish(self) -> list[int]:
-        """Closes the file. Returns its bytes and its records."""
-        self._call(self._writer.close)
-        size = os.path.getsize(self._path)
-        self._writing.close()
-        return [size, self._count]
-
-    def _call(self, method: Any, *arguments: Any) -> None:
-        try:
-            method(*arguments)
-        except RuntimeError as error:
-            # ArrayRecord reports a full disk in this way.
-            raise OSError(str(error)) from error
-
-    def _abandon(self) -> None:
-        with suppress(RuntimeError):
-            self._writer.close()
+    def finish(self) -> PayloadFile:
+        """Closes the file."""
+        self._records.close()
+        (path, name), size = os.path.split(self._path), os.path.getsize(self._path)
+        if _read(Folder(path), name, size, *self.ends[-2:], self._salt + len(self.ends) - 2) is None:
+            raise StoreError("this version of array-record lays out its files in a new way. Upgrade oneshape.")
+        written = PayloadFile(self._name, size, _digest(Folder(path), name, size))
+        self._file.close()
+        return written
 
 
 class Payloads:
-    """Reads payloads from any thread. `files` has, for each shard, its file's name, and its bytes and records."""
+    """Reads payloads from any thread. `files` has the shards that have any, and `ends` a file for every shard."""
 
-    def __init__(self, folder: Folder, files: Mapping[int, tuple[str, list[int]]]) -> None:
-        self._folder, self._files = folder, files
-        self._readers: OrderedDict[int, ArrayRecordReader] = OrderedDict()
-        self._lock = threading.Lock()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Payloads, (self._folder, self._files)
+    def __init__(self, folder: Folder, files: Mapping[int, PayloadFile], ends: Column) -> None:
+        self._folder, self._files, self._ends = folder, files, ends
 
     def __bool__(self) -> bool:
         return bool(self._files)
@@ -76,32 +83,58 @@ class Payloads:
         """The payload of an example, if it has one."""
         if shard not in self._files:
             return None
-        name = self._files[shard][0]
-        try:
-            (record,) = self._reader(shard).read([index])
-        except (RuntimeError, IndexError):
-            raise self._folder.damaged(name, f"record {index} cannot be read") from None
-        if record[-8:] != _checksum(record[:-8], index, _salt(name, self._folder)):
-            raise self._folder.damaged(name, f"record {index} fails its checksum")
-        return record[:-8] or None
+        start, stop = self._ends.gather(np.array([shard]), np.array([index]), np.array([2])).tolist()
+        return self._read(shard, index, start, stop) or None
+
+    def prefetch(self, shard: np.ndarray, index: np.ndarray) -> None:
+        """Fetches these payloads from an object store side by side, so that `read` finds them at hand."""
+        has = np.isin(shard, list(self._files))
+        bounds = self._ends.gather(shard[has], index[has], np.full(has.sum(), 2)).reshape(-1, 2)
+        wanted = np.column_stack([shard[has], index[has], bounds])
+        # More would push the first ones out again before they are read.
+        fitting = wanted[np.cumsum(bounds[:, 1] - bounds[:, 0]) < recent.limit // 2]
+        self._folder.each(lambda place: self._read(*place), fitting.tolist())
 
     def verify(self) -> None:
-        """Reads every record."""
-        for shard, (_, (_, records)) in self._files.items():
-            for index in range(records):
-                self.read(shard, index)
+        """Reads every file."""
+        self._folder.each(lambda file: file.verify(self._folder), self._files.values())
 
-    def _reader(self, shard: int) -> ArrayRecordReader:
-        with self._lock:
-            if shard not in self._readers:
-                name, (size, _) = self._files[shard]
-                path = self._folder.file(name)
-                if not os.path.isfile(path):
-                    raise self._folder.damaged(name, "it is missing")
-                if (found := os.path.getsize(path)) != size:
-                    raise self._folder.damaged(name, f"it has {found:,} bytes, expected {size:,}")
-                self._readers[shard] = ArrayRecordReader(path, "readahead_buffer_size:0,max_parallelism:0")
-                if len(self._readers) > _OPEN_FILES:
-                    self._readers.popitem(last=False)
-            self._readers.move_to_end(shard)
-            return self._readers[shard]
+    def _read(self, shard: int, index: int, start: int, stop: int) -> bytes:
+        folder, (name, size, digest) = self._folder, self._files[shard]
+        key = folder.path, name, digest, index
+        if folder.remote and (known := recent.get(key)) is not None:
+            return known
+        # What fails may have been harmed on the way, so it gets a second look.
+        for _ in range(2):
+            if (payload := _read(folder, name, size, start, stop, _salt(folder, name) + index)) is not None:
+                if folder.remote:
+                    recent.put(key, payload)
+                return payload
+        raise folder.damaged(name, f"record {index} fails its checksum")
+
+
+def _read(folder: Folder, name: str, size: int, start: int, stop: int, seed: int) -> bytes | None:
+    """The payload between two places, or None if it fails its checksum."""
+    first, last = (at + (at // (_BLOCK - _BLOCK_HEADER) + 1) * _BLOCK_HEADER for at in (start + _HEADER, stop - 1))
+    raw = memoryview(folder.read_range(name, size, first, last + 1))
+    blocks = range(-(first % _BLOCK), len(raw), _BLOCK)
+    record = b"".join(raw[max(0, at + _BLOCK_HEADER) : at + _BLOCK] for at in blocks)
+    varint = next((count for count, byte in enumerate(record[:10], 1) if byte < 0x80), 0)
+    payload = record[varint:-8]
+    return payload if record[-8:] == _checksum(payload, seed) else None
+
+
+def _checksum(payload: bytes, seed: int) -> bytes:
+    return xxhash.xxh3_64_digest(payload, seed=seed)
+
+
+def _salt(folder: Folder, name: str) -> int:
+    """Ties a record to its store and shard, so that a sound file in the wrong place is found out."""
+    return xxhash.xxh3_64_intdigest(f"{folder.name}/{name}".encode()) >> 1
+
+
+def _digest(folder: Folder, name: str, size: int) -> str:
+    digest = xxhash.xxh3_64()
+    for start in range(0, size, _PIECE):
+        digest.update(folder.read_range(name, size, start, min(start + _PIECE, size)))
+    return digest.hexdigest()

@@ -9,21 +9,20 @@ import numpy as np
 from oneshape.planning.build import KINDS, Planned
 from oneshape.planning.overflow import Counts
 from oneshape.store.array_file import ArrayInfo, write_array
-from oneshape.store.column import Column
-from oneshape.store.folder import Folder, fingerprint
+from oneshape.store.folder import MANIFEST, Folder, fingerprint
+from oneshape.store.remote_column import open_column
 
 
 def stored_plan(store: Folder, recipe: dict[str, Any], build: Callable[[], Planned]) -> Planned:
-    """The plan for this recipe, which is built and written if it is not there."""
+    """The plan for this recipe, which is built and written if it is not there. A read-only store's stays in memory."""
+    recipe = {**recipe, "store": store.name}
     folder = store / "plans" / fingerprint(recipe)
-    if (manifest := folder.read_json("manifest.json")) is None:
-        if not store.writable:
-            return build()
-        with folder.locked():
-            if (manifest := folder.read_json("manifest.json")) is None:
-                manifest = _write(folder, build()) | {"recipe": recipe}
-                folder.write_json("manifest.json", manifest)
-    arrays = {name: Column(folder, [f"{name}.npy"], [ArrayInfo(*info)]) for name, info in manifest["arrays"].items()}
+    if folder.read(MANIFEST) is None and not folder.accepts_files():
+        return build()
+    manifest = folder.manifest(recipe, lambda: _write(folder, build()))
+    arrays = {
+        name: open_column(folder, [f"{name}.npy"], [ArrayInfo(*info)]) for name, info in manifest["arrays"].items()
+    }
     plan = KINDS[manifest["kind"]](arrays, manifest["numbers"])
     return Planned(plan, Counts(**manifest["counts"]), manifest["digest"])
 

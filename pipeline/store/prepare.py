@@ -1,7 +1,7 @@
 """Finds the store of a source, or writes it."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from tqdm import tqdm
@@ -14,14 +14,16 @@ from oneshape.collators.options import changed_fields
 from oneshape.config import SourceConfig
 from oneshape.encoders.encoded import Encoder
 from oneshape.identity import collator_identity
+from oneshape.readers import storage
 from oneshape.readers.chunk import InputFile
 from oneshape.store import contents
+from oneshape.store.contents import Signature
 from oneshape.store.digest import Digest
 from oneshape.store.folder import FORMAT, Folder, fingerprint
 from oneshape.store.reader import Store
 from oneshape.store.references import referenced_digest
-from oneshape.store.shard import ShardJob, Task, finished_shard
-from oneshape.store.workers import Pool, Workers, done, in_order, local_workers
+from oneshape.store.shard import ShardJob, Task, shard_file
+from oneshape.store.workers import Workers, in_order, local_workers
 
 _NOT_STORED = ("path", "name", "weight", "overflow", "on_error", "storage_options", "media_root")
 """The keys of a source that have no bearing on what its examples are."""
@@ -41,28 +43,45 @@ def prepare_store(
     """The store of a source. Of several hosts that share the cache, one writes it and the others wait."""
     files = readers.list_files(source.paths, base, source)
     paths = [path for file in files for path in readers.content_paths(file)]
-    signatures = [contents.signature(path) for path in paths]
+    signatures = contents.signatures(paths, source.storage_options)
+    sizes = {file.path: file.size for file in files}
+    _require_unchanged(p for p in paths if p not in signatures or sizes.get(p) not in (None, signatures[p].size))
+    digests = contents.digests(signatures, source.storage_options, cache)
     recipe = {
         "format": FORMAT,
-        "inputs": fingerprint([contents.digests(paths, cache), [file.format for file in files]]),
+        "inputs": fingerprint([[digests[path] for path in paths], [file.format for file in files]]),
         "options": {key: value for key, value in changed_fields(source).items() if key not in _NOT_STORED},
         "encoder": encoder.identity,
         "collator": None if isinstance(collator, CausalLM) else collator_identity(collator),
     }
     # An encoder whose records point to other files says which: `referenced_files(record, path of the record's file)`.
+    references = None
     if referenced_files := getattr(encoder, "referenced_files", None):
-        key = [recipe, base, getattr(source, "media_root", None)]
-        recipe["references"] = referenced_digest(files, source, referenced_files, cache, key)
+        key = [dict(recipe), base, getattr(source, "media_root", None)]
+        references = functools.partial(referenced_digest, files, source, referenced_files, cache, key)
+        recipe["references"] = references()
     folder = cache / "stores" / fingerprint(recipe)
-    job = ShardJob(folder, encoder, collator, skip_errors=source.on_error == "skip")
-    if (manifest := folder.read_json("manifest.json")) is None:
-        with folder.locked():
-            if (manifest := folder.read_json("manifest.json")) is None:
-                try:
-                    manifest = _write_shards(job, files, source, workers) | {"recipe": recipe}
-                finally:
-                    _require_unchanged(folder, paths, signatures)
-                folder.write_json("manifest.json", manifest)
+    job = ShardJob(folder, encoder, collator, source.on_error == "skip", source.storage_options)
+
+    def require_same_inputs() -> None:
+        now = contents.signatures(paths, source.storage_options)
+        _require_unchanged(path for path in paths if now.get(path) != signatures[path])
+
+    def write() -> dict[str, Any]:
+        try:
+            manifest = _write_shards(job, files, signatures, source, workers)
+        except DataError:
+            # A record that seems broken may only have been half written.
+            require_same_inputs()
+            raise
+        require_same_inputs()
+        if references and references() != recipe["references"]:
+            for shard in range(len(manifest["shards"])):
+                folder.remove(shard_file(shard, "json"))
+            _require_unchanged([f"a file that the records of {source.label} name"])
+        return manifest
+
+    manifest = folder.manifest(recipe, write)
     store = Store(folder, manifest, files)
     if store.skipped and not job.skip_errors:
         raise _bad_record(*next(store.skips()))
@@ -76,7 +95,9 @@ def prepare_store(
     return store
 
 
-def _write_shards(job: ShardJob, files: Sequence[InputFile], source: SourceConfig, workers: Workers) -> dict[str, Any]:
+def _write_shards(
+    job: ShardJob, files: Sequence[InputFile], signatures: dict[str, Signature], source: SourceConfig, workers: Workers
+) -> dict[str, Any]:
     """Writes the shards that are missing, and returns the manifest."""
     total = sum(file.size for file in files)
     shards: list[dict[str, Any]] = []
@@ -86,8 +107,7 @@ def _write_shards(job: ShardJob, files: Sequence[InputFile], source: SourceConfi
         workers(job, total) as pool,
         tqdm(total=total, desc=f"Preparing {source.label}"[:60], unit="B", unit_scale=True, delay=1) as bar,
     ):
-        resuming = Pool(lambda task: _resume(job.folder, pool, task), pool.width)
-        for task, shard in in_order(resuming, _tasks(files, source, total)):
+        for task, shard in in_order(pool, _tasks(files, signatures, source, total)):
             file, number, *reason = shard.get("error") or shard["end"]
             number += base[1] if file == base[0] else 0
             if reason:
@@ -99,31 +119,29 @@ def _write_shards(job: ShardJob, files: Sequence[InputFile], source: SourceConfi
     return {"data": str(digest), "shards": shards}
 
 
-def _tasks(files: Sequence[InputFile], source: SourceConfig, total: int) -> Iterator[Task]:
+def _tasks(
+    files: Sequence[InputFile], signatures: dict[str, Signature], source: SourceConfig, total: int
+) -> Iterator[Task]:
     """The input in shards whose bounds follow from the input alone, so that every run writes the same store."""
     target = min(max(total // 1024, SMALLEST_SHARD), LARGEST_SHARD)
-    task, size = Task(0, []), 0
+    task, size = Task(0, [], {}), 0
     for number, file in enumerate(files):
         for index, chunk in enumerate(readers.chunks(file, source, target)):
             if task.chunks and (index or size + chunk.size > target):
                 yield task
-                task, size = Task(task.shard + 1, []), 0
+                task, size = Task(task.shard + 1, [], {}), 0
             task.chunks.append((number, file.path, chunk))
+            task.signatures.update({path: signatures[path] for path in readers.content_paths(file)})
             size += chunk.size
     if task.chunks:
         yield task
 
 
-def _resume(folder: Folder, pool: Pool, task: Task) -> Any:
-    finished = finished_shard(folder, task.shard)
-    return pool.submit(task) if finished is None else done(finished)
-
-
-def _require_unchanged(folder: Folder, paths: Sequence[str], signatures: Sequence[list[int]]) -> None:
-    for path, before in zip(paths, signatures, strict=True):
-        if contents.signature(path) != before:
-            folder.remove("*.json")
-            raise DataError(f"{path} changed while it was being prepared. Prepare again once it is complete.")
+def _require_unchanged(changed: Iterable[str]) -> None:
+    if (path := next(iter(changed), None)) is not None:
+        raise DataError(
+            f"{storage.shown(path)} changed while it was being prepared. Prepare again once it is complete."
+        )
 
 
 def _bad_record(place: str, reason: str) -> DataError:

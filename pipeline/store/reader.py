@@ -12,7 +12,8 @@ from oneshape.store import kernels
 from oneshape.store.array_file import ArrayInfo
 from oneshape.store.column import Column
 from oneshape.store.folder import Folder
-from oneshape.store.payloads import Payloads
+from oneshape.store.payloads import ENDS, PayloadFile, Payloads
+from oneshape.store.remote_column import open_column
 from oneshape.store.shard import shard_file
 
 
@@ -29,9 +30,9 @@ class Store:
         self.columns = [name.removeprefix("column.") for name in self.names if name.startswith("column.")]
         self.kinds = set().union(*(shard["kinds"] for shard in self._shards))
         self.skipped = sum(ArrayInfo(*shard["arrays"].get("skipped", ())).length // 2 for shard in self._shards)
+        with_payloads = {i: PayloadFile(*shard["payload"]) for i, shard in enumerate(self._shards) if shard["payload"]}
         self.payloads = Payloads(
-            folder,
-            {i: (shard_file(i, "array_record"), s["payload"]) for i, s in enumerate(self._shards) if s["payload"]},
+            folder, with_payloads, self._open(ENDS, range(len(self._shards) if with_payloads else 0))
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -53,6 +54,23 @@ class Store:
         """Stretches of a column, end to end, as int32."""
         return self._array(f"column.{column}").gather(shard, start, count, np.int32)
 
+    def prefetch(self, examples: np.ndarray) -> None:
+        """Readies examples that will be read one by one. From an object store, that takes two round trips in all."""
+        if not self.folder.remote:
+            return
+        shard, index = self.locate(np.unique(examples))
+
+        def fetch(name: str) -> None:
+            kind, _, column = name.partition(".")
+            if kind == "column":
+                self.tokens(column, shard, *self.spans(column, shard, index))
+            elif kind == "size":
+                self._values(name, shard, index, 1)
+            elif kind == ENDS:
+                self.payloads.prefetch(shard, index)
+
+        self.folder.each(fetch, self.names)
+
     def numbers(self, name: str, examples: np.ndarray) -> np.ndarray:
         """The `key`, `file`, `record` or `size.NAME` of these examples."""
         return self._values(name, *self.locate(examples), 1)
@@ -60,13 +78,13 @@ class Store:
     def all_numbers(self, name: str) -> np.ndarray:
         """`numbers` of every example; or for `ends.NAME`, every example's length in that column."""
         values = np.zeros(len(self), np.int64)
-        for shard, description in enumerate(self._shards):
-            if name in description["arrays"]:
-                # A column of its own is unmapped at once, so that a pass over everything leaves no pages behind.
-                part = self._open(name, [shard]).read(0)
-                values[self._starts[shard] : self._starts[shard + 1]] = (
-                    np.diff(part) if name.startswith("ends.") else part
-                )
+
+        def fill(shard: int) -> None:
+            # A column of its own is unmapped at once, so that a pass over everything leaves no pages behind.
+            part = self._open(name, [shard]).read(0)
+            values[self._starts[shard] : self._starts[shard + 1]] = np.diff(part) if name.startswith("ends.") else part
+
+        self.folder.each(fill, self._shards_with(name))
         return values
 
     def origins(self, examples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -92,10 +110,12 @@ class Store:
 
     def verify(self) -> None:
         """Reads every byte of every file against its checksum."""
-        for name in self.names:
-            for shard in range(len(self._shards)):
-                self._open(name, [shard]).verify()
+        files = [(name, [shard]) for name in self.names for shard in self._shards_with(name)]
+        self.folder.each(lambda file: self._open(*file).verify(), files)
         self.payloads.verify()
+
+    def _shards_with(self, name: str) -> list[int]:
+        return [shard for shard, description in enumerate(self._shards) if name in description["arrays"]]
 
     def _values(self, name: str, shard: np.ndarray, index: np.ndarray, width: int) -> np.ndarray:
         """`width` values from each index. A shard that lacks the array has zeros."""
@@ -114,4 +134,4 @@ class Store:
 
     def _open(self, name: str, shards: Sequence[int]) -> Column:
         infos = [ArrayInfo(*self._shards[shard]["arrays"].get(name, ())) for shard in shards]
-        return Column(self.folder, [shard_file(shard, f"{name}.npy") for shard in shards], infos)
+        return open_column(self.folder, [shard_file(shard, f"{name}.npy") for shard in shards], infos)

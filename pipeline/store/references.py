@@ -7,6 +7,7 @@ from typing import Any
 
 from oneshape import readers
 from oneshape.collators.errors import StoreError
+from oneshape.readers import storage
 from oneshape.readers.chunk import InputFile
 from oneshape.readers.options import ReadOptions
 from oneshape.store import contents
@@ -22,7 +23,7 @@ def referenced_digest(
     cache: Folder,
     key: Any,
 ) -> str:
-    """A digest of the local files that the records name. `key` is all that decides which those are."""
+    """A digest of the files that the records name. `key` is all that decides which those are."""
     notes, name = cache / "references", f"{fingerprint([key, [file.path for file in files]])}.json"
     try:
         paths = (notes.read_json(name) or {}).get("paths")
@@ -39,6 +40,11 @@ def referenced_digest(
         # The list only saves time, so a cache that is mounted read-only still serves.
         with suppress(StoreError):
             notes.write_json(name, {"paths": paths})
-    present = [path for path in paths if os.path.isfile(path)]
-    digests = dict(zip(present, contents.digests(present, cache) if present else [], strict=True))
+    present = contents.signatures([path for path in paths if _may_be_file(path)], options.storage_options)
+    digests = contents.digests(present, options.storage_options, cache)
     return fingerprint([digests.get(path) for path in paths])
+
+
+def _may_be_file(path: str) -> bool:
+    # A web address in a record is left alone: there may be millions, each on another server.
+    return not path.startswith(("http://", "https://")) if storage.is_url(path) else os.path.isfile(path)

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,11 +14,12 @@ from oneshape.collators.errors import DataError, StoreError
 from oneshape.collators.inputs import IGNORE
 from oneshape.encoders.encoded import Encoded, Encoder
 from oneshape.readers.chunk import Chunk, Record
+from oneshape.store import contents
 from oneshape.store.array_file import ArrayInfo, ArrayWriter
-from oneshape.store.column import Column
 from oneshape.store.digest import Digest
-from oneshape.store.folder import Folder
-from oneshape.store.payloads import Payloads, PayloadWriter
+from oneshape.store.folder import Folder, fingerprint
+from oneshape.store.payloads import ENDS, PayloadFile, PayloadWriter
+from oneshape.store.remote_column import open_column
 
 _BATCH = 512
 LISTED_SKIPS = 1000
@@ -26,10 +27,11 @@ LISTED_SKIPS = 1000
 
 
 class Task(NamedTuple):
-    """The input of one shard: chunks, each with the number and the path of its file."""
+    """The input of one shard: chunks, each with the number and the path of its file, and what those files were."""
 
     shard: int
     chunks: list[tuple[int, str, Chunk]]
+    signatures: dict[str, contents.Signature]
 
 
 @dataclass(frozen=True)
@@ -40,9 +42,13 @@ class ShardJob:
     encoder: Encoder
     collator: Collator
     skip_errors: bool
+    storage_options: dict[str, Any] = field(repr=False)
 
     def __call__(self, task: Task) -> dict[str, Any]:
-        """Writes a shard and returns its description, or `error` for the bad record that stopped it."""
+        """Writes a shard unless it is there. Returns its description, or `error` for the record that stopped it."""
+        place = fingerprint([self.folder.name, task.shard, [[file, chunk.size] for file, _, chunk in task.chunks]])
+        if (finished := _finished_shard(self.folder, task.shard, place)) is not None:
+            return finished
         with ExitStack() as cleanup:
             shard = _ShardWriter(self.folder, task.shard, cleanup)
             last = 0
@@ -60,7 +66,9 @@ class ShardJob:
                             return {"error": [file, number, str(result)]}
                     shard.add(file, good)
             description = shard.finish() | {"end": [task.chunks[-1][0], last]}
-        self.folder.write_json(shard_file(task.shard, "json"), description)
+        # This file tells a later run to keep the shard, which it must not if the input changed under this one.
+        if contents.signatures(list(task.signatures), self.storage_options) == task.signatures:
+            self.folder.write_json(shard_file(task.shard, "json"), {"place": place, "shard": description})
         return description
 
     def _encode(self, records: list[Record], path: str) -> Iterator[tuple[int, Encoded | DataError]]:
@@ -99,19 +107,20 @@ def shard_file(shard: int, suffix: str) -> str:
     return f"{shard:06d}.{suffix}"
 
 
-def finished_shard(folder: Folder, shard: int) -> dict[str, Any] | None:
-    """The description of a shard that an earlier run finished, if all its files are sound."""
+def _finished_shard(folder: Folder, shard: int, place: str) -> dict[str, Any] | None:
+    """The description of a shard that an earlier run made for the same place, if all its files are sound."""
     try:
-        description = folder.read_json(shard_file(shard, "json"))
-        if description is None:
+        note = folder.read_json(shard_file(shard, "json"))
+        if note is None or note.get("place") != place:
             return None
+        description = note["shard"]
         for name, info in description["arrays"].items():
-            Column(folder, [shard_file(shard, f"{name}.npy")], [ArrayInfo(*info)]).verify()
+            open_column(folder, [shard_file(shard, f"{name}.npy")], [ArrayInfo(*info)]).verify()
         if description["payload"]:
-            Payloads(folder, {shard: (shard_file(shard, "array_record"), description["payload"])}).verify()
+            PayloadFile(*description["payload"]).verify(folder)
     except StoreError:
         return None
-    return {key: value for key, value in description.items() if key != "format"}
+    return description
 
 
 def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
@@ -166,13 +175,15 @@ class _ShardWriter:
             self._digest = self._digest.add({"columns": example.columns, "payload": example.payload})
 
     def finish(self) -> dict[str, Any]:
+        if self._payloads:
+            self._array(ENDS).append(np.array(self._payloads.ends))
         return {
             "examples": self._digest.examples,
             "digest": str(self._digest.value),
             "kinds": sorted(self._kinds),
             "reasons": self._reasons,
             "arrays": {name: list(writer.finish()) for name, writer in self._arrays.items()},
-            "payload": self._payloads.finish() if self._payloads else None,
+            "payload": list(self._payloads.finish()) if self._payloads else None,
         }
 
     def _add_payload(self, payload: bytes | None) -> None:

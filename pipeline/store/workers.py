@@ -17,6 +17,9 @@ from oneshape.store.shard import ShardJob, Task
 _WORTH_PROCESSES = 8 * 2**20
 """Below this many bytes, starting processes costs more than it saves; the tokenizer's own threads use the cores."""
 
+WORKER_ENVIRONMENT = {"TOKENIZERS_PARALLELISM": "false", "JAX_PLATFORMS": "cpu", "OMP_NUM_THREADS": "1"}
+"""A worker keeps to one core, and leaves the accelerators alone."""
+
 
 class Pool(NamedTuple):
     """Somewhere that tasks run: `submit` starts one, and up to `width` are started ahead."""
@@ -34,11 +37,10 @@ def local_workers(job: ShardJob, input_bytes: int, count: int | None = None) -> 
     """`count` processes, by default one a core. With one, the work is done in this process."""
     count = count or (loky.cpu_count() if input_bytes > _WORTH_PROCESSES else 1)
     if count == 1:
-        yield Pool(lambda task: done(job(task)), 1)
+        yield Pool(lambda task: _done(job(task)), 1)
         return
     # Unlike multiprocessing, loky neither forks a process that may hold a device, nor runs the user's script again.
-    environment = {"TOKENIZERS_PARALLELISM": "false", "JAX_PLATFORMS": "cpu", "OMP_NUM_THREADS": "1"}
-    processes = loky.ProcessPoolExecutor(count, initializer=_start, initargs=(job, os.getpid()), env=environment)
+    processes = loky.ProcessPoolExecutor(count, initializer=_start, initargs=(job, os.getpid()), env=WORKER_ENVIRONMENT)
     try:
         yield Pool(lambda task: processes.submit(_run, task), 2 * count)
     except loky.BrokenProcessPool as error:
@@ -50,8 +52,7 @@ def local_workers(job: ShardJob, input_bytes: int, count: int | None = None) -> 
         processes.shutdown(kill_workers=True)
 
 
-def done(result: dict[str, Any]) -> Future[dict[str, Any]]:
-    """A task that needs no more work."""
+def _done(result: dict[str, Any]) -> Future[dict[str, Any]]:
     future: Future[dict[str, Any]] = Future()
     future.set_result(result)
     return future

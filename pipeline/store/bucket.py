@@ -1,0 +1,146 @@
+"""A folder in an object store, such as gs://bucket/cache. An object appears there whole or not at all."""
+
+import os
+import tempfile
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from oneshape.collators.errors import ConfigError, StoreError
+from oneshape.readers import storage
+from oneshape.store.folder import Folder, Item, Result, using_temporary_files
+from oneshape.store.lease import leased
+
+CONCURRENT_REQUESTS = 64
+
+_connections: dict[tuple[int, str, str], tuple[Any, str]] = {}
+
+
+@dataclass(frozen=True)
+class BucketFolder(Folder):
+    """`options` go to fsspec. They may be secret, so they stay out of files, messages and `repr`."""
+
+    options: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
+    remote: ClassVar[bool] = True
+
+    def each(self, function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+        items = list(items)
+        if len(items) < 2:
+            return super().each(function, items)
+        self._connection()
+        # Threads are cheap beside a request, and a pool that was kept would survive neither a fork nor nested calls.
+        threads = ThreadPoolExecutor(CONCURRENT_REQUESTS)
+        try:
+            return list(threads.map(function, items))
+        finally:
+            threads.shutdown(cancel_futures=True)
+
+    def names(self) -> list[str]:
+        found = self._ask("", lambda fs, path: fs.ls(path.rstrip("/"), detail=False))
+        return sorted(os.path.basename(path) for path in found or ())
+
+    def read(self, name: str) -> bytes | None:
+        return self._ask(name, lambda fs, path: fs.cat_file(path))
+
+    def read_range(self, name: str, size: int, start: int, stop: int) -> bytes:
+        def fetch(fs: Any, path: str) -> bytes | int:
+            try:
+                # A filesystem that is not asynchronous reads megabytes ahead unless it is told not to.
+                data = fs.cat_file(path, start=start, end=stop, **({} if fs.async_impl else {"cache_type": "none"}))
+                if len(data) != stop - start:
+                    raise OSError(f"asked for {stop - start:,} bytes and got {len(data):,}")
+            except Exception:
+                # Asking again will not help if the file is too short.
+                if (found := fs.size(path)) != size:
+                    return found
+                raise
+            return data
+
+        if not isinstance(found := self._ask(name, fetch), bytes):
+            raise self.resized(name, found, size)
+        return found
+
+    def require(self, name: str, size: int) -> None:
+        if (found := self._ask(name, lambda fs, path: fs.size(path))) != size:
+            raise self.resized(name, found, size)
+
+    def accepts_files(self) -> bool:
+        name = f".{uuid.uuid4().hex}"
+        try:
+            self.write_json(name, {})
+        except StoreError:
+            return False
+        with suppress(StoreError):
+            self.remove(name)
+        return True
+
+    @contextmanager
+    def writing(self, name: str) -> Iterator[str]:
+        with using_temporary_files(), tempfile.NamedTemporaryFile(prefix="oneshape-") as local:
+            yield local.name
+            with self._reporting():
+                self._request(name, lambda fs, path: fs.put_file(local.name, path))
+
+    def remove(self, name: str) -> None:
+        with self._reporting(), suppress(FileNotFoundError):
+            self._request(name, lambda fs, path: fs.rm(path))
+
+    def locked(self) -> AbstractContextManager[None]:  # type: ignore[override]
+        return leased(self)
+
+    def _ask(self, name: str, request: Callable[[Any, str], Result]) -> Result | None:
+        """The answer to a request that only reads, or None if the file is not there."""
+        try:
+            return self._request(name, request)
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            raise StoreError(f"cannot read {self.file(name)}: {without_secrets(error, self.options)}.") from None
+
+    def _request(self, name: str, request: Callable[[Any, str], Result]) -> Result:
+        fs, inner = self._connection()
+
+        def afresh() -> Result:
+            # fsspec remembers listings, but other hosts write here too.
+            fs.invalidate_cache()
+            return request(fs, f"{inner}/{name}")
+
+        return storage.retrying(self.file(name), afresh)
+
+    def _connection(self) -> tuple[Any, str]:
+        """The filesystem and the path within it. Threads share one, but a forked process must not."""
+        key = os.getpid(), self.path, repr(self.options)
+        if key not in _connections:
+            options = self.options
+            if self.path.startswith("s3"):
+                # By default, no more than ten requests are under way.
+                pool = {"max_pool_connections": CONCURRENT_REQUESTS, **options.get("config_kwargs", {})}
+                options = {**options, "config_kwargs": pool}
+            try:
+                _connections[key] = storage.filesystem(self.path, options)
+            except ConfigError as error:
+                raise ConfigError(without_secrets(error, self.options)) from None
+        return _connections[key]
+
+    @contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            missing = isinstance(error, FileNotFoundError)
+            reason = "there is no such bucket. Create it" if missing else without_secrets(error, self.options)
+            raise StoreError(f"cannot write to {self.path}: {reason}, or {self.way_out}.") from None
+
+
+def without_secrets(message: object, options: Any) -> str:
+    """A library's message, less the values of `storage_options` that it quotes."""
+    text = str(message)
+    if isinstance(options, Mapping):
+        for value in options.values():
+            text = without_secrets(text, value)
+    elif isinstance(options, str) and len(options) > 4:
+        text = text.replace(options, "...")
+    return text
