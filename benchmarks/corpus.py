@@ -27,6 +27,11 @@ def lognormal(median: float, sigma: float) -> Lengths:
     return np.unique(np.ceil(drawn).astype(np.int64), return_counts=True)
 
 
+def made_up() -> dict[str, Lengths]:
+    """What is measured when no file is given: lengths like those of short answers, and like those of web pages."""
+    return {"short": lognormal(170, 0.35), "long": lognormal(300, 1.1)}
+
+
 def draw(lengths: Lengths, count: int, row: int) -> np.ndarray:
     """`count` lengths at random, clipped to the row."""
     values, counts = lengths

@@ -128,7 +128,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--tokens", type=int, default=200_000_000, help="the size of the store")
     arguments = parser.parse_args(argv)
     sets = {Path(path).stem: corpus.read_lengths(path) for path in arguments.lengths}
-    for name, lengths in (sets or {"short": corpus.lognormal(170, 0.35), "long": corpus.lognormal(300, 1.1)}).items():
+    for name, lengths in (sets or corpus.made_up()).items():
         with tempfile.TemporaryDirectory() as folder:
             measure(name, lengths, arguments.tokens, Path(folder) / name)
 

@@ -12,7 +12,7 @@ from scipy import stats
 import oneshape
 from oneshape.collators.spec import spec_mismatch
 from oneshape.planning import concat
-from oneshape.planning.permutation import derive, permutation, permute
+from oneshape.planning.permutation import derive, permutation, permute, permute_all
 
 PACKINGS = ["whole", "concat", "none"]
 
@@ -26,6 +26,12 @@ def test_a_permutation_hits_every_index_once(count, key):
 def test_small_permutations_are_equally_likely(count):
     seen = collections.Counter(tuple(permutation(count, derive(0, key))) for key in range(6000))
     assert stats.chisquare([seen[order] for order in itertools.permutations(range(count))]).pvalue > 1e-3
+
+
+@given(st.lists(st.tuples(st.integers(0, 2**40), st.integers(1, 40) | st.integers(1, 2**40), st.integers(-1, 9))))
+def test_permuting_many_at_once_is_permuting_each(triples):
+    indices, counts, keys = np.array([(i % n, n, key) for i, n, key in triples], np.int64).reshape(-1, 3).T.copy()
+    assert permute_all(indices, counts, keys).tolist() == list(map(permute, indices, counts, keys))
 
 
 def test_neighbours_end_up_far_apart():

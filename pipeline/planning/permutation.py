@@ -3,8 +3,11 @@
 Saved positions depend on every constant here: the order of rows must stay the same in all later versions.
 """
 
+from typing import Any
+
 import numba
 import numpy as np
+from numba.extending import intrinsic
 
 _ROUNDS = 6
 _FEW = 16
@@ -36,22 +39,53 @@ def permute(index: int, count: int, key: int) -> int:
             other = (derive(key, last) >> 31) * (last + 1) >> 32
             index = other if index == last else last if index == other else index
         return index
-    bits = 5
-    while (count - 1) >> bits:
-        bits += 1
+    index = _feistel(index, count, key)
+    while index >= count:
+        index = _feistel(index, count, key)
+    return index
+
+
+@numba.njit(cache=True, nogil=True)
+def permute_all(indices: np.ndarray, counts: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    """`permute` for each triple. They go through the network together, so that none waits for another's result."""
+    results, pending, left = indices.copy(), np.empty(len(indices), np.uint64), 0
+    for i in range(len(indices)):
+        if counts[i] <= _FEW or keys[i] < 0:
+            results[i] = permute(indices[i], counts[i], keys[i])
+        else:
+            pending[left] = i
+            left += 1
+    while left:
+        waiting, left = left, 0
+        for place in range(waiting):
+            at = pending[place]
+            results[at] = _feistel(results[at], counts[at], keys[at])
+        for place in range(waiting):
+            pending[left] = pending[place]
+            left += results[pending[place]] >= counts[pending[place]]
+    return results
+
+
+@numba.njit(cache=True, nogil=True, inline="always")
+def _feistel(index: int, count: int, key: int) -> int:
+    bits = 64 - _leading_zeros(count - 1)
     low_bits, high_bits = np.uint64(bits // 2), np.uint64(bits - bits // 2)
-    x = np.uint64(index)
-    while True:
-        high, low = x >> low_bits, x & ((np.uint64(1) << low_bits) - np.uint64(1))
-        round_key = np.uint64(key)
-        for _ in range(_ROUNDS // 2):
-            high ^= _scramble(low ^ round_key) >> (np.uint64(64) - high_bits)
-            round_key = round_key * _MIX_1 + _GOLDEN
-            low ^= _scramble(high ^ round_key) >> (np.uint64(64) - low_bits)
-            round_key = round_key * _MIX_1 + _GOLDEN
-        x = (high << low_bits) | low
-        if x < np.uint64(count):
-            return np.int64(x)  # type: ignore[return-value]
+    high, low = np.uint64(index) >> low_bits, np.uint64(index) & ((np.uint64(1) << low_bits) - np.uint64(1))
+    round_key = np.uint64(key)
+    for _ in range(_ROUNDS // 2):
+        high ^= _scramble(low ^ round_key) >> (np.uint64(64) - high_bits)
+        round_key = round_key * _MIX_1 + _GOLDEN
+        low ^= _scramble(high ^ round_key) >> (np.uint64(64) - low_bits)
+        round_key = round_key * _MIX_1 + _GOLDEN
+    return np.int64((high << low_bits) | low)  # type: ignore[return-value]
+
+
+@intrinsic
+def _leading_zeros(context: Any, value: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.ctlz(args[0], context.get_constant(numba.types.boolean, False))
+
+    return numba.types.int64(numba.types.int64), generate
 
 
 @numba.njit(cache=True, nogil=True)

@@ -62,9 +62,10 @@ class Plan(ABC):
 
     def cut(self, offsets: np.ndarray, items: np.ndarray) -> Spans:
         """Rows of items as rows of spans."""
-        example, piece = np.divmod(items, self.numbers["pieces"])
-        start = piece * self.numbers["piece_length"]
-        return Spans(offsets, example, start, start + self.numbers["piece_length"])
+        pieces, length = self.numbers["pieces"], self.numbers["piece_length"]
+        example = items // pieces
+        start = (items - example * pieces) * length if pieces > 1 else np.zeros(len(items), np.int64)
+        return Spans(offsets, example, start, start + length)
 
 
 def starts_of(counts: np.ndarray) -> np.ndarray:

@@ -8,7 +8,7 @@ import numpy as np
 from oneshape.planning.histogram import Histogram, histogram
 from oneshape.planning.overflow import Items
 from oneshape.planning.patterns import Patterns
-from oneshape.planning.permutation import derive, epoch_key, permute, shuffled_rows
+from oneshape.planning.permutation import derive, epoch_key, permute_all, shuffled_rows
 from oneshape.planning.plan import Plan, Spans, ranges, starts_of
 from oneshape.planning.solver import pack_histogram
 
@@ -139,7 +139,7 @@ def _slots(
             patterns[i] = np.searchsorted(row_starts, stored[i], side="right") - 1
             for entry in range(entry_starts[patterns[i]], entry_starts[patterns[i] + 1]):
                 offsets[i + 1] += copies[entry]
-    slots = np.empty(offsets[-1], np.int64)
+    firsts, wanted, sizes, keys = np.empty((4, offsets[-1]), np.int64)
     at = 0
     for i in range(len(rows)):
         if stored[i] >= 0:
@@ -150,6 +150,6 @@ def _slots(
                 class_key = derive(row_key, classes[entry]) if key >= 0 else key
                 rank = ranks[entry] + copy * copies[entry]
                 for step in range(copies[entry]):
-                    slots[at] = first + permute(rank + step, last - first, class_key)
+                    firsts[at], wanted[at], sizes[at], keys[at] = first, rank + step, last - first, class_key
                     at += 1
-    return offsets, slots
+    return offsets, firsts + permute_all(wanted, sizes, keys)

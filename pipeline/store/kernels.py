@@ -84,7 +84,7 @@ def _is_verified(files: np.ndarray, verified: np.ndarray, file: int, first: int,
     return True
 
 
-@numba.njit(cache=True, nogil=True)
+@numba.njit(cache=True, nogil=True, inline="always")
 def _convert(values: np.ndarray, out: np.ndarray) -> None:
     for index in range(len(values)):
         out[index] = values[index]
@@ -105,6 +105,9 @@ def gather(
             return NOT_MAPPED, file[i]
         # Asking for all the beginnings first lets the waits for memory overlap.
         _prefetch(files[file[i], ADDRESS] + HEADER + start[i] * files[file[i], ITEMSIZE])
+    # Views made from addresses have no reference count, and keeping one takes longer than copying a short stretch.
+    files = numba.carray(_pointer(np.int64(files.ctypes.data)), files.shape, np.int64)
+    verified = numba.carray(_pointer(np.int64(verified.ctypes.data)), verified.shape, np.uint8)
     at = np.int64(out.ctypes.data)
     for i in range(len(file)):
         if i + _AHEAD < len(file):
@@ -118,7 +121,6 @@ def gather(
         first = HEADER + start[i] * itemsize
         if not _is_verified(files, verified, file[i], first, first + count[i] * itemsize):
             return DAMAGED, file[i]
-        # A view made from an address has no reference count to keep, as a slice would.
         source, target = _pointer(files[file[i], ADDRESS] + first), numba.carray(_pointer(at), count[i], out.dtype)
         if itemsize == 2:
             _convert(numba.carray(source, count[i], np.uint16), target)
