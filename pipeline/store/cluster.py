@@ -71,7 +71,10 @@ def _raising(returning: Future[Any]) -> Future[dict[str, Any]]:
 
     def settle(finished: Future[Any]) -> None:
         outcome = finished.exception() or finished.result()
-        (future.set_exception if isinstance(outcome, BaseException) else future.set_result)(outcome)
+        if isinstance(outcome, BaseException):
+            future.set_exception(outcome)
+        else:
+            future.set_result(outcome)
 
     returning.add_done_callback(settle)
     return future

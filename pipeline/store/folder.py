@@ -5,7 +5,7 @@ import os
 import tempfile
 import uuid
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, BinaryIO, ClassVar, TypeVar
@@ -190,15 +190,13 @@ class Folder:
             except Timeout:
                 logger.warning("Waiting for another process, which is preparing %s.", self.path)
                 lock.acquire()
-        try:
-            self._remove_unfinished()
-            yield
-        finally:
-            try:
-                # A worker may have been killed in the meantime.
+        with ExitStack() as leaving:
+            leaving.callback(lock.release)
+            # Hosts that only waited pass through one by one, so they are spared a listing of the folder.
+            if not os.path.exists(self.file(MANIFEST)):
                 self._remove_unfinished()
-            finally:
-                lock.release()
+                leaving.callback(self._remove_unfinished)
+            yield
 
     def _remove_unfinished(self) -> None:
         for name in self.names():

@@ -16,7 +16,9 @@ from oneshape.store.folder import MANIFEST, Folder
 
 NAME = ".lease"
 PAUSE = 1.0
-"""Seconds between two looks at a lease. Its holder renews it every five pauses, and it lapses after thirty."""
+"""Seconds between two looks at a lease. Its holder renews it every five pauses."""
+PATIENCE = 30
+"""A lease has lapsed if it is the same at this many looks."""
 
 logger = logging.getLogger("oneshape")
 
@@ -51,7 +53,7 @@ def _acquire(folder: Folder, holder: str) -> bool:
     while folder.read(MANIFEST) is None:
         lease = folder.read(NAME)
         seen, age, looks = lease, age + 1 if lease == seen else 0, looks + 1
-        if lease is None or age >= 30:
+        if lease is None or age >= PATIENCE:
             _sign(folder, holder)
             # Of hosts that sign together, the last one's name stays.
             time.sleep(PAUSE)

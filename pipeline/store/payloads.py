@@ -63,7 +63,8 @@ class PayloadWriter:
         """Closes the file."""
         self._records.close()
         (path, name), size = os.path.split(self._path), os.path.getsize(self._path)
-        if _read(Folder(path), name, size, *self.ends[-2:], self._salt + len(self.ends) - 2) is None:
+        start, stop = self.ends[-2:]
+        if _read(Folder(path), name, size, start, stop, self._salt + len(self.ends) - 2) is None:
             raise StoreError("this version of array-record lays out its files in a new way. Upgrade oneshape.")
         written = PayloadFile(self._name, size, _digest(Folder(path), name, size))
         self._file.close()
