@@ -1,4 +1,4 @@
-"""From a configuration to a run: the tokenizer, the collator, and each source's store and plan."""
+"""From a configuration to a run: the tokenizer or processor, the collator, and each source's store and plan."""
 
 import dataclasses
 import logging
@@ -15,9 +15,10 @@ from oneshape.collators.errors import ConfigError, DataError
 from oneshape.collators.options import build
 from oneshape.collators.registry import family
 from oneshape.config import Config, SourceConfig
-from oneshape.encoders.options import TokenizerOptions
+from oneshape.encoders.encoded import Encoder
 from oneshape.encoders.tokenizer import load_tokenizer, token_options
 from oneshape.identity import collator_identity
+from oneshape.media.options import ProcessorOptions
 from oneshape.planning.build import Planned
 from oneshape.run import Run
 from oneshape.source import Rules, Source
@@ -29,6 +30,9 @@ from oneshape.tables.stored import StoredTable, TokenTable
 
 logger = logging.getLogger("oneshape")
 
+_TEXT_FAMILIES = ("llama", "preference")
+"""Those beside causal_lm whose examples are token ids and nothing else."""
+
 
 class Assembler:
     """Makes the runs of one configuration, and prepares whatever they lack."""
@@ -38,13 +42,28 @@ class Assembler:
         options = dict(config.collator)
         # A mistyped name should not wait for the tokenizer to load.
         kind = family(options.pop("name", CausalLM.name))
-        named = config.tokenizer
-        self.tokenizer: Any = load_tokenizer(named, config.base) if isinstance(named, TokenizerOptions) else None
-        supplied = {} if self.tokenizer is None else token_options(self.tokenizer)
+        self._takes_media = kind.name not in _TEXT_FAMILIES and not issubclass(kind, CausalLM)
+        if len(config.tokenizers) > 1 and "prompt_length" not in option_names(kind):
+            raise ConfigError(f"tokenizer: found a list, but {kind.name} has one text encoder. Name one.")
+        self._tokenizers = [load_tokenizer(each, config.base) for each in config.tokenizers]
+        self._processor: Any = None
+        supplied: dict[str, Any] = {}
+        if isinstance(config.processor, ProcessorOptions):
+            if not self._takes_media:
+                raise ConfigError(f"processor: {kind.name} takes only text. Set `tokenizer`, or another collator.")
+            from oneshape.media.processor import collator_options, load_processor
+
+            self._processor = load_processor(config.processor, config.base)
+            self._tokenizers = [self._processor.tokenizer]
+            supplied = collator_options(self._processor, config.processor, kind, options)
+        self.tokenizer: Any = self._tokenizers[0] if self._tokenizers else None
+        supplied |= {} if self.tokenizer is None else token_options(self.tokenizer)
+        if len(self._tokenizers) > 1:
+            supplied["pad_id"] = [token_options(each).get("pad_id", 0) for each in self._tokenizers]
         supplied = {name: value for name, value in supplied.items() if name in option_names(kind)}
         self.collator: Collator = build(kind, supplied | options, "collator")
         pad_id = options.get("pad_id")
-        if self.tokenizer is not None and pad_id is not None and pad_id >= len(self.tokenizer):
+        if self.tokenizer is not None and isinstance(pad_id, int) and pad_id >= len(self.tokenizer):
             raise ConfigError(
                 f"collator.pad_id: found {pad_id}, but the tokenizer has {len(self.tokenizer)} tokens. "
                 "Leave it out; no mask depends on it."
@@ -72,12 +91,19 @@ class Assembler:
             on_error=source.on_error or config.on_error,
             storage_options=source.storage_options or config.storage_options,
         )
-        encoder = encoders.make_encoder(source, self.tokenizer, collator, config.base)
+        encoder = self._encoder(source)
         cache = Folder.at(config.cache, config.base, config.storage_options)
         store = prepare_store(source, encoder, collator, base=config.base, cache=cache, workers=self._workers)
         if isinstance(collator, CausalLM):
             return TokenTable(store, collator)
         return StoredTable(store, collator, encoder, skip_errors=source.on_error == "skip")
+
+    def _encoder(self, source: SourceConfig) -> Encoder:
+        if not self._takes_media:
+            return encoders.make_encoder(source, self.tokenizer, self.collator, self.config.base)
+        from oneshape.media.encoder import MediaEncoder
+
+        return MediaEncoder(source, self.config, self.collator, self._tokenizers, self._processor)
 
     def _source(self, source: SourceConfig, split: str) -> Source:
         table, validation = self.table(source), self.config.validation

@@ -11,6 +11,7 @@ import yaml
 from oneshape.collators.errors import ConfigError, suggest
 from oneshape.collators.options import Between, Positive, Probability, build
 from oneshape.encoders.options import EncodeOptions, TokenizerOptions
+from oneshape.media.options import MediaOptions, ProcessorOptions
 from oneshape.readers.options import ReadOptions
 
 Weight = Annotated[float, Between(0)]
@@ -21,7 +22,7 @@ OnError = Literal["stop", "skip"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class SourceConfig(ReadOptions, EncodeOptions):
+class SourceConfig(ReadOptions, EncodeOptions, MediaOptions):
     """One entry of `sources`."""
 
     path: str | tuple[str, ...]
@@ -92,7 +93,8 @@ class Config(RunOptions):
 
     sources: tuple[SourceConfig | str, ...]
     collator: dict[str, Any]
-    tokenizer: TokenizerOptions | str | None = None
+    tokenizer: TokenizerOptions | str | tuple[TokenizerOptions | str, ...] | None = None
+    processor: ProcessorOptions | str | Any = None
     validation: ValidationConfig | None = None
     mix: MixConfig = field(default_factory=MixConfig)
     on_error: OnError = "stop"
@@ -105,9 +107,19 @@ class Config(RunOptions):
         if isinstance(self.tokenizer, str):
             named = None if self.tokenizer.lower() == "none" else TokenizerOptions(name=self.tokenizer)
             object.__setattr__(self, "tokenizer", named)
+        if not isinstance(self.processor, ProcessorOptions | None):
+            object.__setattr__(self, "processor", ProcessorOptions(name=self.processor))
+        if self.processor and self.tokenizer:
+            raise ConfigError("found both tokenizer and processor, but a processor brings its own. Remove tokenizer.")
         if not self.sources:
             raise ConfigError("sources: found an empty list, expected at least one entry with a path.")
         self.stages()
+
+    @property
+    def tokenizers(self) -> list[TokenizerOptions]:
+        """`tokenizer`, which is a list for a model with several text encoders."""
+        listed = self.tokenizer if isinstance(self.tokenizer, tuple) else [self.tokenizer]
+        return [TokenizerOptions(name=each) if isinstance(each, str) else each for each in listed if each is not None]
 
     def sources_of(self, split: str) -> list[SourceConfig]:
         """The sources that `train` or `validation` reads."""

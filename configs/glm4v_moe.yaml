@@ -1,0 +1,13 @@
+# Chats with images and videos, for GLM-4.5V. Paths are relative to this file.
+sources:
+  - path: data/image_chats.jsonl
+  - path: data/video_chats.jsonl
+    video_fps: 2
+    max_video_frames: 16
+processor: zai-org/GLM-4.5V
+collator:
+  name: glm4v_moe
+  length: 1024
+  max_patches: 2048
+  max_video_patches: 2048
+batch_size: 2

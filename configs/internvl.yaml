@@ -1,0 +1,8 @@
+# Chats with images, for InternVL. Paths are relative to this file.
+sources:
+  - path: data/image_chats.jsonl
+processor:
+  name: OpenGVLab/InternVL3-1B-hf
+  images_kwargs: {max_patches: 6}  # tiles of an image, beside its thumbnail
+collator: {name: internvl, length: 4096, max_tiles: 14}
+batch_size: 2

@@ -1,0 +1,14 @@
+# Chats with images and videos, for Qwen2.5-VL. Paths are relative to this file.
+sources:
+  - path: data/image_chats.jsonl
+  - path: data/video_chats.jsonl
+    video_fps: 2
+    max_video_frames: 16
+processor: Qwen/Qwen2.5-VL-3B-Instruct
+collator:
+  name: qwen2_5vl
+  length: 1024
+  max_patches: 2048
+  max_video_patches: 2048
+  tokens_per_second: 2  # from the checkpoint's vision_config
+batch_size: 2

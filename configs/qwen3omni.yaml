@@ -1,0 +1,17 @@
+# Chats with images, videos and audio, for Qwen3-Omni. Paths are relative to this file.
+sources:
+  - path: data/image_chats.jsonl
+  - path: data/video_chats.jsonl
+    video_fps: 2
+    max_video_frames: 16
+  - path: data/audio_chats.jsonl
+processor: Qwen/Qwen3-Omni-30B-A3B-Instruct
+collator:
+  name: qwen3omni
+  length: 1024
+  max_patches: 2048
+  max_video_patches: 2048
+  max_audios: 2
+  max_audio_frames: 3000  # 30 seconds
+  use_audio_in_video: true
+batch_size: 2

@@ -1,0 +1,66 @@
+"""Reads sound of any rate and any number of channels as one channel at the model's rate."""
+
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from oneshape.collators.errors import DataError
+from oneshape.media.container import damaged, opened
+from oneshape.media.extra import load
+
+# Resampling may end a few samples early or late.
+_SLACK = Fraction(1, 200)
+
+
+def has_sound(data: bytes) -> bool:
+    """Whether the file has an audio stream."""
+    with opened(data) as container:
+        return bool(container.streams.audio)
+
+
+def count_samples(data: bytes, rate: int) -> int:
+    """The clip's length at `rate`. Only the headers of WAV and FLAC are exact, so other files are decoded."""
+    with opened(data) as container:
+        stream = _stream(container)
+        exact = container.format.name in ("wav", "flac") and stream.codec_context.name.startswith(("pcm_", "flac"))
+        if exact and stream.duration:
+            seconds = stream.duration * stream.time_base
+        else:
+            seconds = sum(Fraction(frame.samples, frame.sample_rate) for frame in container.decode(stream))
+    if (count := int(-(-seconds * rate // 1))) < 1:
+        raise DataError("found no sound in the file, expected some. Replace it, or remove the record.")
+    return count
+
+
+def decode_audio(data: bytes, rate: int, count: int, limit: int | None = None) -> np.ndarray:
+    """The mean of the channels as `count` float32 samples, or the first `limit` of them."""
+    wanted = min(count, limit or count)
+    with opened(data) as container:
+        # FFmpeg's own mix to one channel is louder than the mean, and can clip.
+        resampler = load("av").AudioResampler(format="flt", rate=rate)
+        pieces, found = [np.zeros(0, np.float32)], 0
+        for frame in container.decode(_stream(container)):
+            for piece in resampler.resample(frame):
+                pieces.append(_mono(piece))
+                found += piece.samples
+            if found > wanted + rate * _SLACK:
+                break
+        pieces += map(_mono, resampler.resample(None))
+    samples = np.concatenate(pieces)
+    missing = wanted - len(samples)
+    if missing > rate * _SLACK or (wanted == count and -missing > rate * _SLACK):
+        raise damaged(f"it does not hold the {count / rate:.2f} seconds that its header names")
+    if not np.isfinite(samples).all():
+        raise damaged("a sample is not a finite number")
+    return np.pad(samples[:wanted], (0, max(missing, 0)))
+
+
+def _stream(container: Any) -> Any:
+    if not container.streams.audio or container.streams.audio[0].codec_context is None:
+        raise DataError("found no audio stream that can be decoded, expected one. Replace the file.")
+    return container.streams.audio[0]
+
+
+def _mono(frame: Any) -> np.ndarray:
+    return frame.to_ndarray().reshape(frame.samples, -1).mean(axis=1)

@@ -1,0 +1,197 @@
+"""Finds the bytes that a record refers to: within it, under `media_root`, or at a URL that the user allows."""
+
+import base64
+import os
+import posixpath
+import reprlib
+import urllib.parse
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from oneshape.collators.errors import DataError, located
+from oneshape.config import SourceConfig
+from oneshape.encoders.cells import as_list, is_blank
+from oneshape.media import urls
+from oneshape.media.options import KINDS, Kind
+from oneshape.readers import storage
+
+_SUFFIXES = {
+    "image": "jpg jpeg png webp gif bmp tif tiff avif ppm pgm jp2",
+    "video": "mp4 m4v mov mkv webm avi mpg mpeg ts flv wmv",
+    "audio": "wav flac mp3 ogg opus m4a aac aif aiff",
+}
+_EMBEDDED_KEYS = ("bytes", "base64", "data")
+_SOURCE_KEYS = (*_EMBEDDED_KEYS, *KINDS, *(f"{kind}_url" for kind in KINDS), "input_audio", "url", "path", "array")
+_LONGEST_PATH = 4096
+
+
+class File(NamedTuple):
+    """A file's bytes, and a name for messages that does not depend on where the data lies."""
+
+    name: str
+    data: bytes
+
+
+def references(cell: Any, role: str) -> list[Any]:
+    """The references in a cell that holds one or several."""
+    if isinstance(cell, str) and cell.lstrip().startswith(('["', "[{")):
+        return as_list(cell, role, "a list of files")
+    if is_blank(cell):
+        return []
+    if isinstance(cell, dict) and all(isinstance(value, list) for value in cell.values()):
+        return as_list(cell, role, "a list of files")
+    return list(cell) if isinstance(cell, list | tuple) else [cell]
+
+
+def names_a_file(part: Mapping[str, Any]) -> bool:
+    """Whether a content part brings its own media, rather than standing for an entry of a column."""
+    return any(not is_blank(part.get(key)) for key in _SOURCE_KEYS)
+
+
+def frames_of(reference: Any) -> list[Any]:
+    """The images of a video that is given as a list of them; none if it is one file."""
+    while isinstance(reference, Mapping):
+        reference = next((reference[key] for key in _SOURCE_KEYS if not is_blank(reference.get(key))), None)
+    return list(reference) if isinstance(reference, list | tuple) else []
+
+
+def members(record: Mapping[str, Any]) -> dict[str, bytes]:
+    """The binary members of a WebDataset sample."""
+    files = record.get("files")
+    return files if isinstance(files, dict) and "__key__" in record else {}
+
+
+def members_of_kind(record: Mapping[str, Any], *kinds: Kind) -> list[str]:
+    """The names of a sample's members of these kinds, in the archive's order."""
+    suffixes = [suffix for kind in kinds for suffix in _SUFFIXES[kind].split()]
+    return [name for name in members(record) if name.rpartition(".")[2].lower() in suffixes]
+
+
+def require_whole(fields: Mapping[str, Any], *bounds: str) -> None:
+    """Raises if one of these keys asks for a part of a file. To ignore it would pair the text with other media."""
+    for key in bounds:
+        if fields.get(key) not in (None, 0, "", "0"):
+            raise DataError(f"found {key}: {fields[key]!r}, but a file is taken whole. Cut it, and remove that key.")
+
+
+class MediaFiles:
+    """Reads the references of one source's records."""
+
+    def __init__(self, source: SourceConfig, base: str) -> None:
+        roots = (source.media_root,) if isinstance(source.media_root, str) else source.media_root or ()
+        self._roots = [root if storage.is_url(root) else os.path.join(base, os.path.expanduser(root)) for root in roots]
+        self._base, self._allowed = base, source.fetch_urls
+        self._limit, self._storage_options = source.max_record_bytes, source.storage_options
+
+    def read(self, reference: Any, record: Mapping[str, Any], path: str) -> File:
+        """The file that a record of the file at `path` refers to."""
+        found = _resolve(reference, record)
+        if isinstance(found, File):
+            return found
+        roots = self._roots_for(path)
+        with located(storage.shown(found)[:200]):
+            if storage.is_url(found):
+                name = posixpath.basename(storage.shown(found))
+                data = urls.fetch(found, self._allowed, self._limit + 1, self._storage_options)
+            elif storage.is_url(roots[0]):
+                name, data = found, urls.read_stored(_below(roots[0], found), self._limit + 1, self._storage_options)
+            else:
+                name = os.path.basename(found) if os.path.isabs(found) else found
+                data = self._read_local(_inside(roots, found))
+            if len(data) > self._limit:
+                raise DataError(f"the file has more than {self._limit:,} bytes. Raise max_record_bytes, or shrink it.")
+        return File(name, data)
+
+    def local_path(self, reference: Any, record: Mapping[str, Any], path: str) -> str | None:
+        """The path on this machine that `read` would open, if any. Links stay in it, so a new target is noticed."""
+        roots = self._roots_for(path)
+        try:
+            found = _resolve(reference, record)
+            if isinstance(found, File) or storage.is_url(found) or storage.is_url(roots[0]):
+                return None
+            _inside(roots, found)
+        except DataError:
+            return None
+        return os.path.join(roots[0], found)
+
+    def _roots_for(self, path: str) -> list[str]:
+        if self._roots:
+            return self._roots
+        if storage.is_url(path):
+            return [path.partition("?")[0].rpartition("/")[0]]
+        if os.path.isfile(path):
+            return [os.path.dirname(os.path.abspath(path))]
+        return [path if os.path.isdir(path) else self._base]
+
+    def _read_local(self, path: str) -> bytes:
+        # A pipe or a device would block, or never end.
+        if not os.path.isfile(path):
+            raise DataError(f"there is no file {path}. Correct the path, or set media_root to where paths start.")
+        try:
+            with open(path, "rb") as file:
+                return file.read(min(os.path.getsize(path), self._limit) + 1)
+        except OSError as error:
+            raise DataError(f"cannot read the file: {error.strerror}. Check its permissions.") from None
+
+
+def _resolve(reference: Any, record: Mapping[str, Any]) -> File | str:
+    """The file, if the record holds it; else its path or URL."""
+    if isinstance(reference, Mapping):
+        require_whole(reference, "video_start", "video_end", "audio_start", "audio_end")
+        key = next((key for key in _SOURCE_KEYS if not is_blank(reference.get(key))), None)
+        if key is not None:
+            value = reference[key]
+            if key in _EMBEDDED_KEYS and isinstance(value, str | bytes):
+                name = posixpath.basename(str(reference.get("path") or "")) or "embedded file"
+                return File(name, value if isinstance(value, bytes) else _from_base64(value.rpartition(",")[2]))
+            return _resolve(value, record)
+    if isinstance(reference, bytes):
+        # tf.Example holds paths and files alike as bytes.
+        text = reference.decode(errors="replace") if len(reference) < _LONGEST_PATH else "\0"
+        if not text.isprintable() or "\ufffd" in text:
+            return File("embedded file", reference)
+        reference = text
+    if not isinstance(reference, str) or not reference.strip():
+        raise DataError(
+            f"found {reprlib.repr(reference)}, expected the path or the bytes of one file. Correct the record."
+        )
+    if reference.startswith("data:"):
+        return File("embedded file", _from_base64(reference.partition(",")[2]))
+    for name, data in members(record).items():
+        member = posixpath.basename(name)
+        if reference in (name, member, member.partition(".")[2]):
+            return File(member, data)
+    return urllib.parse.unquote(reference.removeprefix("file://")) if reference.startswith("file://") else reference
+
+
+def _from_base64(text: str) -> bytes:
+    try:
+        return base64.b64decode("".join(text.split()), validate=True)
+    except ValueError:
+        raise DataError(f"found {reprlib.repr(text)}, expected a file in base64. Correct the record.") from None
+
+
+def _inside(roots: list[str], reference: str) -> str:
+    """The path with all links followed, which lies in one of the roots."""
+    try:
+        real = os.path.realpath(os.path.join(roots[0], reference))
+    except ValueError as error:
+        raise DataError(f"this is no path ({error}). Correct the record.") from None
+    if not any(Path(real).is_relative_to(os.path.realpath(root)) for root in roots):
+        raise _outside(os.path.normpath(roots[0]))
+    return real
+
+
+def _below(root: str, reference: str) -> str:
+    relative = posixpath.normpath(reference)
+    if posixpath.isabs(relative) or urls.climbs(relative):
+        raise _outside(storage.shown(root))
+    return f"{root.rstrip('/')}/{urllib.parse.quote(relative) if root.lower().startswith('http') else relative}"
+
+
+def _outside(root: str) -> DataError:
+    return DataError(
+        f"the path leads outside media_root, which is {root}. If you trust it, set media_root to a list of the folder "
+        "where paths start and those that they may lead into."
+    )

@@ -1,0 +1,49 @@
+"""An example's payload: mappings, lists, numbers, text, bytes and arrays, as MessagePack."""
+
+import io
+import reprlib
+from typing import Any
+
+import msgpack
+import numpy as np
+import xxhash
+
+from oneshape.collators.errors import DataError
+
+_ARRAY = 1
+
+
+def pack(value: Any) -> bytes:
+    """The bytes of a value, which are the same on every machine."""
+    try:
+        return msgpack.packb(value, default=_pack_other)
+    except (OverflowError, UnicodeEncodeError) as error:
+        raise DataError(f"found a value that cannot be stored ({error}). Correct or remove it.") from None
+
+
+def unpack(payload: bytes) -> Any:
+    """The value of these bytes. Tuples come back as lists."""
+    return msgpack.unpackb(payload, ext_hook=lambda _, data: read_array(data), strict_map_key=False)
+
+
+def key_of(*content: Any) -> int:
+    """A 63-bit hash, for `Encoded.key`."""
+    return xxhash.xxh3_64_intdigest(pack(content)) >> 1
+
+
+def read_array(data: bytes) -> np.ndarray:
+    """The array in the bytes of a .npy file."""
+    try:
+        return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
+    except Exception as error:  # NumPy passes on whatever Python's parser makes of a damaged header.
+        raise DataError(f"cannot read the array ({error}). Save plain numbers with numpy.save.") from None
+
+
+def _pack_other(value: Any) -> Any:
+    if isinstance(value, np.generic):
+        return value.item()
+    if not isinstance(value, np.ndarray):
+        raise DataError(f"found {reprlib.repr(value)}, expected numbers, text or lists of them. Remove the field.")
+    file = io.BytesIO()
+    np.lib.format.write_array(file, np.asarray(value, order="C"), allow_pickle=False)
+    return msgpack.ExtType(_ARRAY, file.getvalue())

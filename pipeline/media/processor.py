@@ -1,0 +1,134 @@
+"""Loads the processor of a configuration, and reads from it the options of the collator."""
+
+import copy
+import json
+import os
+import reprlib
+from typing import Any
+
+import xxhash
+
+from oneshape.collators.base import Collator, option_names
+from oneshape.collators.errors import ConfigError, DataError
+from oneshape.media.expansion import Expander
+from oneshape.media.options import ProcessorOptions
+
+# Each option, and the tokens that processors use for it.
+_TOKENS = {
+    "vision_start_token_id": ("<|vision_start|>",),
+    "vision_end_token_id": ("<|vision_end|>",),
+    "audio_start_token_id": ("<|audio_start|>",),
+    "audio_end_token_id": ("<|audio_end|>",),
+    "image_start_token_id": ("<|begin_of_image|>", "<img>"),
+    "image_end_token_id": ("<|end_of_image|>", "</img>"),
+    "video_start_token_id": ("<|begin_of_video|>",),
+    "video_end_token_id": ("<|end_of_video|>",),
+    "decoder_start_token_id": ("<|startoftranscript|>",),
+}
+_PATCHES = {
+    "patch_size": "patch_size",
+    "temporal_patch_size": "temporal_patch_size",
+    "spatial_merge_size": "merge_size",
+}
+_OWN = ("image_token_id", "video_token_id", "audio_token_id", "n_window", "position_id_per_seconds")
+
+
+def load_processor(options: ProcessorOptions, base: str) -> Any:
+    """The processor of a configuration whose paths are relative to `base`."""
+    processor = _pretrained(options, base) if isinstance(options.name, str) else options.name
+    if not hasattr(getattr(processor, "tokenizer", None), "all_special_ids"):
+        found = options.name if isinstance(options.name, str) else processor
+        raise ConfigError(
+            f"processor: found {reprlib.repr(found)}, expected a processor of transformers, with a tokenizer and a "
+            "part for images or audio. For a model of text alone, set `tokenizer` instead."
+        )
+    if options.chat_template is not None:
+        processor = copy.copy(processor)
+        processor.chat_template = _template(options.chat_template, base)
+    return processor
+
+
+def describe(processor: Any) -> str:
+    """A hash of the processor's settings, without its tokenizer, and with nothing of where it was loaded from."""
+    return xxhash.xxh3_64_hexdigest(json.dumps(_portable(processor.to_dict()), sort_keys=True, default=str).encode())
+
+
+def collator_options(
+    processor: Any, options: ProcessorOptions, family: type[Collator], given: dict[str, Any]
+) -> dict[str, Any]:
+    """The options of the family that the processor knows. Those that the user has `given` will replace them."""
+    added, wanted = processor.tokenizer.get_added_vocab(), option_names(family)
+    found = {name: next((added[each] for each in tokens if each in added), None) for name, tokens in _TOKENS.items()}
+    found |= {name: getattr(processor, name, None) for name in _OWN}
+    images = getattr(processor, "image_processor", None)
+    if "spatial_merge_size" in wanted:
+        found |= {name: options.images_kwargs.get(key, getattr(images, key, None)) for name, key in _PATCHES.items()}
+    if (extractor := getattr(processor, "feature_extractor", None)) is not None:
+        found["num_mel_bins"] = getattr(extractor, "feature_size", None)
+        found["max_source_positions"] = getattr(extractor, "nb_max_frames", 0) // 2 or None
+    if images is not None:
+        text, arrays = _trial(processor, options, "image")
+        if "image_seq_length" in wanted and "image_grid_thw" not in arrays:
+            tiles, _, height, width = arrays["pixel_values"].shape
+            found["image_size"] = height if height == width else (height, width)
+            found["image_seq_length"] = each = text.count(processor.image_token) // tiles
+            if "max_doclm_images" in wanted and "max_images" not in given and isinstance(given.get("length"), int):
+                found["max_tiles"] = max(1, given["length"] // max(each, 1))
+        elif ("image_grid_thw" in arrays) != ("spatial_merge_size" in wanted) and family.name != Collator.name:
+            raise ConfigError(
+                f"processor: a {type(processor).__name__} does not make the examples of {family.name}. Choose the "
+                "family of your model; or give processed examples, and no processor."
+            )
+    if options.videos_kwargs:
+        _trial(processor, options, "video")
+    return {name: value for name, value in found.items() if name in wanted and value is not None}
+
+
+def _trial(processor: Any, options: ProcessorOptions, kind: str) -> tuple[str, dict[str, Any]]:
+    item = {"kind": kind, "size": [224, 224], "ticks": [0, 1, 2, 3], "end": 4, "tick": [1, 2]}
+    try:
+        return Expander(processor, options).stand_in(item)
+    except DataError as error:
+        raise ConfigError(f"processor: {error} Check {kind}s_kwargs.") from error
+
+
+def _portable(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    local = ("name_or_path", "commit_hash", "auto_map")
+    return {key: _portable(item) for key, item in value.items() if not str(key).endswith(local)}
+
+
+def _pretrained(options: ProcessorOptions, base: str) -> Any:
+    from transformers import AutoProcessor
+
+    path = os.path.join(base, os.path.expanduser(options.name))
+    if not os.path.isdir(path) and options.name.startswith((".", "/", "~")):
+        raise ConfigError(
+            f"processor: there is no folder {os.path.normpath(path)}. Paths are relative to the configuration."
+        )
+    try:
+        return AutoProcessor.from_pretrained(
+            path if os.path.isdir(path) else options.name,
+            revision=options.revision,
+            trust_remote_code=options.trust_remote_code,
+        )
+    except Exception as error:  # transformers passes on whatever its hub client and its parsers raise.
+        reason = next(iter(str(error).strip().splitlines()), type(error).__name__).strip().rstrip(".")
+        way_out = "Give a hub name, or a folder that save_pretrained wrote."
+        if isinstance(error, ImportError):
+            way_out = "Install what it names; most processors of images need torch and torchvision."
+        elif "trust_remote_code" in str(error) and not options.trust_remote_code:
+            way_out = "If you trust its code, set processor: {name: ..., trust_remote_code: true}."
+        raise ConfigError(f"processor: cannot load {options.name!r}: {reason}. {way_out}") from error
+
+
+def _template(given: str, base: str) -> str:
+    if "{{" in given or "{%" in given:
+        return given
+    try:
+        with open(os.path.join(base, os.path.expanduser(given)), encoding="utf-8-sig") as file:
+            return file.read()
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", error)
+        raise ConfigError(f"processor.chat_template: cannot read {given!r}: {reason}. Give Jinja or a file.") from None
