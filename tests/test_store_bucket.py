@@ -33,9 +33,6 @@ from oneshape.store.fetched import recent
 from oneshape.store.folder import Folder
 from oneshape.store.remote_column import open_column
 
-# pip falls back on that version when the current one's pins clash with other packages, so it has to work too.
-pytestmark = pytest.mark.filterwarnings("ignore:Your installed version of s3fs is very old")
-
 
 @pytest.fixture(scope="module")
 def server():

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import ClassVar, NamedTuple, Protocol
 
+import numba
 import numpy as np
 
 WHOLE = 2**62
@@ -62,10 +63,14 @@ class Plan(ABC):
 
     def cut(self, offsets: np.ndarray, items: np.ndarray) -> Spans:
         """Rows of items as rows of spans."""
-        pieces, length = self.numbers["pieces"], self.numbers["piece_length"]
-        example = items // pieces
-        start = (items - example * pieces) * length if pieces > 1 else np.zeros(len(items), np.int64)
-        return Spans(offsets, example, start, start + length)
+        return Spans(offsets, *_cut(items, self.numbers["pieces"], self.numbers["piece_length"]))
+
+
+@numba.njit(cache=True, nogil=True)
+def _cut(items: np.ndarray, pieces: int, length: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    examples = items // pieces if pieces > 1 else items
+    start = (items - examples * pieces) * length
+    return examples, start, start + length
 
 
 def starts_of(counts: np.ndarray) -> np.ndarray:

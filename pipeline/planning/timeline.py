@@ -3,6 +3,7 @@
 import operator
 import sys
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -25,7 +26,7 @@ class Timeline:
     first_row: int = 0
     first_step: int = 0
 
-    @property
+    @cached_property
     def steps_per_epoch(self) -> int:
         """The steps of a whole epoch."""
         return -(-self.epoch_rows // self.batch_size)
@@ -60,6 +61,6 @@ class Timeline:
         step, place = divmod(row % self.epoch_rows, self.batch_size)
         return self._first_epoch_steps + (epochs_later - 1) * self.steps_per_epoch + step, place
 
-    @property
+    @cached_property
     def _first_epoch_steps(self) -> int:
         return -(-(self.epoch_rows - self.first_row % self.epoch_rows) // self.batch_size)

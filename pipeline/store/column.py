@@ -35,6 +35,8 @@ class Column:
         blocks = starts_of(-(-self._files[:, kernels.CHECKED_BYTES] // kernels.BLOCK))
         self._files[:, kernels.FIRST_BLOCK] = blocks[:-1]
         self._verified = np.zeros(blocks[-1] // 8 + 1, np.uint8)
+        self.mapped = (self._files, self._verified)
+        """What the kernels need. To them, the files of an object store are never mapped."""
         self.lengths = self._files[:, kernels.LENGTH].copy()
         self.complete = bool(self.lengths.all())
         self._lock = threading.Lock()
@@ -62,7 +64,8 @@ class Column:
 
     def take(self, indices: np.ndarray, /) -> np.ndarray:
         """Single elements of a column that has one file."""
-        return self.gather(np.zeros(len(indices), np.int64), indices, np.ones(len(indices), np.int64))
+        fault, out = kernels.take(*self.mapped, indices)
+        return self.gather(np.zeros_like(out), indices, np.ones_like(out)) if fault else out
 
     def read(self, file: int) -> np.ndarray:
         """All of one file."""

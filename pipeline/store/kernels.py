@@ -20,7 +20,7 @@ ADDRESS, ITEMSIZE, LENGTH, CHECKED_BYTES, SALT, FIRST_BLOCK = range(6)
 NOT_MAPPED, DAMAGED, OUT_OF_RANGE = range(1, 4)
 
 _WORDS, _BLOCK_BITS = BLOCK // 4, BLOCK.bit_length() - 1
-_AHEAD = 4
+_AHEAD = 8
 # With an odd weight for each word, no change to a single word can leave the sum as it was.
 _WEIGHTS = ((np.arange(1, _WORDS + 1, dtype=np.uint64) ** 3 * np.uint64(0x9E3779B97F4A7C15)) >> 32 | 1).astype(
     np.uint32
@@ -149,3 +149,37 @@ def locate(starts: np.ndarray, examples: np.ndarray) -> tuple[np.ndarray, np.nda
     for i in range(len(examples)):
         index[i] = examples[i] - starts[shard[i]]
     return shard, index
+
+
+# The two kernels below join several of the steps above. A batch takes about 100 microseconds, of which each call from
+# Python costs one. After a fault their callers go step by step, which maps what is missing or names what is damaged.
+
+
+@numba.njit(cache=True, nogil=True)
+def take(files: np.ndarray, verified: np.ndarray, indices: np.ndarray) -> tuple[int, np.ndarray]:
+    """Any fault, and single elements of the first file."""
+    out = np.empty(len(indices), np.int64)
+    return gather(files, verified, np.zeros_like(out), indices, np.ones_like(out), out)[0], out
+
+
+@numba.njit(cache=True, nogil=True)
+def pieces(
+    starts: np.ndarray,
+    end_files: np.ndarray,
+    end_verified: np.ndarray,
+    files: np.ndarray,
+    verified: np.ndarray,
+    examples: np.ndarray,
+    start: np.ndarray,
+    stop: np.ndarray,
+) -> tuple[int, np.ndarray, np.ndarray]:
+    """Any fault, the int32 elements from `start` up to `stop` of each example's array, and how many each gives."""
+    shard, index = locate(starts, examples)
+    bounds, first, counts = np.empty(2 * len(shard), np.int64), np.empty_like(shard), np.full_like(shard, 2)
+    fault, total = gather(end_files, end_verified, shard, index, counts, bounds)[0], 0
+    for i in range(0 if fault else len(shard)):
+        first[i] = bounds[2 * i] + start[i]
+        counts[i] = min(stop[i], bounds[2 * i + 1] - bounds[2 * i]) - start[i]
+        total += max(counts[i], 0)
+    out = np.empty(total, np.int32)
+    return fault or gather(files, verified, shard, first, counts, out)[0], out, counts

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from oneshape import readers
-from oneshape.planning.plan import starts_of
+from oneshape.planning.plan import Spans, starts_of
 from oneshape.readers.chunk import InputFile
 from oneshape.store import kernels
 from oneshape.store.array_file import ArrayInfo
@@ -53,6 +53,17 @@ class Store:
     def tokens(self, column: str, shard: np.ndarray, start: np.ndarray, count: np.ndarray) -> np.ndarray:
         """Stretches of a column, end to end, as int32."""
         return self._array(f"column.{column}").gather(shard, start, count, np.int32)
+
+    def pieces(self, column: str, spans: Spans) -> tuple[np.ndarray, np.ndarray]:
+        """These spans of a column, end to end as int32, and the length of each."""
+        ends, values = self._array(f"ends.{column}"), self._array(f"column.{column}")
+        fault, tokens, counts = kernels.pieces(self._starts, *ends.mapped, *values.mapped, *spans[1:])
+        if fault:
+            shard, index = self.locate(spans.example)
+            first, length = self.spans(column, shard, index)
+            counts = np.minimum(spans.stop, length) - spans.start
+            tokens = self.tokens(column, shard, first + spans.start, counts)
+        return tokens, counts
 
     def prefetch(self, examples: np.ndarray) -> None:
         """Readies examples that will be read one by one. From an object store, that takes two round trips in all."""

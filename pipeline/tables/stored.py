@@ -46,6 +46,10 @@ class StoredTable(Table):
             )
         return example
 
+    def read(self, spans: Spans, truncate: bool) -> Sequence[Sequence[Example | None]]:
+        self.store.prefetch(spans.example)
+        return super().read(spans, truncate)
+
     def place(self, index: int) -> str:
         return self.store.place(index)
 
@@ -71,11 +75,9 @@ class TokenTable(StoredTable):
         self._labelled = "labels" in store.columns
 
     def read(self, spans: Spans, truncate: bool) -> TokenRows:
-        shard, local = self.store.locate(spans.example)
-        first, length = self.store.spans("input_ids", shard, local)
-        counts = np.minimum(spans.stop, length) - spans.start
-        tokens, labels = self.store.tokens("input_ids", shard, first + spans.start, counts), None
+        (tokens, counts), labels = self.store.pieces("input_ids", spans), None
         if self._labelled:
+            shard, local = self.store.locate(spans.example)
             first, length = self.store.spans("labels", shard, local)
             has = length > 0
             labels = self.store.tokens("labels", shard[has], (first + spans.start)[has], counts[has])
