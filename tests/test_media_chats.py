@@ -38,6 +38,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:__array_(_ implementation|wrap__
 
 WIDE, TALL, FRAMES = noise(40, 90), noise(70, 30, seed=1), noise(20, 32, 48)
 FILES = {"wide.png": image_bytes(WIDE), "tall.png": image_bytes(TALL), "clip.mkv": lossless(FRAMES)}
+SMALL_TILES = {"size": {"longest_edge": 128}, "max_image_size": {"longest_edge": 64}}
 ANSWERS = "a red square<|im_end|>nothing<|im_end|>"
 SQUARE = chat("<image>what is in the picture?", "a red square", images=["wide.png"])
 
@@ -86,13 +87,12 @@ def test_tokens_and_pixels_are_the_processors_and_only_answers_have_a_loss(tmp_p
 
 def test_smolvlm_gives_its_own_tiles_and_sets_the_collator(tmp_path):
     record = chat("<image>what?", "a red square", "and this?<image>", "nothing", images=["wide.png", "tall.png"])
-    sizes = {"size": {"longest_edge": 128}, "max_image_size": {"longest_edge": 64}}
-    named = {"name": processor("supervised"), "images_kwargs": sizes}
+    named = {"name": processor("supervised"), "images_kwargs": SMALL_TILES}
     pipe = pipeline(write(tmp_path, [record], FILES), "supervised", processor=named, collator={"length": 512})
     assert (pipe.collator.image_size, pipe.collator.image_seq_length, pipe.collator.max_tiles) == (64, 64, 8)
     messages = chat(parts("image", "what?"), "a red square", parts("and this?", "image"), "nothing")
     pictures = [[Image.fromarray(WIDE), Image.fromarray(TALL)]]
-    assert_as_processed(pipe, whole("supervised", messages, images=pictures, images_kwargs=sizes))
+    assert_as_processed(pipe, whole("supervised", messages, images=pictures, images_kwargs=SMALL_TILES))
     assert learned(pipe.tokenizer, pipe[0]["labels"]) == " a red square<end_of_utterance> nothing<end_of_utterance>"
 
 
@@ -148,25 +148,26 @@ def test_frame_times_stay_real_under_a_cap(tmp_path):
     assert "<1.5 seconds><7.5 seconds><0.2 seconds><1.2 seconds>" in text
 
 
-@settings(max_examples=12)
-@given(st.sampled_from(["qwen2vl", "qwen3vl", "glm4v_moe", "internvl"]), st.integers(1, 150), st.integers(28, 150))
+@settings(max_examples=20)
+@given(st.sampled_from(["supervised", "qwen3vl", "glm4v_moe", "internvl"]), st.integers(1, 150), st.integers(28, 150))
 def test_sizes_without_pixels_are_those_with_them(family, height, width):
-    sizes = {} if family == "internvl" else SMALL
+    sizes = {"internvl": {}, "supervised": SMALL_TILES}.get(family, SMALL)
     expander = Expander(processor(family), ProcessorOptions(name="", images_kwargs=sizes))
     item = {"kind": "image", "size": [height, width]}
     real = expander.process(item, Image.fromarray(noise(height, width)), None, 0)
     assert {key: array.shape for key, array in expander.stand_in(item)[1].items()} == {k: real[k].shape for k in real}
 
 
-def test_a_processor_that_works_in_pillow_gives_the_same_sizes(tmp_path):
+def test_a_processor_that_must_see_pixels_gives_the_same_sizes(tmp_path):
     import transformers
 
+    class InNumPy(transformers.Qwen2VLImageProcessorPil):
+        pass
+
     own = processor("qwen2vl")
-    in_pillow = transformers.Qwen2VLProcessor(
-        transformers.Qwen2VLImageProcessorPil(), own.tokenizer, own.video_processor, own.chat_template
-    )
+    other = transformers.Qwen2VLProcessor(InNumPy(), own.tokenizer, own.video_processor, own.chat_template)
     path = write(tmp_path, [SQUARE], FILES)
-    first, second = (pipeline(path, processor=each, collator={"length": 64})[0] for each in (own, in_pillow))
+    first, second = (pipeline(path, processor=each, collator={"length": 64})[0] for each in (own, other))
     np.testing.assert_array_equal(first["input_ids"], second["input_ids"])
 
 

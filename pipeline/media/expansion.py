@@ -4,6 +4,7 @@ The processor is the only judge of sizes. To learn them without pixels, it gets 
 have a shape and no values. Items go in singly because a call takes one frame rate for all its videos.
 """
 
+import copy
 import importlib.util
 import math
 from collections.abc import Sequence
@@ -26,6 +27,7 @@ _TEXT = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
 _LEFT_OUT = (*_TEXT, "text_replacement_offsets", "video_metadata", "pixel_attention_mask")
 _PARTS = {"image": "image_processor", "video": "video_processor", "audio": "feature_extractor"}
 _REMEMBERED = 1024
+_BILINEAR = 2
 
 
 class Expander:
@@ -33,6 +35,7 @@ class Expander:
 
     def __init__(self, processor: Any, options: ProcessorOptions, shared: dict[str, Any] | None = None) -> None:
         self._processor, self._shared = processor, shared or {}
+        self._measurer = _in_torch(processor)
         self._images_kwargs, self._videos_kwargs = options.images_kwargs, options.videos_kwargs
         self._known: dict[bytes, tuple[str, dict[str, Any]]] = {}
 
@@ -83,14 +86,14 @@ class Expander:
         if item["kind"] == "audio":
             return self._call(item, None, silence, longest, None)
         frames = (len(item["ticks"]),) if item["kind"] == "video" else ()
-        if importlib.util.find_spec("torch"):
+        if self._measurer is not None:
             import torch
 
             shape_only = torch.empty((*frames, 3, *item["size"]), dtype=torch.uint8, device="meta")
             try:
                 return self._call(item, shape_only, silence, longest, "channels_first")
             except DataError:
-                pass  # This processor reads values, or works in Pillow. A fault of the item will show again.
+                pass  # This processor reads values. A fault of the item will show again.
         black = np.zeros((*frames, *item["size"], 3), np.uint8)
         return self._call(item, black if frames else load("PIL.Image").fromarray(black), silence, longest, None)
 
@@ -108,8 +111,9 @@ class Expander:
             if kind == "video":
                 arguments |= {"load_audio_from_video": True, "audio_from_video_indices": [0]}
         text = [self.require(kind)]
+        processor = self._measurer if getattr(pixels, "is_meta", False) else self._processor
         try:
-            outputs = self._processor(text=text, return_text_replacement_offsets=True, **arguments)
+            outputs = processor(text=text, return_text_replacement_offsets=True, **arguments)
         except Exception as error:  # A processor may be anyone's code.
             reason = " ".join(str(error).split()).rstrip(".")
             raise DataError(f"the processor refuses this {kind}: {reason}.") from error
@@ -139,6 +143,24 @@ def joined(parts: Sequence[Arrays], *, blank: bool) -> Arrays:
         if name == "pixel_values" and pieces[0].ndim == 4:
             arrays["tiles_per_image"] = np.array([len(piece) for piece in pieces])
     return arrays
+
+
+def _in_torch(processor: Any) -> Any:
+    """The processor with the torchvision twin of an image processor that works in Pillow. None without torchvision."""
+    import transformers
+
+    if not importlib.util.find_spec("torchvision"):
+        return None
+    own: Any = getattr(processor, "image_processor", None)
+    name = type(own).__name__
+    if not name.endswith("Pil") or getattr(transformers, name, None) is not type(own):
+        return processor
+    twin = copy.copy(processor)
+    # The filter has no bearing on sizes, and torchvision lacks some of Pillow's.
+    settings = own.to_dict() | {"resample": _BILINEAR}
+    twin_class: Any = getattr(transformers, name.removesuffix("Pil"), type(own))
+    twin.image_processor = twin_class.from_dict(settings)
+    return twin
 
 
 def _timing(item: Item) -> dict[str, Any]:
