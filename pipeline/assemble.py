@@ -2,10 +2,7 @@
 
 import dataclasses
 import logging
-from fractions import Fraction
 from typing import Any
-
-import numpy as np
 
 from oneshape import encoders
 from oneshape.collators import Collator
@@ -115,7 +112,7 @@ class Assembler:
         options = {"holdout": holdout, "split": split} if holdout else {}
 
         def plan() -> Planned:
-            return rules.plan(table, _examples_of(table, holdout, split) if holdout else None)
+            return rules.plan(table, table.members(holdout, split))
 
         recipe = {**dataclasses.asdict(rules), **options, **_planned_by(self.collator)}
         planned = stored_plan(table.store.folder, recipe, plan)
@@ -126,12 +123,6 @@ class Assembler:
             )
         made = table.store.manifest["recipe"]
         return Source(source.label, table, rules, planned, options, made["encoder"] | made["options"])
-
-
-def _examples_of(table: StoredTable, holdout: float, split: str) -> np.ndarray:
-    """A record's side depends on its content alone: it stays put as data is added, and copies of it stay together."""
-    held_out = table.store.all_numbers("key") < int(Fraction(str(holdout)) * 2**63)
-    return np.flatnonzero(held_out == (split == "validation"))
 
 
 def _planned_by(collator: Collator) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from oneshape.collators.options import NonNegative, Positive, build, convert
 from oneshape.collators.spec import ArraySpec, Batch
 from oneshape.config import Overflow, Packing, RunOptions, load_config
 from oneshape.filling import batch_spec, collate, count_loss_tokens, read_rows
-from oneshape.report import Report
+from oneshape.report import Report, report_of
 from oneshape.run import PlannedStep, Run
 from oneshape.source import Rules, Source
 from oneshape.tables.live import LiveTable
@@ -167,7 +167,7 @@ class Pipeline:
 
     def report(self) -> Report:
         """Steps, fill, each source's share, and what was cut, dropped or skipped."""
-        return Report.of(self._run)
+        return report_of(self._run)
 
     def dataset(self) -> "grain.MapDataset[Batch]":
         """The batches as a Grain dataset."""

@@ -50,36 +50,6 @@ class Report:
     fill: dict[str, float]
     sources: tuple[SourceReport, ...]
 
-    @classmethod
-    def of(cls, run: Run) -> "Report":
-        """Works it out from the plans, without reading an example."""
-        timeline, budget = run.timeline, run.collator.budget
-        total = timeline.epoch_rows * (timeline.epochs or 1)
-        sources = tuple(
-            SourceReport(
-                name=source.name,
-                rows=len(source),
-                lower_bound=source.planned.plan.numbers["lower_bound"],
-                fill={
-                    name: source.planned.counts.used[name] / (len(source) * limit or 1)
-                    for name, limit in budget.items()
-                },
-                skipped=source.table.skipped,
-                share=drawn / total,
-                repeats=drawn / len(source),
-                **asdict(source.planned.counts),
-            )
-            for source, drawn in zip(run.sources, run.mixture.consumed(total), strict=True)
-        )
-        return cls(
-            batch_size=timeline.batch_size,
-            epochs=timeline.epochs,
-            rows_per_epoch=timeline.epoch_rows,
-            steps_per_epoch=timeline.steps_per_epoch,
-            fill={name: sum(source.share * source.fill[name] for source in sources) for name in budget},
-            sources=sources,
-        )
-
     def __str__(self) -> str:
         lines = [f"{self.steps_per_epoch:,} steps an epoch, of {self.batch_size:,} rows; fill: {_shares(self.fill)}"]
         for source in self.sources:
@@ -94,6 +64,35 @@ class Report:
                     f"  {', '.join(f'{n:,} {fate}' for fate, n in fates.items() if n)}; lost to overflow: {lost}"
                 )
         return "\n".join(lines)
+
+
+def report_of(run: Run) -> Report:
+    """Works a report out from the plans, without reading an example."""
+    timeline, budget = run.timeline, run.collator.budget
+    total = timeline.epoch_rows * (timeline.epochs or 1)
+    sources = tuple(
+        SourceReport(
+            name=source.name,
+            rows=len(source),
+            lower_bound=source.planned.plan.numbers["lower_bound"],
+            fill={
+                name: source.planned.counts.used[name] / (len(source) * limit or 1) for name, limit in budget.items()
+            },
+            skipped=source.table.skipped,
+            share=drawn / total,
+            repeats=drawn / len(source),
+            **asdict(source.planned.counts),
+        )
+        for source, drawn in zip(run.sources, run.mixture.consumed(total), strict=True)
+    )
+    return Report(
+        batch_size=timeline.batch_size,
+        epochs=timeline.epochs,
+        rows_per_epoch=timeline.epoch_rows,
+        steps_per_epoch=timeline.steps_per_epoch,
+        fill={name: sum(source.share * source.fill[name] for source in sources) for name in budget},
+        sources=sources,
+    )
 
 
 def _shares(fill: dict[str, float]) -> str:

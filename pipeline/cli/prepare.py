@@ -6,7 +6,7 @@ from functools import partial
 from oneshape.assemble import Assembler
 from oneshape.collators.options import Positive, convert
 from oneshape.config import load_config
-from oneshape.report import Report
+from oneshape.report import report_of
 from oneshape.store.folder import Folder
 from oneshape.store.reader import Store
 from oneshape.store.workers import Workers, local_workers
@@ -20,7 +20,7 @@ def run(arguments: argparse.Namespace) -> None:
     stores: dict[Folder, Store] = {}
     for split in ["train", "validation"] if config.validation else ["train"]:
         prepared = assembler.run(split)
-        print(f"{split}: {Report.of(prepared)}")
+        print(f"{split}: {report_of(prepared)}")
         stores |= {s.table.store.folder: s.table.store for s in prepared.sources if isinstance(s.table, StoredTable)}
     for store in stores.values():
         for place, reason in store.skips():

@@ -1,6 +1,7 @@
 """Reads a step back: which record stands where, its text, and which tokens have a loss."""
 
 import itertools
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -32,7 +33,7 @@ class Segment:
 
     Attributes:
         source: The name of its source.
-        place: Its file and record.
+        place: Its file, from the working folder if it lies there, and its record.
         start: The token of the example at which the piece begins.
         size: What it takes of each budget. Empty if it failed and was masked.
         texts: Its sequences by name, such as `chosen` and `rejected`. A lone one has the name "".
@@ -66,7 +67,7 @@ def decode_step(pipe: Pipeline, step: int, tokenizer: Any) -> list[list[Segment]
                 sequences = {} if example is None else dict(_sequences(collator, example))
                 segment = Segment(
                     source=source.name,
-                    place=source.table.place(int(spans.example[span])),
+                    place=source.table.place(int(spans.example[span])).removeprefix(os.path.join(os.getcwd(), "")),
                     start=int(spans.start[span]),
                     size={name: size[name] for name in collator.budget if size.get(name)},
                     loss_tokens=0 if example is None else collator.loss_tokens(example),

@@ -69,16 +69,17 @@ class Inspection:
             [name, f"{limit:,}", f"{facts['fill'][name]:.2%}", f"{facts['fill_bound'][name]:.2%}"]
             for name, limit in facts["budget"].items()
         ]
-        shares = [[s.name, f"{s.examples:,}", f"{s.rows:,}", f"{s.share:.1%}", f"{s.repeats:.2f}"] for s in sources]
-        fates = [
-            [s.name, *(f"{n:,}" for n in (s.split, s.truncated, s.dropped, s.skipped)), _amounts(s.lost)]
+        fates = ("split", "truncated", "dropped", "skipped")
+        shares = [
+            [s.name, f"{s.share:.1%}", f"{s.repeats:.2f}"]
+            + [f"{getattr(s, name):,}" for name in ("examples", "rows", *fates)]
+            + [_amounts(s.lost)]
             for s in sources
         ]
         tables = {
             "One batch": [["array", "dtype", "shape", "bytes"], *arrays, ["all", "", "", f"{facts['batch_bytes']:,}"]],
             "Fill": [["budget", "a row", "filled", "no packing beats"], *fills],
-            "Sources": [["source", "examples", "rows", "share", "passes"], *shares],
-            "Cut and left out, in one pass": [["source", "split", "truncated", "dropped", "skipped", "lost"], *fates],
+            "Sources": [["source", "share", "passes", "examples", "rows", *fates, "lost in a pass"], *shares],
         }
         if self.alternatives:
             names = [name for name in self.alternatives[0].fill if any(one.fill[name] for one in self.alternatives)]

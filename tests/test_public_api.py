@@ -1,0 +1,102 @@
+"""Whatever is public stays for good. To add something, run this file as a script, and check that the diff only adds."""
+
+import dataclasses
+import importlib
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+
+import oneshape
+from oneshape import config
+from oneshape.cli import _parser
+from oneshape.collators.registry import family
+from oneshape.encoders.options import TokenizerOptions
+from oneshape.media.options import ProcessorOptions
+from oneshape.planning.pack import Packing
+from oneshape.report import Report, SourceReport
+from oneshape.tools import decoding, inspection, showing, verification
+from oneshape.tools.comparison import Alternative
+
+PINNED = Path(__file__).with_name("public_api.txt")
+MODULES = ["", ".collators", ".collators.parts", ".sharding.jax", ".sharding.xla", ".testing", ".tools"]
+KEYS = [
+    config.Config,
+    config.SourceConfig,
+    config.ValidationConfig,
+    config.MixConfig,
+    config.StageConfig,
+    TokenizerOptions,
+    ProcessorOptions,
+]
+# Users get these from functions, and never make them.
+RESULTS = [
+    oneshape.Pipeline,
+    Packing,
+    Report,
+    SourceReport,
+    inspection.Inspection,
+    Alternative,
+    showing.ShownBatch,
+    showing.Appearance,
+    decoding.Segment,
+    decoding.Stretch,
+    verification.Verification,
+    verification.Check,
+]
+# Of the parts, the constructors are public, and these members, which a subclass provides or calls.
+OF_PARTS = {
+    "Composite": ["markers", "parts", "to_upstream", "tokens"],
+    "Media": ["features", "stride", "take"],
+    "Pairs": ["side", "to_upstream"],
+    "Part": ["budget", "convert", "places", "row_spec", "select", "size", "to_upstream", "write"],
+}
+
+
+def signature(function):
+    found = inspect.signature(function)
+    parameters = [p.replace(annotation=p.empty) for p in found.parameters.values() if p.name != "self"]
+    return re.sub(r" at 0x\w+", "", str(found.replace(parameters=parameters, return_annotation=found.empty)))
+
+
+def members(name, cls):
+    own = [base for base in cls.__mro__ if base.__module__.startswith("oneshape")]
+    names = {key for base in own for key in [*vars(base), *vars(base).get("__annotations__", ())]}
+    for key in OF_PARTS.get(cls.__name__, []) if ".parts." in name else sorted(k for k in names if k[0] != "_"):
+        member = getattr(cls, key, None)
+        yield f"{name}.{key}{signature(member) if inspect.isroutine(member) and callable(member) else ''}"
+
+
+def options(name, cls):
+    for field in dataclasses.fields(cls):
+        if field.init:
+            yield f"{name}: {field.name}{'' if field.default is dataclasses.MISSING else f' = {field.default!r}'}"
+
+
+def public_api():
+    for module in (importlib.import_module(f"oneshape{suffix}") for suffix in MODULES):
+        for key in module.__all__:
+            name, value = f"{module.__name__}.{key}", getattr(module, key)
+            is_class = inspect.isclass(value) and not issubclass(value, Exception)
+            yield name + (signature(value) if inspect.isfunction(value) or (is_class and value not in RESULTS) else "")
+            if is_class and value not in RESULTS:
+                yield from members(name, value)
+    for cls in RESULTS:
+        yield from members(cls.__name__, cls)
+    for cls in KEYS:
+        yield from options(f"key of {cls.__name__}", cls)
+    for name in oneshape.collators.names():
+        yield from options(f"option of {name}", family(name))
+    (commands,) = _parser()._subparsers._group_actions
+    for name, parser in commands.choices.items():
+        yield from (f"oneshape {name} {(action.option_strings or [action.dest])[-1]}" for action in parser._actions)
+
+
+@pytest.mark.xla
+def test_the_public_names_and_signatures_are_the_pinned_ones():
+    assert list(public_api()) == PINNED.read_text().splitlines()
+
+
+if __name__ == "__main__":
+    PINNED.write_text("".join(f"{line}\n" for line in public_api()))
