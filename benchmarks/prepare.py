@@ -2,7 +2,7 @@
 
     python benchmarks/prepare.py [--tokenizer NAME] [--megabytes N] [--text FILE.jsonl] [--chats FILE.jsonl]
 
-Everything runs on one thread and is timed by the CPU clock, so other work on the machine matters little.
+`cores` takes 40 times the input on all cores, by the wall clock. The rest runs on one thread, by the CPU clock.
 """
 
 import argparse
@@ -20,6 +20,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 _BATCH = 512
+_PARTS = ["text", "cores", "chats", "memory"]
 
 
 def main(argv: Sequence[str] | None = None) -> dict[str, float]:
@@ -30,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
     parser.add_argument("--repeats", type=int, default=3, help="runs of each way; the fastest counts")
     parser.add_argument("--text", help="JSON Lines with `text`; by default, Python's standard library")
     parser.add_argument("--chats", help="JSON Lines with `messages`; by default, made from the text")
-    parser.add_argument("--only", choices=["text", "chats", "memory"], action="append")
+    parser.add_argument("--only", choices=_PARTS, action="append")
     parser.add_argument("--peak-of", help=argparse.SUPPRESS)
     args = parser.parse_args(argv)
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
@@ -43,9 +44,12 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as name:
         folder = pathlib.Path(name)
         text = _write(folder / "text.jsonl", documents, size)
-        for part in args.only or ["text", "chats", "memory"]:
+        for part in args.only or _PARTS:
             if part == "text":
                 ratios[part] = _compare_text(text, args.tokenizer, args.repeats)
+            elif part == "cores":
+                larger = _write(folder / "larger.jsonl", documents, 40 * size)
+                ratios[part] = _compare_text(larger, args.tokenizer, 1, cores=len(os.sched_getaffinity(0)))
             elif part == "chats":
                 ratios[part] = _compare_chats(_write(folder / "chats.jsonl", chats, size), args.tokenizer, args.repeats)
             else:
@@ -54,8 +58,8 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
     return ratios
 
 
-def _compare_text(path: pathlib.Path, name: str, repeats: int) -> float:
-    prepare, tokenizer = _preparer(path, name)
+def _compare_text(path: pathlib.Path, name: str, repeats: int, cores: int = 1) -> float:
+    prepare, tokenizer = _preparer(path, name, cores)
     texts = [record["text"] for record in _records(path)]
 
     def bare() -> None:
@@ -64,10 +68,11 @@ def _compare_text(path: pathlib.Path, name: str, repeats: int) -> float:
             for encoding in tokenizer.backend_tokenizer.encode_batch_fast(texts[start : start + _BATCH]):
                 _ = encoding.ids
 
-    ours, theirs = _fastest([prepare, bare], repeats)
-    print(
-        f"text:   prepare {ours:.2f} s, the bare tokenizer {theirs:.2f} s; prepare has {theirs / ours:.2f} of its rate"
-    )
+    os.environ["TOKENIZERS_PARALLELISM"] = str(cores > 1).lower()
+    ours, theirs = _fastest([prepare, bare], repeats, time.perf_counter if cores > 1 else time.process_time)
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    times = f"prepare {ours:.2f} s, the bare tokenizer {theirs:.2f} s"
+    print(f"text:   on {cores} core(s), {times}; prepare has {theirs / ours:.2f} of its rate")
     return theirs / ours
 
 
@@ -120,8 +125,8 @@ def _peak_memory(path: pathlib.Path, name: str) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 2**20
 
 
-def _preparer(path: pathlib.Path, name: str) -> tuple[Callable[[], None], Any]:
-    """A function that reads, encodes and stores the file anew, in this process; and the tokenizer."""
+def _preparer(path: pathlib.Path, name: str, cores: int = 1) -> tuple[Callable[[], None], Any]:
+    """A function that reads, encodes and stores the file anew; and the tokenizer."""
     from oneshape.assemble import Assembler
     from oneshape.config import load_config
     from oneshape.store.workers import local_workers
@@ -129,7 +134,7 @@ def _preparer(path: pathlib.Path, name: str) -> tuple[Callable[[], None], Any]:
     cache = path.with_suffix(".cache")
     keys = {"sources": [str(path)], "tokenizer": name, "collator": {"length": 2048}, "batch_size": 1, "cache": cache}
     config = load_config(keys)
-    assembler = Assembler(config, lambda job, size: local_workers(job, size, 1))
+    assembler = Assembler(config, lambda job, size: local_workers(job, size, cores))
 
     def prepare() -> None:
         assembler.table(config.sources_of("train")[0])
@@ -138,14 +143,16 @@ def _preparer(path: pathlib.Path, name: str) -> tuple[Callable[[], None], Any]:
     return prepare, assembler.tokenizer
 
 
-def _fastest(ways: Sequence[Callable[[], None]], repeats: int) -> list[float]:
-    """The least CPU time of each way. They take turns, so that all meet the same load."""
+def _fastest(
+    ways: Sequence[Callable[[], None]], repeats: int, clock: Callable[[], float] = time.process_time
+) -> list[float]:
+    """The least time of each way. They take turns, so that all meet the same load."""
     times: list[list[float]] = [[] for _ in ways]
     for _ in range(repeats):
         for way, taken in zip(ways, times, strict=True):
-            start = time.process_time()
+            start = clock()
             way()
-            taken.append(time.process_time() - start)
+            taken.append(clock() - start)
     return [min(taken) for taken in times]
 
 

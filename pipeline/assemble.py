@@ -115,6 +115,9 @@ class Assembler:
             return rules.plan(table, table.members(holdout, split))
 
         recipe = {**dataclasses.asdict(rules), **options, **_planned_by(self.collator)}
+        if table.masks_failures and rules.overflow == "truncate":
+            # Such a plan leaves out the oversize examples that cannot be read, where another would stop.
+            recipe["on_error"] = "skip"
         planned = stored_plan(table.store.folder, recipe, plan)
         if table.skipped:
             first = next(table.store.skips())

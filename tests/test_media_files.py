@@ -11,6 +11,7 @@ from media_support import assert_same_batches, examples, grey_frames, image_byte
 
 import oneshape
 from oneshape import DataError
+from oneshape.store import prepare
 
 PICTURE = image_bytes(noise(8, 8))
 SLOT = {"max_frames": 5, "max_height": 32, "max_width": 48, "prompt_length": 8}
@@ -148,3 +149,23 @@ def test_a_clip_that_fails_in_training_is_masked_and_counted(tmp_path, caplog):
     assert "line 3" in caplog.text and not batch["video_mask"][2].any()
     assert {key: array.shape for key, array in batch.items()} == {key: spec.shape for key, spec in pipe.spec.items()}
     assert_same_batches(pipe.resume(pipe.position(1)), [pipe[1]])
+
+
+def test_a_clip_that_is_both_too_long_and_damaged_is_dropped_under_skip(tmp_path):
+    good = video_bytes(grey_frames(9), g="1")
+    end = good.index(b"moov") - 4
+    files = {"good.mp4": good, "bad.mp4": good[: end - 40] + b"\xff" * 40 + good[end:]}
+    path = write(tmp_path, [{"video": name, "caption": "a"} for name in files], files)
+    (report,) = clips(path, overflow="truncate", on_error="skip").report().sources
+    assert (report.truncated, report.dropped) == (1, 1)
+    with pytest.raises(DataError, match=r"line 2: bad\.mp4"):
+        clips(path, overflow="truncate")
+
+
+def test_a_small_file_that_names_much_media_is_prepared_in_several_shards(tmp_path, monkeypatch):
+    files = {f"{size}.png": image_bytes(noise(size, 32)) for size in range(20, 32)}
+    path = write(tmp_path, [{"video": name, "caption": "a"} for name in files], files)
+    expected = list(clips(path))
+    monkeypatch.setattr(prepare, "SMALLEST_SHARD", sum(map(len, files.values())) // 4)
+    assert_same_batches(clips(path, cache=str(tmp_path / "other")), expected)
+    assert len(list((tmp_path / "other").rglob("*.array_record"))) in (4, 5)

@@ -25,7 +25,11 @@ class Encoded(NamedTuple):
 
 
 class Encoder(Protocol):
-    """Turns the records of one source into examples. It is pickled to reach the processes that prepare and load."""
+    """Turns the records of one source into examples. It is pickled to reach the processes that prepare and load.
+
+    One whose records name other files also has `referenced_files(record, path)`, which lists them, and
+    `records_at_once`, which bounds how many it is given together.
+    """
 
     @property
     def identity(self) -> dict[str, Any]:

@@ -55,11 +55,11 @@ def prepare_store(
         "collator": None if isinstance(collator, CausalLM) else collator_identity(collator),
     }
     # An encoder whose records point to other files says which: `referenced_files(record, path of the record's file)`.
-    references = None
+    references, referenced_bytes = None, 0
     if referenced_files := getattr(encoder, "referenced_files", None):
         key = [dict(recipe), base, getattr(source, "media_root", None)]
         references = functools.partial(referenced_digest, files, source, referenced_files, cache, key)
-        recipe["references"] = references()
+        recipe["references"], referenced_bytes = references()
     folder = cache / "stores" / fingerprint(recipe)
     job = ShardJob(folder, encoder, collator, source.on_error == "skip", source.storage_options)
 
@@ -69,13 +69,13 @@ def prepare_store(
 
     def write() -> dict[str, Any]:
         try:
-            manifest = _write_shards(job, files, signatures, source, workers)
+            manifest = _write_shards(job, files, signatures, source, workers, referenced_bytes)
         except DataError:
             # A record that seems broken may only have been half written.
             require_same_inputs()
             raise
         require_same_inputs()
-        if references and references() != recipe["references"]:
+        if references and references()[0] != recipe["references"]:
             for shard in range(len(manifest["shards"])):
                 folder.remove(shard_file(shard, "json"))
             _require_unchanged([f"a file that the records of {source.label} name"])
@@ -86,28 +86,34 @@ def prepare_store(
     if store.skipped and not job.skip_errors:
         raise _bad_record(*next(store.skips()))
     if not len(store):
-        first = (
-            "; the first of {:,} skipped is {}: {}".format(store.skipped, *next(store.skips()))
-            if store.skipped
-            else "."
-        )
-        raise DataError(f"{source.label}: found no example, expected at least one{first} Check `path`.")
+        advice = "Check `path`."
+        if store.skipped:
+            advice = "All {:,} records are broken; the first is {}: {}".format(store.skipped, *next(store.skips()))
+        raise DataError(f"{source.label}: found no example, expected at least one. {advice}")
     return store
 
 
 def _write_shards(
-    job: ShardJob, files: Sequence[InputFile], signatures: dict[str, Signature], source: SourceConfig, workers: Workers
+    job: ShardJob,
+    files: Sequence[InputFile],
+    signatures: dict[str, Signature],
+    source: SourceConfig,
+    workers: Workers,
+    referenced_bytes: int,
 ) -> dict[str, Any]:
     """Writes the shards that are missing, and returns the manifest."""
     total = sum(file.size for file in files)
+    # A few lines may name gigabytes of media, so a shard gets the records that stand for its share of all the bytes.
+    work = total + referenced_bytes
+    target = max(1, min(max(work // 1024, SMALLEST_SHARD), LARGEST_SHARD) * total // max(work, 1))
     shards: list[dict[str, Any]] = []
     # A shard may begin within a file. Its `base` is the file's number and the lines of it that earlier shards hold.
     base = [0, 0]
     with (
-        workers(job, total) as pool,
+        workers(job, work) as pool,
         tqdm(total=total, desc=f"Preparing {source.label}"[:60], unit="B", unit_scale=True, delay=1) as bar,
     ):
-        for task, shard in in_order(pool, _tasks(files, signatures, source, total)):
+        for task, shard in in_order(pool, _tasks(files, signatures, source, target)):
             file, number, *reason = shard.get("error") or shard["end"]
             number += base[1] if file == base[0] else 0
             if reason:
@@ -120,10 +126,9 @@ def _write_shards(
 
 
 def _tasks(
-    files: Sequence[InputFile], signatures: dict[str, Signature], source: SourceConfig, total: int
+    files: Sequence[InputFile], signatures: dict[str, Signature], source: SourceConfig, target: int
 ) -> Iterator[Task]:
     """The input in shards whose bounds follow from the input alone, so that every run writes the same store."""
-    target = min(max(total // 1024, SMALLEST_SHARD), LARGEST_SHARD)
     task, size = Task(0, [], {}), 0
     for number, file in enumerate(files):
         for index, chunk in enumerate(readers.chunks(file, source, target)):

@@ -22,8 +22,8 @@ def referenced_digest(
     referenced_files: Callable[[dict[str, Any], str], Sequence[str]],
     cache: Folder,
     key: Any,
-) -> str:
-    """A digest of the files that the records name. `key` is all that decides which those are."""
+) -> tuple[str, int]:
+    """A digest of the files that the records name, and their bytes. `key` is all that decides which those are."""
     notes, name = cache / "references", f"{fingerprint([key, [file.path for file in files]])}.json"
     try:
         paths = (notes.read_json(name) or {}).get("paths")
@@ -42,7 +42,7 @@ def referenced_digest(
             notes.write_json(name, {"paths": paths})
     present = contents.signatures([path for path in paths if _may_be_file(path)], options.storage_options)
     digests = contents.digests(present, options.storage_options, cache)
-    return fingerprint([digests.get(path) for path in paths])
+    return fingerprint([digests.get(path) for path in paths]), sum(file.size for file in present.values())
 
 
 def _may_be_file(path: str) -> bool:

@@ -54,7 +54,7 @@ class ShardJob:
             last = 0
             for file, path, chunk in task.chunks:
                 last = 0
-                for records in _batches(chunk):
+                for records in _batches(chunk, getattr(self.encoder, "records_at_once", _BATCH)):
                     last = records[-1].number
                     good = []
                     for number, result in self._encode(records, path):
@@ -90,11 +90,10 @@ class ShardJob:
                 raise DataError(
                     f"found a record of the kind {example.kind}, which causal_lm cannot take. Use its family."
                 )
-            labels = example.columns.get("labels")
-            return (
-                example
-                if labels is None
-                else example._replace(sizes={"loss_tokens": int((labels[1:] != IGNORE).sum())})
+            if "labels" not in example.columns:
+                return example
+            return example._replace(
+                sizes={"loss_tokens": int(np.count_nonzero(example.columns["labels"][1:] != IGNORE))}
             )
         converted = self.collator.convert(self.encoder.restore(example.columns, example.payload))
         return example._replace(
@@ -123,14 +122,14 @@ def _finished_shard(folder: Folder, shard: int, place: str) -> dict[str, Any] | 
     return description
 
 
-def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
+def _batches(records: Iterable[Record], most: int) -> Iterator[list[Record]]:
     """Batches that are large enough for the tokenizer's threads, and small in memory even if records are huge."""
     batch, weight = [], 0
     for record in records:
         batch.append(record)
         if isinstance(record.value, dict):
             weight += sum(len(value) for value in record.value.values() if isinstance(value, str | bytes | list))
-        if len(batch) == _BATCH or weight > 2**20:
+        if len(batch) == most or weight > 2**20:
             yield batch
             batch, weight = [], 0
     if batch:

@@ -10,7 +10,7 @@ import numpy as np
 from oneshape.collators.base import Collator, Example
 from oneshape.collators.causal_lm import CausalLM
 from oneshape.collators.errors import DataError, located
-from oneshape.planning.plan import Spans
+from oneshape.planning.plan import WHOLE, Spans
 
 logger = logging.getLogger("oneshape")
 
@@ -78,11 +78,12 @@ class Table(ABC):
         return counts
 
     def shortened_sizes(self, examples: np.ndarray) -> np.ndarray:
-        """The sizes of these examples after truncation; zeros where nothing useful is left."""
+        """The sizes of these examples after truncation; zeros where nothing useful is left, or a failure is masked."""
         sizes = np.zeros((len(examples), len(self.collator.budget)), np.int64)
         for row, index in enumerate(examples.tolist()):
+            example = self._piece(index, 0, WHOLE, truncate=False)
             with located(self.place(index)):
-                if (shorter := self.collator.truncate(self.example(index))) is not None:
+                if example and (shorter := self.collator.truncate(example)) is not None:
                     size = self.collator.size(shorter)
                     sizes[row] = [size.get(name, 0) for name in self.collator.budget]
         return sizes
