@@ -60,7 +60,7 @@ def with_grain(examples: list[dict[str, np.ndarray]], packer: Callable[..., Any]
     stream = grain.MapDataset.source(examples).to_iter_dataset(grain.ReadOptions(0, 0))
     rows = packer(stream, length_struct={"input_ids": LENGTH})
     tokens = sum(len(example["input_ids"]) for example in examples)
-    seconds = fastest(lambda: consume(rows.batch(ROWS)), 2)
+    seconds = fastest(lambda: consume(rows.batch(ROWS)))
     return Result(tokens / seconds, tokens / LENGTH / sum(1 for _ in rows))
 
 
@@ -87,19 +87,24 @@ def measure(name: str, lengths: corpus.Lengths, tokens: int, folder: Path) -> No
     def read(dataset: Any, steps: range) -> None:
         consume(map(dataset.__getitem__, steps))
 
+    def copying() -> None:
+        consume({key: array.copy() for key, array in batch.items()} for _ in steps)
+
     random = np.random.default_rng(0)
     few = sizes[: int(PEER_TOKENS / mean)]
     examples = [{"input_ids": random.integers(0, 50_000, size, np.int32)} for size in few]
     results = {}
     with one_core():
         first = Result(total / fastest(lambda: read(dataset, steps), 1), fill)
-        results["oneshape"] = Result(total / fastest(lambda: read(dataset, steps)), fill)
+        # These two take turns, so that both meet the same noise from the machine's other users.
+        turns = [[fastest(work, 1) for work in (partial(read, dataset, steps), copying)] for _ in range(15)]
+        ours, copy = (Result(total / min(seconds), fill) for seconds in zip(*turns, strict=True))
+        results["oneshape"] = ours
         results["oneshape, first pass (maps and verifies)"] = first
         joined = make(packing="concat")
         seconds = fastest(partial(read, joined.dataset(), range(len(joined))), 2)
         results["oneshape, packing: concat"] = Result(total / seconds, joined.report().fill["tokens"])
-        seconds = fastest(lambda: consume({key: array.copy() for key, array in batch.items()} for _ in steps))
-        results["copying the finished arrays"] = copy = Result(total / seconds, fill)
+        results["copying the finished arrays"] = copy
         packers = {"first-fit": grain.experimental.FirstFitPackIterDataset}
         packers["best-fit"] = grain.experimental.BestFitPackIterDataset
         peers = {

@@ -49,7 +49,7 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
                 ratios[part] = _compare_text(text, args.tokenizer, args.repeats)
             elif part == "cores":
                 larger = _write(folder / "larger.jsonl", documents, 40 * size)
-                ratios[part] = _compare_text(larger, args.tokenizer, 1, cores=len(os.sched_getaffinity(0)))
+                ratios[part] = _compare_text(larger, args.tokenizer, 2, cores=len(os.sched_getaffinity(0)))
             elif part == "chats":
                 ratios[part] = _compare_chats(_write(folder / "chats.jsonl", chats, size), args.tokenizer, args.repeats)
             else:

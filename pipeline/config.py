@@ -93,7 +93,7 @@ class Config(RunOptions):
 
     sources: tuple[SourceConfig | str, ...]
     collator: dict[str, Any]
-    tokenizer: TokenizerOptions | str | tuple[TokenizerOptions | str, ...] | None = None
+    tokenizer: TokenizerOptions | str | tuple[TokenizerOptions | str, ...] | Any = None
     processor: ProcessorOptions | str | Any = None
     validation: ValidationConfig | None = None
     mix: MixConfig = field(default_factory=MixConfig)
@@ -109,7 +109,7 @@ class Config(RunOptions):
             object.__setattr__(self, "tokenizer", named)
         if not isinstance(self.processor, ProcessorOptions | None):
             object.__setattr__(self, "processor", ProcessorOptions(name=self.processor))
-        if self.processor and self.tokenizer:
+        if self.processor and self.tokenizer is not None:
             raise ConfigError("found both tokenizer and processor, but a processor brings its own. Remove tokenizer.")
         if not self.sources:
             raise ConfigError("sources: found an empty list, expected at least one entry with a path.")
@@ -119,7 +119,11 @@ class Config(RunOptions):
     def tokenizers(self) -> list[TokenizerOptions]:
         """`tokenizer`, which is a list for a model with several text encoders."""
         listed = self.tokenizer if isinstance(self.tokenizer, tuple) else [self.tokenizer]
-        return [TokenizerOptions(name=each) if isinstance(each, str) else each for each in listed if each is not None]
+        return [
+            each if isinstance(each, TokenizerOptions) else TokenizerOptions(name=each)
+            for each in listed
+            if each is not None
+        ]
 
     def sources_of(self, split: str) -> list[SourceConfig]:
         """The sources that `train` or `validation` reads."""

@@ -11,6 +11,7 @@ import grain
 from oneshape.collators.errors import ConfigError
 from oneshape.collators.spec import Batch
 from oneshape.filling import ReadResult, collate, read_rows
+from oneshape.lookahead import Lookahead
 from oneshape.pipeline import Pipeline
 from oneshape.run import PlannedStep
 from oneshape.store.folder import fingerprint
@@ -23,13 +24,13 @@ class StepSource:
     """
 
     def __init__(self, pipe: Pipeline) -> None:
-        self._run, self._places = pipe._run, pipe._places
+        self._run, self._lookahead = pipe._run, Lookahead(pipe._run, pipe._places)
 
     def __len__(self) -> int:
         return len(self._run.timeline)
 
     def __getitem__(self, step: int) -> PlannedStep:
-        return self._run.plan(step, self._places)
+        return self._lookahead.plan(int(step))
 
     def __repr__(self) -> str:
         # Grain accepts a checkpoint by this text. It says what the batches are, not where the files lie or whose rows

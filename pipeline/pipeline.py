@@ -1,5 +1,6 @@
 """The pipeline: batches of one shape as a pure function of the step."""
 
+import operator
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -12,6 +13,7 @@ from oneshape.collators.options import NonNegative, Positive, build, convert
 from oneshape.collators.spec import ArraySpec, Batch
 from oneshape.config import Overflow, Packing, RunOptions, load_config
 from oneshape.filling import batch_spec, collate, count_loss_tokens, read_rows
+from oneshape.lookahead import Lookahead
 from oneshape.report import Report, report_of
 from oneshape.run import PlannedStep, Run
 from oneshape.source import Rules, Source
@@ -30,6 +32,7 @@ class Pipeline:
     def __init__(self, run: Run, places: np.ndarray | None = None, tokenizer: Any = None) -> None:
         self._run, self._tokenizer = run, tokenizer
         self._places = np.arange(run.timeline.batch_size) if places is None else places
+        self._lookahead = Lookahead(run, self._places)
 
     @classmethod
     def from_config(
@@ -192,4 +195,4 @@ class Pipeline:
         return data_loader(self, worker_count, worker_buffer_size, shared_memory)
 
     def _plan(self, step: int) -> PlannedStep:
-        return self._run.plan(step, self._places)
+        return self._lookahead.plan(operator.index(step))

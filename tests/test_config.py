@@ -67,3 +67,10 @@ def test_prepare_prints_the_report_and_every_skipped_record(tmp_path, capsys):
     assert "100.00% of tokens" in out
     assert "1 dropped, 2 skipped; lost to overflow: 9 tokens" in out
     assert [line.split(": ")[0].split()[-1] for line in out.splitlines() if line.startswith("skipped")] == ["1", "5"]
+
+
+def test_a_dict_may_hold_the_tokenizer_itself(tmp_path, gpt2):
+    pipe = oneshape.Pipeline.from_config(config_of(tmp_path, [{"text": "some words"}], tokenizer=gpt2))
+    assert segments_of(pipe) == [(*gpt2.encode("some words"), gpt2.eos_token_id)]
+    with pytest.raises(oneshape.ConfigError, match="tokenizer: found 5"):
+        oneshape.Pipeline.from_config(config_of(tmp_path, [{"text": "some words"}], tokenizer=5))

@@ -152,7 +152,7 @@ def test_a_clip_that_fails_in_training_is_masked_and_counted(tmp_path, caplog):
 
 
 def test_a_clip_that_is_both_too_long_and_damaged_is_dropped_under_skip(tmp_path):
-    good = video_bytes(grey_frames(9), g="1")
+    good = video_bytes(grey_frames(6), g="1")
     end = good.index(b"moov") - 4
     files = {"good.mp4": good, "bad.mp4": good[: end - 40] + b"\xff" * 40 + good[end:]}
     path = write(tmp_path, [{"video": name, "caption": "a"} for name in files], files)

@@ -198,3 +198,14 @@ def test_pack_beats_first_fit():
 def test_pack_refuses_what_it_cannot_place(sizes, budget, message):
     with pytest.raises(oneshape.OneshapeError, match=message):
         oneshape.pack(sizes, budget)
+
+
+@pytest.mark.parametrize("packing", PACKINGS)
+@given(st.integers(1, 4), st.lists(st.integers(0, 39), max_size=6))
+def test_the_order_of_reading_changes_no_batch(packing, stride, jumps):
+    def make():
+        return from_list(numbered([1, 2, 3, 4, 5] * 3), batch_size=4, packing=packing, epochs=20).shard(1, 2)
+
+    steps, pipe = [*range(0, 20, stride), *jumps, *range(20, 40, stride)], make()
+    fresh = make()
+    assert_same_batches((pipe[step] for step in steps), (fresh.select([0, 1])[step] for step in steps))

@@ -7,7 +7,7 @@ import pickle
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
@@ -166,7 +166,7 @@ def _check_pass(run: Run, index: int, epoch: int) -> None:
     over = np.flatnonzero((sizes > limits).any(axis=1))
     if len(over) and source.rules.overflow != "split":
         sizes[over] = table.shortened_sizes(over) if source.truncates else 0
-    lengths = sizes[:, 0] if table.cuttable else sizes.any(axis=1).astype(np.int64)
+    lengths: Any = sizes[:, 0] if table.cuttable else sizes.any(axis=1).astype(np.int64)
     # The marks of an example's starts and stops cancel out, but for the first and the last, only if its pieces join up.
     balance = _mark(np.zeros_like(lengths)) - _mark(lengths)
     for rows, spans in scan_epoch(run, index, epoch):
