@@ -21,6 +21,7 @@ NOT_MAPPED, DAMAGED, OUT_OF_RANGE = range(1, 4)
 
 _WORDS, _BLOCK_BITS = BLOCK // 4, BLOCK.bit_length() - 1
 _AHEAD = 8
+_BLOCK_WEIGHT = np.uint64(0xBF58476D1CE4E5B9)
 # With an odd weight for each word, no change to a single word can leave the sum as it was.
 _WEIGHTS = ((np.arange(1, _WORDS + 1, dtype=np.uint64) ** 3 * np.uint64(0x9E3779B97F4A7C15)) >> 32 | 1).astype(
     np.uint32
@@ -47,28 +48,23 @@ def _prefetch(context: Any, address: Any) -> Any:
     return types.void(types.int64), generate
 
 
-@numba.njit(cache=True, nogil=True)
-def _block_sum(words: np.ndarray, block: int) -> np.uint64:
-    total = np.uint64(block + 1) * np.uint64(0xBF58476D1CE4E5B9)
-    for index in range(len(words)):
-        total += np.uint64(words[index]) * np.uint64(_WEIGHTS[index])
-    return total
-
-
-@numba.njit(cache=True, nogil=True)
 def block_sums(words: np.ndarray, first_block: int) -> np.ndarray:
-    """The checksum of each block of these uint32 words, which begin at block `first_block` of their file."""
-    sums = np.empty((len(words) + _WORDS - 1) // _WORDS, np.uint64)
-    for block in range(len(sums)):
-        sums[block] = _block_sum(words[block * _WORDS : (block + 1) * _WORDS], first_block + block)
-    return sums
+    """The checksum of each block of these uint32 words, which begin at block `first_block` of their file.
+
+    This is plain NumPy, so that a process that only writes need not start Numba.
+    """
+    blocks = np.pad(words, (0, -len(words) % _WORDS)).reshape(-1, _WORDS)
+    numbers = np.arange(first_block + 1, first_block + 1 + len(blocks), dtype=np.uint64)
+    return np.einsum("ij,j->i", blocks, _WEIGHTS, dtype=np.uint64) + numbers * _BLOCK_WEIGHT
 
 
 @numba.njit(cache=True, nogil=True)
 def _block_is_sound(address: int, checked_bytes: int, salt: int, block: int) -> bool:
     words = numba.carray(_pointer(address + block * BLOCK), min(BLOCK, checked_bytes - block * BLOCK) // 4, np.uint32)
-    stored = numba.carray(_pointer(address + checked_bytes + block * 8), 1, np.uint64)[0]
-    return _block_sum(words, block) ^ np.uint64(salt) == stored
+    total = np.uint64(block + 1) * _BLOCK_WEIGHT
+    for index in range(len(words)):
+        total += np.uint64(words[index]) * np.uint64(_WEIGHTS[index])
+    return total ^ np.uint64(salt) == numba.carray(_pointer(address + checked_bytes + block * 8), 1, np.uint64)[0]
 
 
 @numba.njit(cache=True, nogil=True, inline="always")
