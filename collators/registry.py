@@ -45,7 +45,7 @@ def get(name: str, /, **options: Any) -> Collator:
 
 def family(name: str) -> type[Collator]:
     """The class that `get(name)` makes."""
-    if name in _BUILT_IN:
+    if isinstance(name, str) and name in _BUILT_IN:
         module, _, attribute = f"oneshape.collators.{_BUILT_IN[name]}".partition(":")
         return getattr(importlib.import_module(module), attribute)
     module, _, attribute = str(name).partition(":")
@@ -53,7 +53,7 @@ def family(name: str) -> type[Collator]:
         raise ConfigError(f"unknown collator {name!r}. {suggest(name, names())}")
     try:
         found = getattr(importlib.import_module(module), attribute)
-    except (ImportError, AttributeError) as error:
+    except (ImportError, AttributeError, TypeError) as error:
         raise ConfigError(f"cannot import the collator {name!r}: {error}. Put its module on PYTHONPATH.") from error
     if not (isinstance(found, type) and issubclass(found, Collator)):
         raise ConfigError(f"{name!r} is {found!r}, expected a subclass of oneshape.collators.Collator.")

@@ -4,6 +4,8 @@ import dataclasses
 import logging
 from typing import Any
 
+import orjson
+
 from oneshape import encoders
 from oneshape.collators import Collator
 from oneshape.collators.base import option_names
@@ -124,7 +126,8 @@ class Assembler:
             logger.warning(
                 "%s: %d broken records are skipped. The first is %s: %s", source.label, table.skipped, *first
             )
-        made = table.store.manifest["recipe"]
+        # A manifest that was just written may hold tuples, where one that was read has lists.
+        made = orjson.loads(orjson.dumps(table.store.manifest["recipe"]))
         return Source(source.label, table, rules, planned, options, made["encoder"] | made["options"])
 
 

@@ -16,6 +16,7 @@ from oneshape.readers.options import ReadOptions
 
 Weight = Annotated[float, Between(0)]
 Seed = Annotated[int, Between(0, 2**63 - 1)]
+BatchSize = Annotated[int, Between(1, 2**24)]
 Packing = Literal["whole", "concat", "none"]
 Overflow = Literal["split", "truncate", "drop", "error"]
 OnError = Literal["stop", "skip"]
@@ -48,7 +49,7 @@ class ValidationConfig:
 
     holdout: Probability | None = None
     sources: tuple[SourceConfig | str, ...] = ()
-    batch_size: Positive | None = None
+    batch_size: BatchSize | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "sources", _spelled_out(self.sources))
@@ -79,7 +80,7 @@ class MixConfig:
 class RunOptions:
     """The keys that `Pipeline.from_source` takes too."""
 
-    batch_size: Positive
+    batch_size: BatchSize
     packing: Packing | None = None
     overflow: Overflow | None = None
     seed: Seed = 0
@@ -195,7 +196,9 @@ def _read_yaml(path: str | os.PathLike[str]) -> Mapping[str, Any]:
             values = yaml.load(file, _Loader)
     except OSError as error:
         raise ConfigError(f"cannot read the configuration: {error.strerror}.") from None
-    except yaml.YAMLError as error:
+    except ConfigError:
+        raise
+    except (yaml.YAMLError, ValueError) as error:
         raise ConfigError(f"this is not valid YAML: {' '.join(str(error).split())}") from None
     if not isinstance(values, Mapping):
         raise ConfigError("expected a mapping with the keys sources, collator and batch_size.")

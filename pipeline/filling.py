@@ -55,8 +55,10 @@ def count_loss_tokens(run: Run, planned: PlannedStep) -> int:
         source = run.sources[part.source]
         total += int(source.table.loss_tokens(part.spans, source.truncates).sum())
         if getattr(run.collator, "wrap", False):
-            # The EOS that closes a wrapped row belongs to no example.
-            total += int(np.count_nonzero(np.diff(part.spans.offsets)))
+            # The EOS that closes a wrapped row belongs to no example. Under loose bounds, a planned row may be empty.
+            exact = source.table.exact_sizes
+            held = np.diff(part.spans.offsets) if exact else list(map(len, _read_part(run, part)))
+            total += int(np.count_nonzero(held))
     return total
 
 

@@ -4,6 +4,7 @@ A DataLoader's checkpoint covers only its sampler. It is exact here because one 
 keeps anything between records.
 """
 
+import copy
 from typing import Any
 
 import grain
@@ -40,11 +41,8 @@ class StepSource:
         return f"StepSource(batch_size={run.timeline.batch_size}, fingerprint={fingerprint(identity)})"
 
 
-class ReadRows(grain.transforms.Map):
-    """Reads a `StepSource` record's examples: a list of rows, each a list of examples.
-
-    Your own transforms may follow. They may change, shorten or remove examples, but a row must still fit its budget.
-    """
+class _ReadRows(grain.transforms.Map):
+    """What this gives may be views of a store or of the user's own examples, so only `Collate` may follow."""
 
     def __init__(self, pipe: Pipeline) -> None:
         self._run = pipe._run
@@ -53,6 +51,17 @@ class ReadRows(grain.transforms.Map):
         if not isinstance(element, PlannedStep):
             raise ConfigError(f"ReadRows found a {type(element).__name__}. Put it first, after a oneshape.StepSource.")
         return read_rows(self._run, element)
+
+
+class ReadRows(_ReadRows):
+    """Reads a `StepSource` record's examples: a list of rows, each a list of examples.
+
+    Your own transforms may follow. They may change, shorten or remove examples, in place too, but a row must still fit
+    its budget.
+    """
+
+    def map(self, element: PlannedStep) -> ReadResult:
+        return [[copy.deepcopy(example) for example in row] for row in super().map(element)]
 
 
 class Collate(grain.transforms.Map):
@@ -132,7 +141,7 @@ def data_loader(
     return grain.DataLoader(
         data_source=StepSource(pipe),
         sampler=_StepSampler(len(pipe)),
-        operations=[ReadRows(pipe), Collate(pipe), *by_value],
+        operations=[_ReadRows(pipe), Collate(pipe), *by_value],
         worker_count=worker_count,
         worker_buffer_size=worker_buffer_size,
         shard_options=grain.sharding.NoSharding(),

@@ -86,6 +86,8 @@ class Pipeline:
         options = build(RunOptions, {"batch_size": batch_size, **given}, "")
         table = LiveTable(examples, collator, sizes, decode)
         rules = Rules.choose(table, options, None)
+        if rules.overflow != "split":
+            table.measure_oversize()
         return cls(Run.of([Source("examples", table, rules, rules.plan(table, table.members()))], options))
 
     @property

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -106,6 +107,7 @@ class Run:
 
     def position(self, step: int) -> Position:
         """Where the run stands after `step` steps."""
+        step = operator.index(step)
         if not 0 <= step <= len(self.timeline):
             raise IndexError(f"there is no position after {step} steps: the pipeline has {len(self.timeline)}.")
         return self._position(self.timeline.first_step + step, self.timeline.consumed(step))
@@ -138,7 +140,10 @@ class Run:
             options["mix.epoch_rows"] = self.mix.epoch_rows
         sources = tuple(
             SourcePosition(
-                name=source.name.rsplit("/", 1)[-1], rows=count, identity=source.identity, encoding=source.encoding
+                name=source.name.rsplit("/", 1)[-1][-80:],
+                rows=count,
+                identity=source.identity,
+                encoding=source.encoding,
             )
             for source, count in zip(self.sources[:drawn], self.mixture.consumed(rows), strict=False)
         )

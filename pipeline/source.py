@@ -12,6 +12,9 @@ from oneshape.planning.build import Grouping, Planned, build_plan
 from oneshape.planning.overflow import OverflowRule
 from oneshape.tables.table import Table
 
+_DECODING = ("processor", "processor_kwargs", "given_frames")
+"""These act when a row is filled, so the digest of the stored examples does not cover them."""
+
 
 @dataclass(frozen=True)
 class Rules:
@@ -85,4 +88,5 @@ class Source:
         rules: dict[str, Any] = {"packing": self.rules.packing, "overflow": self.rules.overflow}
         if self.rules.grouped_batch_size:
             rules["batch_size"] = self.rules.grouped_batch_size
-        return {"data": self.table.data, "plan": self.planned.digest, **rules, **self.options}
+        decoding = {key: self.encoding[key] for key in _DECODING if key in self.encoding}
+        return {"data": self.table.data, "plan": self.planned.digest, **rules, **decoding, **self.options}

@@ -99,11 +99,12 @@ class PackIterDataset(grain.IterDataset[Batch]):
     ) -> None:
         if not isinstance(parent, grain.IterDataset | grain.MapDataset):
             raise ConfigError(f"found a {type(parent).__name__}, expected a Grain dataset, whose place can be saved.")
-        super().__init__(parent)
-        self._examples, self._packer = parent, _Packer(collator, batch_size, overflow, window_rows, seed)
+        super().__init__(parent.to_iter_dataset() if isinstance(parent, grain.MapDataset) else parent)
+        self._packer = _Packer(collator, batch_size, overflow, window_rows, seed)
 
     def __iter__(self) -> grain.DatasetIterator[Batch]:
-        return _PackIterator(iter(self._examples), self._packer)
+        # Grain may have put a worker's slice in the parent's place.
+        return _PackIterator(self.parents[0].__iter__(), self._packer)
 
 
 class _PackIterator(grain.DatasetIterator[Batch]):

@@ -67,7 +67,7 @@ class Position:
             if saved.identity.get("data") != source.identity["data"]:
                 changes += _changed(saved.encoding, source.encoding, prefix)
         # The plan follows from everything else, so it is only worth a mention where nothing else has changed.
-        return changes or plans
+        return list(dict.fromkeys(changes)) or plans
 
 
 def _changed(saved: Mapping[str, Any], current: Mapping[str, Any], prefix: str) -> list[str]:

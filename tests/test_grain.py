@@ -1,5 +1,7 @@
+import gc
 import itertools
 import json
+import multiprocessing
 import pickle
 
 import grain
@@ -195,3 +197,52 @@ def test_the_operation_packs_in_an_existing_loader(caplog):
     assert tokens_of(batches) == tokens_of(from_list(EXAMPLES))
     assert {batch["input_ids"].shape for batch in batches} == {(3, 8)}
     assert "'dropped': 1" in caplog.text
+
+
+class EditInPlace(grain.transforms.Map):
+    def map(self, rows):
+        rows[0].clear()
+        for row in rows:
+            for example in row:
+                example["input_ids"] += 1
+        return rows
+
+
+def test_a_transform_may_edit_in_place_without_touching_the_source(tmp_path):
+    arrays = [{"input_ids": np.array(example["input_ids"], np.int32)} for example in EXAMPLES]
+    for pipe in (from_list(arrays), oneshape.Pipeline.from_config(config_of(tmp_path, EXAMPLES))):
+        operations = [oneshape.ReadRows(pipe), EditInPlace(), oneshape.Collate(pipe)]
+        sampler = grain.samplers.SequentialSampler(1)
+        loader = grain.DataLoader(data_source=oneshape.StepSource(pipe), sampler=sampler, operations=operations)
+        assert tokens_of(loader) == [token + 1 for token in tokens_of([pipe.select([1, 2, 3])[0]])]
+    assert [example["input_ids"].tolist() for example in arrays] == [example["input_ids"] for example in EXAMPLES]
+
+
+def test_loose_bounds_lose_nothing_and_count_the_loss_right():
+    filtered = grain.MapDataset.source(numbered([3, 9, 2, 1])).filter(lambda example: len(example["input_ids"]) > 1)
+    pipe = from_list(filtered, sizes=[10] * 4, overflow="drop")
+    assert sorted(map(len, segments_of(pipe))) == [2, 3]
+    assert pipe.report().sources[0].lost == {"tokens": 9}
+    wrapping = oneshape.collators.get("causal_lm", length=6, wrap=True, bos_id=1, eos_id=2)
+    pipe = oneshape.Pipeline.from_source(numbered([3]), wrapping, batch_size=2, sizes=[8])
+    assert pipe.loss_tokens(0) == (pipe[0]["labels"] != -100).sum() == 4
+
+
+def test_workers_share_out_a_packed_stream():
+    packed = oneshape.PackIterDataset(grain.MapDataset.source(EXAMPLES).shuffle(0), COLLATOR, batch_size=2)
+    # Text keeps the batches out of shared memory.
+    rows = packed.map(lambda batch: json.dumps(tokens_of([batch]))).mp_prefetch(grain.MultiprocessingOptions(2))
+    assert sorted(token for text in rows for token in json.loads(text)) == tokens_of(from_list(EXAMPLES))
+
+
+def test_a_loader_that_is_left_early_leaves_no_worker_or_shared_memory():
+    before = set(multiprocessing.active_children())
+    iterator = iter(from_list(EXAMPLES, batch_size=1).data_loader(2))
+    assert type(next(iterator)["input_ids"]) is np.ndarray
+    workers = set(multiprocessing.active_children()) - before
+    del iterator
+    gc.collect()
+    for worker in workers:
+        worker.join(60)
+    assert workers
+    assert not any(worker.is_alive() for worker in workers)

@@ -1,5 +1,6 @@
 import functools
 import http.server
+import json
 import os
 import shutil
 import threading
@@ -7,7 +8,17 @@ import threading
 import fsspec
 import numpy as np
 import pytest
-from media_support import assert_same_batches, examples, grey_frames, image_bytes, noise, pipeline, video_bytes, write
+from media_support import (
+    assert_same_batches,
+    examples,
+    grey_frames,
+    image_bytes,
+    noise,
+    pipeline,
+    processor,
+    video_bytes,
+    write,
+)
 
 import oneshape
 from oneshape import DataError
@@ -169,3 +180,22 @@ def test_a_small_file_that_names_much_media_is_prepared_in_several_shards(tmp_pa
     monkeypatch.setattr(prepare, "SMALLEST_SHARD", sum(map(len, files.values())) // 4)
     assert_same_batches(clips(path, cache=str(tmp_path / "other")), expected)
     assert len(list((tmp_path / "other").rglob("*.array_record"))) in (4, 5)
+
+
+@pytest.mark.parametrize("family", ["qwen2vl", "open_sora_plan"])
+def test_a_position_is_refused_when_media_is_decoded_in_another_way(tmp_path, family):
+    files = {"a.png": image_bytes(noise(28, 28)), "a.mp4": video_bytes(grey_frames(5))}
+    if family == "qwen2vl":
+        path = write(tmp_path, [{"text": "<image>", "images": ["a.png"]}], files)
+        ways = [
+            {"processor": {"name": processor(family), "images_kwargs": {"do_normalize": on}}} for on in (True, False)
+        ]
+        keys, cause = {"collator": {"length": 64}}, "processor_kwargs"
+    else:
+        path = write(tmp_path, [{"video": "a.mp4", "caption": "a"}], files)
+        ways = [{"source": {"given_frames": [frame]}} for frame in (1, -1)]
+        keys, cause = {"collator": SLOT | {"image_to_video": True}, "tokenizer": "bytes"}, "given_frames"
+    fresh, reopened, other = (pipeline(path, family, **keys, **way) for way in (ways[0], *ways))
+    assert len(fresh.resume(json.loads(json.dumps(reopened.position(0))))) == 1
+    with pytest.raises(oneshape.PositionError, match=cause):
+        other.resume(fresh.position(0))

@@ -145,3 +145,8 @@ def test_validation_with_sources_of_its_own_sees_each_example_once(tmp_path):
     config = config_of(tmp_path, numbered([2, 3]), validation={"sources": [own]}, epochs=None)
     pipe = Pipeline.from_config(config, split="validation")
     assert [segments_of(pipe.shard(host, 4)) for host in range(4)] == [[(51000, 51001)], [], [], []]
+
+
+def test_a_step_may_be_any_kind_of_integer():
+    pipe = from_list(numbered([8] * 4), epochs=None)
+    assert through_json(pipe.position(np.int32(2**30)))["rows"] == 2**32

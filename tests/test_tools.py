@@ -111,6 +111,8 @@ def test_find_is_the_reverse_of_show(tmp_path, packing):
         (["show", "--record", "seven"], {}, "expected a file and a number"),
         (["show", "--record", "data.jsonl:7"], {"collator": {"length": 45}, "overflow": "drop"}, "dropped by overflow"),
         (["show", "--position", "missing.json"], {}, "cannot read"),
+        (["show", "--record", ""], {}, "expected a file and a number"),
+        (["show", "--step", 9 * 10**18], {"epochs": None}, "the last that a run can reach"),
         (["inspect", "--compare", "token=4"], {}, "Did you mean 'tokens'"),
         (["verify", "--hosts", 3], {}, "does not divide"),
     ],

@@ -14,10 +14,10 @@ from oneshape.tools import find, show
 
 def run(arguments: argparse.Namespace) -> None:
     """Prints a batch, or the places of a record."""
-    file, _, number = (arguments.record or "0").rpartition(":")
+    file, _, number = ("0" if arguments.record is None else arguments.record).rpartition(":")
     if not number.isdecimal():
         raise ConfigError(f"--record: found {arguments.record!r}, expected a file and a number, as train.jsonl:17.")
-    position = _read_position(arguments.position) if arguments.position else None
+    position = None if arguments.position is None else _read_position(arguments.position)
     pipe = Pipeline.from_config(arguments.config, arguments.split)
     if arguments.record:
         places = find(pipe, int(number), file=file or None)
@@ -26,7 +26,9 @@ def run(arguments: argparse.Namespace) -> None:
         if not places:
             print("The run ends before it reaches this record.")
         return
-    batch = show(pipe if position is None else pipe.resume(position), arguments.step or 0, rows=arguments.rows)
+    batch = show(
+        pipe if arguments.position is None else pipe.resume(position), arguments.step or 0, rows=arguments.rows
+    )
     print(batch.text(full=arguments.full, colour=sys.stdout.isatty() and not os.environ.get("NO_COLOR")))
 
 

@@ -7,6 +7,10 @@ from functools import cached_property
 
 import numpy as np
 
+from oneshape.collators.errors import ConfigError
+
+_MOST_ROWS = 2**62
+
 
 @dataclass(frozen=True)
 class Timeline:
@@ -50,6 +54,8 @@ class Timeline:
         if not (0 if self.epochs is None else -steps) <= step < steps:
             raise IndexError(f"there is no step {step}: the pipeline has {steps} steps, counted from 0.")
         first = self.consumed(step % steps)
+        if first >= _MOST_ROWS:
+            raise ConfigError(f"step {step} lies past row {_MOST_ROWS:,}, the last that a run can reach.")
         left = self.epoch_rows - first % self.epoch_rows
         return first + places if left >= self.batch_size else np.where(places < left, first + places, -1)
 

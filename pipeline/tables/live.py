@@ -39,6 +39,7 @@ class LiveTable(Table):
             raise ConfigError("the source has no end. Pass it before .repeat(), and set epochs=None.")
         self._source, self._decode, self._first_number = source, decode, first_number
         self._names = [*collator.budget, *(["group"] if collator.grouped else [])]
+        self.exact_sizes = sizes is None
         if sizes is None:
             self._names.append("loss_tokens")
             self._sizes = self._measure()
@@ -58,14 +59,26 @@ class LiveTable(Table):
         return self._present
 
     def known_loss_tokens(self, examples: np.ndarray) -> np.ndarray | None:
-        return super().known_loss_tokens(examples) if "loss_tokens" in self._names else None
+        return super().known_loss_tokens(examples) if self.exact_sizes else None
 
     def example(self, index: int) -> Example:
-        example = self._convert(self._source[index])
+        if (record := self._source[index]) is None and not self.exact_sizes:
+            return {}
+        example = self._convert(record)
         self.require_planned_size(
             example, index, "Give sizes that are upper bounds, and a source that does not change."
         )
         return example
+
+    def measure_oversize(self) -> None:
+        """Reads the examples whose bound is over the budget, so that none is refused or lost for a loose bound."""
+        budget = self.collator.budget
+        over = (self.sizes(list(budget)) > list(budget.values())).any(axis=1)
+        for index in [] if self.exact_sizes else np.flatnonzero(over).tolist():
+            with located(self.place(index)):
+                example = self.example(index)
+            size = self.collator.size(example) if example else dict.fromkeys(budget, 1)
+            self._sizes[index] = [size.get(name, 0) for name in self._names]
 
     def place(self, index: int) -> str:
         return f"example {self._first_number + index}"

@@ -21,11 +21,13 @@ class Table(ABC):
     Attributes:
         data: A digest of the examples.
         skipped: How many records were left out before planning.
+        exact_sizes: False where they are only upper bounds.
         masks_failures: Whether an example that fails while a row is filled is left out, rather than an error.
     """
 
     data: str
     skipped = 0
+    exact_sizes = True
     masks_failures = False
 
     def __init__(self, collator: Collator) -> None:
@@ -41,7 +43,7 @@ class Table(ABC):
 
     @abstractmethod
     def example(self, index: int) -> Example:
-        """One whole, converted example."""
+        """One whole, converted example. It is empty where a filtered source turns out to have none."""
 
     @abstractmethod
     def place(self, index: int) -> str:
@@ -90,7 +92,8 @@ class Table(ABC):
 
     def _piece(self, index: int, start: int, stop: int, truncate: bool) -> Example | None:
         try:
-            example = self.example(index)
+            if not (example := self.example(index)):
+                return {}
             if self.cuttable:
                 piece = {key: array[start:stop] for key, array in example.items()}
                 return piece if len(piece["input_ids"]) else {}

@@ -51,6 +51,9 @@ def sample_sizes(source: Source) -> np.ndarray:
 def compare(run: Run, samples: Sequence[np.ndarray], wanted: Mapping[str, Sequence[int]] | None) -> list[Alternative]:
     """The alternatives for each budget, of which one is suggested."""
     budget = run.collator.budget
+    if wanted is None and (run.collator.grouped or getattr(run.collator, "wrap", False)):
+        # Sizes alone do not give the rows of grouped steps, and wrapped rows are full at any length.
+        return []
     if wanted is None:
         largest = np.max([sizes.max(axis=0) for sizes in samples], axis=0).tolist()
         wanted = {name: _candidates(budget[name], most) for name, most in zip(budget, largest, strict=True) if most}

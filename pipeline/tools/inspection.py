@@ -84,7 +84,7 @@ class Inspection:
         if self.alternatives:
             names = [name for name in self.alternatives[0].fill if any(one.fill[name] for one in self.alternatives)]
             sampled = f", from {SAMPLE:,} examples a source" if any(s.examples > SAMPLE for s in sources) else ""
-            tables[f"Other budgets{sampled}"] = [
+            tables[f"Other budgets, one at a time{sampled}"] = [
                 ["budget", "a row", "rows", "do not fit", *(f"fill of {name}" for name in names), ""],
                 *(_alternative(one, names) for one in self.alternatives),
             ]

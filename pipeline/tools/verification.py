@@ -102,14 +102,14 @@ class _Checker:
                     array.verify()
         if not tables:
             return "there is none, as the examples come from a source in Python"
-        return f"every file of {sum(map(len, tables)):,} examples, and of their plans, matches its checksums"
+        return f"the files of {sum(map(len, tables)):,} examples, and of their plans, match their checksums"
 
     def shape(self) -> str:
         spec = self.pipe.spec
         for step in self.steps:
             if mismatch := spec_mismatch(self.pipe[step], spec):
                 raise _Failure(f"step {step}: {mismatch}")
-        return f"{len(self.steps)} batches, an epoch's last among them, have the same {len(spec)} arrays"
+        return f"{len(self.steps)} batches have the same {len(spec)} arrays"
 
     def coverage(self) -> str:
         for index in range(len(self.run.sources)):
