@@ -1,9 +1,15 @@
+from pathlib import Path
+
 import pytest
 from rows import config_of, numbered, segments_of, write_jsonl
 
 import oneshape
+from oneshape import tools
 from oneshape.cli import main
+from oneshape.config import load_config
+from oneshape.readers import list_files
 
+CONFIGS = Path(__file__).parent.parent / "configs"
 YAML = "sources: [data/a.jsonl]\ncollator: {name: causal_lm, length: 8}\nbatch_size: 2\n"
 
 
@@ -77,3 +83,14 @@ def test_a_dict_may_hold_the_tokenizer_itself(tmp_path, gpt2):
     assert segments_of(pipe) == [(*gpt2.encode("some words"), gpt2.eos_token_id)]
     with pytest.raises(oneshape.ConfigError, match="tokenizer: found 5"):
         oneshape.Pipeline.from_config(config_of(tmp_path, [{"text": "some words"}], tokenizer=5))
+
+
+@pytest.mark.parametrize("path", sorted(CONFIGS.glob("*.yaml")), ids=lambda path: path.name)
+def test_every_shipped_configuration_loads_and_gives_batches(path, tmp_path):
+    config = load_config(path)
+    assert all(list_files(source.paths, config.base, source) for source in config.sources_of("train"))
+    # Those named for a media family are filled by the tests of media, which build the processors that they need.
+    if config.collator["name"] in ("causal_lm", "llama", "preference"):
+        assert tools.verify(oneshape.Pipeline.from_config(path, cache=tmp_path), steps=2)
+    else:
+        assert config.collator["name"] == path.stem in oneshape.collators.names()
