@@ -17,7 +17,7 @@ def run(arguments: argparse.Namespace) -> None:
     file, _, number = ("0" if arguments.record is None else arguments.record).rpartition(":")
     if not number.isdecimal():
         raise ConfigError(f"--record: found {arguments.record!r}, expected a file and a number, as train.jsonl:17.")
-    position = None if arguments.position is None else _read_position(arguments.position)
+    position: Any = None if arguments.position is None else _read_position(arguments.position)
     pipe = Pipeline.from_config(arguments.config, arguments.split)
     if arguments.record:
         places = find(pipe, int(number), file=file or None)
