@@ -2,7 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet
 OLD_JAX := jax==0.7.1 jaxlib==0.7.1 flax==0.12.0
-CORE_TESTS := $(addprefix tests/test_,causal_lm.py planning.py resume.py grain.py imports.py testing.py jax_*.py)
+CORE_TESTS := $(addprefix tests/,collators/test_causal_lm.py planning/test_planning.py run test_imports.py \
+	tools/test_testing.py sharding/test_jax_*.py)
 
 .PHONY: demo test test-old-jax test-install lint types bench
 

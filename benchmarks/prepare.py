@@ -129,7 +129,7 @@ def _preparer(path: pathlib.Path, name: str, cores: int = 1) -> tuple[Callable[[
     """A function that reads, encodes and stores the file anew; and the tokenizer."""
     from oneshape.assemble import Assembler
     from oneshape.config import load_config
-    from oneshape.store.workers import local_workers
+    from oneshape.prepare.workers import local_workers
 
     cache = path.with_suffix(".cache")
     keys = {"sources": [str(path)], "tokenizer": name, "collator": {"length": 2048}, "batch_size": 1, "cache": cache}

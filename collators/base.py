@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from oneshape.collators.errors import DataError, located
+from oneshape.collators.needs import Needs, usual_needs
 from oneshape.collators.options import Positive, check_fields, convert
 from oneshape.collators.spec import ArraySpec, Batch
 
@@ -45,6 +46,11 @@ class Collator(ABC):
     def grouped(self) -> bool:
         """Whether each step takes like examples only, one a row. `size` then also gives a `group`, from 0 to 2**62."""
         return False
+
+    @property
+    def needs(self) -> Needs:
+        """What the rest of oneshape may know of the family."""
+        return usual_needs(self)
 
     @abstractmethod
     def convert(self, example: Example) -> Example:

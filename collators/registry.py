@@ -1,6 +1,9 @@
 """Finds a family by its name. A family's module is imported only when it is asked for."""
 
 import importlib
+import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
 from typing import Any
 
 from oneshape.collators.base import Collator
@@ -30,6 +33,29 @@ _BUILT_IN = {
 }
 
 
+_MOVED = {
+    f"oneshape.collators.{module}": f"oneshape.collators.families.{module}"
+    for module in (place.partition(":")[0] for place in _BUILT_IN.values())
+}
+"""A configuration may name a family as `oneshape.collators.llama:Llama`, so those module names lead to `families`."""
+
+
+class _MovedModules:
+    """The finder and the loader of the names in `_MOVED`."""
+
+    def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
+        return ModuleSpec(name, self) if name in _MOVED else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        sys.modules[module.__name__] = importlib.import_module(_MOVED[module.__name__])
+
+
+sys.meta_path.append(_MovedModules())
+
+
 def names() -> list[str]:
     """The names that `get` knows."""
     return sorted(_BUILT_IN)
@@ -46,7 +72,7 @@ def get(name: str, /, **options: Any) -> Collator:
 def family(name: str) -> type[Collator]:
     """The class that `get(name)` makes."""
     if isinstance(name, str) and name in _BUILT_IN:
-        module, _, attribute = f"oneshape.collators.{_BUILT_IN[name]}".partition(":")
+        module, _, attribute = f"oneshape.collators.families.{_BUILT_IN[name]}".partition(":")
         return getattr(importlib.import_module(module), attribute)
     module, _, attribute = str(name).partition(":")
     if not (module and attribute):

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from oneshape import collators
+    from oneshape.adapters.stream import PackIterDataset, PackOperation
     from oneshape.collators.errors import ConfigError, DataError, OneshapeError, PositionError, StoreError
-    from oneshape.grain_parts import Collate, ReadRows, StepSource
     from oneshape.pipeline import Pipeline
     from oneshape.planning.pack import pack
-    from oneshape.stream import PackIterDataset, PackOperation
+    from oneshape.run.grain_parts import Collate, ReadRows, StepSource
 
 __all__ = [
     "Collate",
@@ -30,10 +30,10 @@ __all__ = [
 # Grain and Numba take seconds to import, which `oneshape --help` and the processes of `prepare` should not wait for.
 _HOMES = {
     "collators.errors": ("ConfigError", "DataError", "OneshapeError", "PositionError", "StoreError"),
-    "grain_parts": ("Collate", "ReadRows", "StepSource"),
+    "run.grain_parts": ("Collate", "ReadRows", "StepSource"),
     "pipeline": ("Pipeline",),
     "planning.pack": ("pack",),
-    "stream": ("PackIterDataset", "PackOperation"),
+    "adapters.stream": ("PackIterDataset", "PackOperation"),
 }
 
 

@@ -9,23 +9,23 @@ import orjson
 from oneshape import encoders
 from oneshape.collators import Collator
 from oneshape.collators.base import option_names
-from oneshape.collators.causal_lm import CausalLM
 from oneshape.collators.errors import ConfigError, DataError
+from oneshape.collators.families.causal_lm import CausalLM
+from oneshape.collators.identity import collator_identity
 from oneshape.collators.options import build
 from oneshape.collators.registry import family
 from oneshape.config import Config, SourceConfig
-from oneshape.encoders.encoded import Encoder
-from oneshape.encoders.tokenizer import load_tokenizer, token_options
-from oneshape.identity import collator_identity
-from oneshape.media.options import ProcessorOptions
+from oneshape.config.media import ProcessorOptions
+from oneshape.encoders.base import Encoder
 from oneshape.planning.build import Planned
-from oneshape.run import Run
-from oneshape.source import Rules, Source
+from oneshape.prepare.plans import stored_plan
+from oneshape.prepare.stores import prepare_store
+from oneshape.prepare.workers import Workers, local_workers
+from oneshape.run.run import Run
+from oneshape.run.source import Rules, Source
+from oneshape.run.stored_table import StoredTable, TokenTable
 from oneshape.store.folder import Folder
-from oneshape.store.plans import stored_plan
-from oneshape.store.prepare import prepare_store
-from oneshape.store.workers import Workers, local_workers
-from oneshape.tables.stored import StoredTable, TokenTable
+from oneshape.text.tokenizer import load_tokenizer, token_options
 
 logger = logging.getLogger("oneshape")
 
@@ -100,7 +100,7 @@ class Assembler:
     def _encoder(self, source: SourceConfig) -> Encoder:
         if not self._takes_media:
             return encoders.make_encoder(source, self.tokenizer, self.collator, self.config.base)
-        from oneshape.media.encoder import MediaEncoder
+        from oneshape.encoders.choice import MediaEncoder
 
         return MediaEncoder(source, self.config, self.collator, self._tokenizers, self._processor)
 

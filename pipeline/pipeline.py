@@ -12,12 +12,12 @@ from oneshape.collators.errors import ConfigError
 from oneshape.collators.options import NonNegative, Positive, build, convert
 from oneshape.collators.spec import ArraySpec, Batch
 from oneshape.config import Overflow, Packing, RunOptions, load_config
-from oneshape.filling import batch_spec, collate, count_loss_tokens, read_rows
-from oneshape.lookahead import Lookahead
-from oneshape.report import Report, report_of
-from oneshape.run import PlannedStep, Run
-from oneshape.source import Rules, Source
-from oneshape.tables.live import LiveTable
+from oneshape.run.filling import batch_spec, collate, count_loss_tokens, read_rows
+from oneshape.run.live_table import LiveTable
+from oneshape.run.lookahead import Lookahead
+from oneshape.run.report import Report, report_of
+from oneshape.run.run import PlannedStep, Run
+from oneshape.run.source import Rules, Source
 
 if TYPE_CHECKING:
     import grain
@@ -176,7 +176,7 @@ class Pipeline:
 
     def dataset(self) -> "grain.MapDataset[Batch]":
         """The batches as a Grain dataset."""
-        from oneshape.grain_parts import BatchDataset
+        from oneshape.run.grain_parts import BatchDataset
 
         # Workers are spared the tokenizer, and with it the import of transformers.
         return BatchDataset(Pipeline(self._run, self._places))
@@ -192,7 +192,7 @@ class Pipeline:
             shared_memory: Hand batches over in shared memory. That is faster for large media batches, but Grain can
                 leave segments behind when a loop ends early.
         """
-        from oneshape.grain_parts import data_loader
+        from oneshape.run.grain_parts import data_loader
 
         return data_loader(self, worker_count, worker_buffer_size, shared_memory)
 

@@ -12,6 +12,7 @@ import numpy as np
 from oneshape.collators.base import Example
 from oneshape.collators.errors import ConfigError
 from oneshape.collators.inputs import as_array
+from oneshape.collators.layouts import layout_of
 from oneshape.collators.options import NonNegative, convert
 from oneshape.collators.spec import Batch
 from oneshape.pipeline import Pipeline
@@ -19,8 +20,6 @@ from oneshape.pipeline import Pipeline
 __all__ = ["Compilations", "assert_packing_is_invisible", "guard_compilations"]
 
 T = TypeVar("T")
-
-_SEGMENT_KEYS = ("segment_ids", "inputs_segmentation", "decoder_segment_ids")
 
 
 def assert_packing_is_invisible(
@@ -40,8 +39,8 @@ def assert_packing_is_invisible(
         atol: Likewise.
     """
     collator, batch, rows = pipe.collator, pipe[step], pipe.examples(step)
-    key = next((key for key in _SEGMENT_KEYS if key in batch), None)
-    if key is None or getattr(collator, "wrap", False):
+    key = layout_of(batch).segments
+    if key not in batch or collator.needs.wrapped:
         raise ConfigError(
             f"{collator.name} does not keep examples apart by segment ids here, so there is nothing to compare."
         )

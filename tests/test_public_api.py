@@ -12,10 +12,10 @@ import oneshape
 from oneshape import config
 from oneshape.cli import _parser
 from oneshape.collators.registry import family
-from oneshape.encoders.options import TokenizerOptions
-from oneshape.media.options import ProcessorOptions
+from oneshape.config.media import ProcessorOptions
+from oneshape.config.text import TokenizerOptions
 from oneshape.planning.pack import Packing
-from oneshape.report import Report, SourceReport
+from oneshape.run.report import Report, SourceReport
 from oneshape.tools import decoding, inspection, showing, verification
 from oneshape.tools.comparison import Alternative
 
@@ -45,6 +45,8 @@ RESULTS = [
     verification.Verification,
     verification.Check,
 ]
+# These join the collators to the rest of oneshape. They may change, and the manual does not name them.
+INTERNAL = {"needs", "convert_batch", "measure", "fill_batch"}
 # Of the parts, the constructors are public, and these members, which a subclass provides or calls.
 OF_PARTS = {
     "Composite": ["markers", "parts", "to_upstream", "tokens"],
@@ -63,6 +65,7 @@ def signature(function):
 def members(name, cls):
     own = [base for base in cls.__mro__ if base.__module__.startswith("oneshape")]
     names = {key for base in own for key in [*vars(base), *vars(base).get("__annotations__", ())]}
+    names -= INTERNAL if cls is oneshape.collators.Collator else set()
     for key in OF_PARTS.get(cls.__name__, []) if ".parts." in name else sorted(k for k in names if k[0] != "_"):
         member = getattr(cls, key, None)
         yield f"{name}.{key}{signature(member) if inspect.isroutine(member) and callable(member) else ''}"

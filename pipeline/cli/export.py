@@ -3,9 +3,9 @@
 import argparse
 import os
 
+from oneshape.adapters.export import export_rows
 from oneshape.assemble import Assembler
 from oneshape.config import load_config
-from oneshape.export import export_rows
 from oneshape.pipeline import Pipeline
 from oneshape.store.folder import Folder
 

@@ -11,7 +11,7 @@ from oneshape.collators.errors import ConfigError, DataError, OversizeError
 from oneshape.config import SourceConfig, load_config
 from oneshape.pipeline import Pipeline
 from oneshape.printable import printable
-from oneshape.source import Source
+from oneshape.run.source import Source
 from oneshape.tools import inspect
 
 

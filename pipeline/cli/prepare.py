@@ -6,11 +6,11 @@ from functools import partial
 from oneshape.assemble import Assembler
 from oneshape.collators.options import Positive, convert
 from oneshape.config import load_config
-from oneshape.report import report_of
+from oneshape.prepare.workers import Workers, local_workers
+from oneshape.run.report import report_of
+from oneshape.run.stored_table import StoredTable
 from oneshape.store.folder import Folder
 from oneshape.store.reader import Store
-from oneshape.store.workers import Workers, local_workers
-from oneshape.tables.stored import StoredTable
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -29,7 +29,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _workers(arguments: argparse.Namespace) -> Workers:
     if arguments.ray:
-        from oneshape.store.cluster import ray_workers
+        from oneshape.prepare.cluster import ray_workers
 
         return partial(ray_workers, address=arguments.ray)
     count = None if arguments.workers is None else convert(Positive, arguments.workers, "--workers")

@@ -3,8 +3,8 @@
 from typing import Any
 
 from oneshape.collators import Collator
-from oneshape.encoders.encoded import Encoder
-from oneshape.encoders.options import EncodeOptions
+from oneshape.config.text import EncodeOptions
+from oneshape.encoders.base import Encoder
 from oneshape.encoders.text import TextEncoder
 
 

@@ -11,15 +11,16 @@ import xxhash
 from oneshape.collators.base import Collator, Example
 from oneshape.collators.errors import ConfigError, DataError, located
 from oneshape.collators.inputs import IGNORE
-from oneshape.encoders.cells import is_blank, plain_name, unwrapped
-from oneshape.encoders.chat import ChatFormat, Rendered
-from oneshape.encoders.codec import Codec, Ranges, make_codec
-from oneshape.encoders.conversation import media_of, texts_of
-from oneshape.encoders.encoded import Encoded
-from oneshape.encoders.layouts import MEDIA_ROLES, Recogniser
-from oneshape.encoders.options import EncodeOptions
-from oneshape.encoders.records import Chat, Completion, Content, Document, Pair, Tokens, content_key, read_content
-from oneshape.encoders.sequences import Columns, Framing, labelled, paired
+from oneshape.config.roles import MEDIA_ROLES
+from oneshape.config.text import EncodeOptions
+from oneshape.encoders.base import Encoded
+from oneshape.records.cells import is_blank, plain_name, unwrapped
+from oneshape.records.content import Chat, Completion, Content, Document, Pair, Tokens, content_key, read_content
+from oneshape.records.conversation import media_of, texts_of
+from oneshape.records.layouts import Recogniser
+from oneshape.text.chat import ChatFormat, Rendered
+from oneshape.text.codec import Codec, Ranges, make_codec
+from oneshape.text.sequences import Columns, Framing, labelled, paired
 
 _VERSION = 1
 """Raised whenever the same records and options come to give other ids or labels."""

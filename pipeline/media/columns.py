@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from oneshape.collators.errors import ConfigError, DataError, suggest
-from oneshape.encoders.cells import is_blank, plain_name
+from oneshape.config.media import Kind
 from oneshape.media.files import members_of_kind, references
-from oneshape.media.options import Kind
+from oneshape.records.cells import is_blank, plain_name
 
 
 class Columns:

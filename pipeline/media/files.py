@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 from oneshape.collators.errors import DataError, located
 from oneshape.config import SourceConfig
-from oneshape.encoders.cells import as_list, is_blank
+from oneshape.config.media import KINDS, Kind
 from oneshape.media import urls
-from oneshape.media.options import KINDS, Kind
 from oneshape.readers import storage
+from oneshape.records.cells import as_list, is_blank
 
 _SUFFIXES = {
     "image": "jpg jpeg png webp gif bmp tif tiff avif ppm pgm jp2",

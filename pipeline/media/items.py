@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from oneshape.collators.errors import DataError, located
+from oneshape.config.media import Kind, MediaOptions
 from oneshape.media import audio, images, video
 from oneshape.media.files import File
-from oneshape.media.options import Kind, MediaOptions
 
 Item = dict[str, Any]
 """`kind`, `file` and `data`; the `size` of an image or a frame; an audio's `samples` at the model's `rate`.

@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from oneshape.collators.errors import DataError
-from oneshape.encoders.conversation import Message, media_of
+from oneshape.config.media import KINDS, Kind, MediaOptions
 from oneshape.media.files import names_a_file
-from oneshape.media.options import KINDS, Kind, MediaOptions
+from oneshape.records.conversation import Message, media_of
 
 
 class Slot(NamedTuple):

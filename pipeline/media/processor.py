@@ -10,8 +10,8 @@ import xxhash
 
 from oneshape.collators.base import Collator, option_names
 from oneshape.collators.errors import ConfigError, DataError
+from oneshape.config.media import ProcessorOptions
 from oneshape.media.expansion import Expander
-from oneshape.media.options import ProcessorOptions
 
 # Each option, and the tokens that processors use for it.
 _TOKENS = {

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 from oneshape.collators.base import Collator
 from oneshape.collators.errors import ConfigError, DataError, located
 from oneshape.config import SourceConfig
-from oneshape.encoders.cells import as_structure, is_blank, plain_name
-from oneshape.encoders.conversation import Conversation, read_messages
-from oneshape.encoders.layouts import Recogniser
-from oneshape.encoders.records import Chat, Completion, Document, Pair, read_content
+from oneshape.config.media import KINDS, Kind
 from oneshape.media.columns import Columns
 from oneshape.media.files import members_of_kind, references
 from oneshape.media.markers import Markers, Slot
-from oneshape.media.options import KINDS, Kind
+from oneshape.records.cells import as_structure, is_blank, plain_name
+from oneshape.records.content import Chat, Completion, Document, Pair, read_content
+from oneshape.records.conversation import Conversation, read_messages
+from oneshape.records.layouts import Recogniser
 
 _RATED = {
     "prompt": (),

@@ -11,10 +11,10 @@ from functools import partial
 from typing import Any
 
 from oneshape.collators.errors import DataError
+from oneshape.config.reading import ReadOptions
 from oneshape.readers import storage
 from oneshape.readers.chunk import MAX_CARRIED, InputFile, Part, Record, attempt, damaged, too_large
 from oneshape.readers.json_value import decode_object
-from oneshape.readers.options import ReadOptions
 
 logger = logging.getLogger("oneshape")
 

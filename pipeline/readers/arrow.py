@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 import pyarrow as pa
 
+from oneshape.config.reading import ReadOptions
 from oneshape.readers import arrow_rows, storage
 from oneshape.readers.chunk import InputFile, Part, damaged
-from oneshape.readers.options import ReadOptions
 
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 

@@ -9,8 +9,8 @@ from itertools import islice
 from typing import NamedTuple
 
 from oneshape.collators.errors import DataError, located
+from oneshape.config.reading import ReadOptions
 from oneshape.readers.chunk import InputFile
-from oneshape.readers.options import ReadOptions
 from oneshape.readers.streams import decode_text
 
 _SEARCHED_ROWS = 50
@@ -120,7 +120,7 @@ def _rows(dialect: Dialect, head: bytes, count: int) -> Iterator[Header]:
 
 def _named(file: InputFile, rows: list[Header], options: ReadOptions) -> Header | None:
     """The first row that has a column which some layout or `columns` names. What is above it is a title."""
-    from oneshape.encoders.layouts import KNOWN_COLUMNS
+    from oneshape.config.roles import KNOWN_COLUMNS
 
     own = {_folded(name) for name in getattr(options, "columns", {}).values()}
     wanted = own | {_folded(name) for name in KNOWN_COLUMNS}

@@ -9,10 +9,10 @@ from functools import partial
 from typing import Any
 
 from oneshape.collators.errors import DataError
+from oneshape.config.reading import ReadOptions
 from oneshape.readers import streams
 from oneshape.readers.chunk import MAX_CARRIED, InputFile, Part, Record, attempt, too_large
 from oneshape.readers.csv_dialect import Header, find_header
-from oneshape.readers.options import ReadOptions
 
 _HEAD = 2**20
 _UNCLOSED = "Look for a quote that is never closed (if quotes are ordinary characters here, set quoting: false)"

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from oneshape.collators.errors import ConfigError, DataError, located, suggest
+from oneshape.config.reading import ReadOptions
 from oneshape.readers import storage
 from oneshape.readers.chunk import InputFile
 from oneshape.readers.json_value import decode_object
-from oneshape.readers.options import ReadOptions
 
 
 def is_saved(folder: str, found: Mapping[str, Any]) -> bool:

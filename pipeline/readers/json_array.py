@@ -10,10 +10,10 @@ import numba
 import numpy as np
 
 from oneshape.collators.errors import DataError
+from oneshape.config.reading import MAX_NESTING, ReadOptions
 from oneshape.readers import streams
 from oneshape.readers.chunk import MAX_CARRIED, InputFile, Part, Record, attempt, too_large
 from oneshape.readers.json_value import decode_object
-from oneshape.readers.options import MAX_NESTING, ReadOptions
 
 _BEFORE, _IN_ARRAY, _AFTER_ARRAY, _NO_ARRAY = range(4)
 _FINDINGS = (

@@ -6,7 +6,7 @@ from typing import Any
 import orjson
 
 from oneshape.collators.errors import DataError
-from oneshape.readers.options import MAX_NESTING
+from oneshape.config.reading import MAX_NESTING
 from oneshape.readers.streams import decode_text
 
 _KINDS = {list: "list", str: "string", bool: "boolean", type(None): "null"}

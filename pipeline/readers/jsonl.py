@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from oneshape.collators.errors import DataError
+from oneshape.config.reading import ReadOptions
 from oneshape.readers import lines
 from oneshape.readers.chunk import InputFile, Part
 from oneshape.readers.json_value import decode_object
-from oneshape.readers.options import ReadOptions
 
 
 def chunks(file: InputFile, options: ReadOptions, target: int) -> Iterator[Part]:

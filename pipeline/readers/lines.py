@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, BinaryIO
 
+from oneshape.config.reading import ReadOptions
 from oneshape.readers import storage, streams
 from oneshape.readers.chunk import MAX_CARRIED, InputFile, Part, Record, attempt, damaged, too_large
-from oneshape.readers.options import ReadOptions
 
 Decode = Callable[[bytes], dict[str, Any] | None]
 

@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from oneshape.collators.errors import ConfigError, DataError
+from oneshape.config.reading import ReadOptions
 from oneshape.readers import hf_datasets, megatron, selection, storage, streams
 from oneshape.readers.chunk import InputFile, reading
-from oneshape.readers.options import ReadOptions
 
 _BRACES = re.compile(r"\{(\d{1,7})\.\.(\d{1,7})\}|\{([^{}]*,[^{}]*)\}")
 _NOTHING = -1

@@ -12,9 +12,9 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 
 from oneshape.collators.errors import DataError
+from oneshape.config.reading import ReadOptions
 from oneshape.readers import storage
 from oneshape.readers.chunk import InputFile, Part, Record, damaged, too_large
-from oneshape.readers.options import ReadOptions
 
 _HEADER = struct.Struct("<9sQBQQ")
 _MAGIC = b"MMIDIDX\x00\x00"

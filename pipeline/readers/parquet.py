@@ -7,9 +7,9 @@ from functools import partial
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from oneshape.config.reading import ReadOptions
 from oneshape.readers import arrow_rows, storage
 from oneshape.readers.chunk import InputFile, Part, Record, damaged
-from oneshape.readers.options import ReadOptions
 
 
 def chunks(file: InputFile, options: ReadOptions, target: int) -> Iterator[Part]:

@@ -13,9 +13,9 @@ from contextlib import contextmanager
 from typing import Any, BinaryIO
 
 from oneshape.collators.errors import DataError
+from oneshape.config.reading import ReadOptions
 from oneshape.readers import storage
 from oneshape.readers.chunk import InputFile, damaged
-from oneshape.readers.options import ReadOptions
 
 COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz", ".tgz")
 _HEAD, _BLOCK = 2**16, 2**18

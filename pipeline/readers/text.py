@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any, BinaryIO
 
+from oneshape.config.reading import ReadOptions
 from oneshape.readers import lines, streams
 from oneshape.readers.chunk import MAX_CARRIED, InputFile, Part, Record, attempt, too_large
-from oneshape.readers.options import ReadOptions
 
 _LEADING_BLANK_LINES = re.compile(r"(?:[ \t]*+\n)*+")
 

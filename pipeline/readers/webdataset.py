@@ -12,10 +12,10 @@ from functools import partial
 from typing import Any, BinaryIO, NamedTuple, Self
 
 from oneshape.collators.errors import DataError, located
+from oneshape.config.reading import ReadOptions
 from oneshape.readers import storage, streams
 from oneshape.readers.chunk import MAX_CARRIED, InputFile, Part, Record, attempt, damaged, too_large
 from oneshape.readers.json_value import decode_object
-from oneshape.readers.options import ReadOptions
 from oneshape.readers.text import decode_document
 
 

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from oneshape.collators import Collator
-from oneshape.collators.causal_lm import CausalLM
 from oneshape.collators.errors import DataError, StoreError
+from oneshape.collators.families.causal_lm import CausalLM
 from oneshape.collators.inputs import IGNORE
-from oneshape.encoders.encoded import Encoded, Encoder
+from oneshape.encoders.base import Encoded, Encoder
+from oneshape.prepare import contents
 from oneshape.readers.chunk import Chunk, Record
-from oneshape.store import contents
 from oneshape.store.array_file import ArrayInfo, ArrayWriter
 from oneshape.store.digest import Digest
 from oneshape.store.folder import Folder, fingerprint

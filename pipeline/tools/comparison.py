@@ -11,8 +11,8 @@ from oneshape.collators.options import Positive, convert
 from oneshape.planning.build import build_plan
 from oneshape.planning.overflow import OverflowRule
 from oneshape.planning.permutation import shuffled_rows
-from oneshape.run import Run
-from oneshape.source import Source
+from oneshape.run.run import Run
+from oneshape.run.source import Source
 
 SAMPLE = 100_000
 """A larger source is judged by this many of its examples."""

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from oneshape.collators.base import Collator, Example
-from oneshape.collators.causal_lm import CausalLM
+from oneshape.collators.families.causal_lm import CausalLM
 from oneshape.collators.inputs import IGNORE
-from oneshape.filling import read_rows
 from oneshape.pipeline import Pipeline
 from oneshape.planning.plan import Spans
-from oneshape.run import PlannedStep
+from oneshape.run.filling import read_rows
+from oneshape.run.run import PlannedStep
 
 _REPEATS = 8
 """A token that repeats this often, as a media placeholder does, is shown once with its count."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from oneshape.pipeline import Pipeline
 from oneshape.printable import table
-from oneshape.report import Report
+from oneshape.run.report import Report
 from oneshape.tools.comparison import SAMPLE, Alternative, compare, sample_sizes
 
 

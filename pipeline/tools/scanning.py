@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from oneshape.planning.plan import Spans
-from oneshape.run import Run
+from oneshape.run.run import Run
 
 _SPANS = 2**20
 

@@ -13,10 +13,10 @@ from oneshape.collators.errors import ConfigError, DataError
 from oneshape.collators.options import NonNegative, Positive, convert
 from oneshape.pipeline import Pipeline
 from oneshape.printable import one_line
-from oneshape.run import Run
-from oneshape.source import Source
+from oneshape.run.run import Run
+from oneshape.run.source import Source
+from oneshape.run.stored_table import StoredTable
 from oneshape.store.reader import Store
-from oneshape.tables.stored import StoredTable
 from oneshape.tools.decoding import Segment, Stretch, decode_step
 from oneshape.tools.scanning import scan_epoch
 

@@ -18,9 +18,9 @@ from oneshape.collators.spec import Batch, spec_mismatch
 from oneshape.pipeline import Pipeline
 from oneshape.planning.plan import starts_of
 from oneshape.printable import one_line
-from oneshape.run import Run
+from oneshape.run.run import Run
+from oneshape.run.stored_table import StoredTable
 from oneshape.store.column import Column
-from oneshape.tables.stored import StoredTable
 from oneshape.tools.scanning import scan_epoch
 
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from oneshape.collators.bagel_plan import CAUSAL, NOISE, require_mask_keys
+from oneshape.collators.families.bagel_plan import CAUSAL, NOISE, require_mask_keys
 from oneshape.sharding.jax.packed import attention_mask, whole_rows
 
 

@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 
 from oneshape.collators.errors import ConfigError, DataError
 from oneshape.collators.inputs import IGNORE
+from oneshape.collators.layouts import LOSS_WEIGHTS, layout_with_targets
 from oneshape.collators.options import Positive, convert
 
 
@@ -47,7 +48,8 @@ def packed_loss(
 
     Args:
         logits: The model's output, `[..., L, vocabulary]`, unshifted. A target beyond the vocabulary gives NaN.
-        batch: Of any family that has labels. Those of `bagel` are weighted by its `ce_weights`.
+        batch: Of any family that has labels. Its `loss_weights`, if it has them, multiply each token's loss, and leave
+            the divisor as it is. The tokens of `bagel` are weighted by its `ce_weights`.
         loss_tokens: What to divide the summed loss by; by default, the loss tokens of `batch`. Give that of the whole
             optimiser step, and the losses and gradients of its microbatches add up to those of one large batch.
     """
@@ -64,6 +66,8 @@ def packed_loss(
     # A sum needs no gather, so it also works where the vocabulary is split among devices.
     chosen = _keep(logits, targets[..., None] == jnp.arange(logits.shape[-1])).sum(-1)
     losses = _keep(jax.nn.logsumexp(logits, -1) - chosen, targets < logits.shape[-1], otherwise=jnp.nan)
+    if LOSS_WEIGHTS in batch:
+        losses *= _at_logits(batch[LOSS_WEIGHTS], layout_with_targets(batch).shifted, 0)
     total = _keep(losses * weights, trained).sum()
     count = jnp.asarray(weights.sum() if loss_tokens is None else loss_tokens, jnp.float32)
     return total / jnp.where(count > 0, count, 1)
@@ -76,25 +80,20 @@ def count_loss_tokens(batch: Mapping[str, ArrayLike]) -> jax.Array:
 
 def loss_targets(batch: Mapping[str, ArrayLike]) -> tuple[jax.Array, jax.Array]:
     """The token that each place's logits predict, and the weight of its loss."""
-    if "decoder_target_tokens" in batch and "decoder_loss_weights" in batch:
-        return jnp.asarray(batch["decoder_target_tokens"]), jnp.asarray(batch["decoder_loss_weights"])
-    if "targets" in batch and "targets_segmentation" in batch:
-        return jnp.asarray(batch["targets"]), jnp.asarray(batch["targets_segmentation"]) != 0
-    if "labels" in batch:
-        labels = jnp.asarray(batch["labels"])
-        # The labels of bagel, and those of a decoder, already stand at the logits that predict them.
-        if "ce_weights" in batch:
-            return labels, jnp.asarray(batch["ce_weights"])
-        if "decoder_attention_mask" in batch:
-            return labels, labels != IGNORE
-        # The labels move left, which costs far less than moving the logits right.
-        following = whole_rows(labels)[..., 1:]
-        targets = jnp.pad(following, [(0, 0)] * (labels.ndim - 1) + [(0, 1)], constant_values=IGNORE)
+    layout = layout_with_targets(batch, ConfigError)
+    targets = _at_logits(batch[layout.targets], layout.shifted, IGNORE)
+    if layout.weights is None:
         return targets, targets != IGNORE
-    raise ConfigError(
-        f"batch: found the keys {sorted(batch)}, expected labels, or targets and targets_segmentation, "
-        "or decoder_target_tokens and decoder_loss_weights. Pass the batch as the loader gave it."
-    )
+    weights = jnp.asarray(batch[layout.weights])
+    return targets, weights != 0 if layout.binary else weights
+
+
+def _at_logits(values: ArrayLike, shifted: bool, pad: float) -> jax.Array:
+    """A value of each target, at the logits that predict it. Moving these costs far less than moving the logits."""
+    values = jnp.asarray(values)
+    if shifted:
+        return values
+    return jnp.pad(whole_rows(values)[..., 1:], [(0, 0)] * (values.ndim - 1) + [(0, 1)], constant_values=pad)
 
 
 def _keep(values: jax.Array, condition: jax.Array, otherwise: float = 0) -> jax.Array:

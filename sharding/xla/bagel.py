@@ -2,7 +2,7 @@
 
 import torch
 
-from oneshape.collators.bagel_plan import CAUSAL, NOISE, require_mask_keys
+from oneshape.collators.families.bagel_plan import CAUSAL, NOISE, require_mask_keys
 from oneshape.sharding.xla.model import Tensors, attention_mask, mask_as
 
 

@@ -2,29 +2,17 @@
 
 import inspect
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.nn import functional
 
 from oneshape.collators.errors import ConfigError, DataError
 from oneshape.collators.inputs import IGNORE
+from oneshape.collators.layouts import LOSS_WEIGHTS, layout_of, layout_with_targets
 from oneshape.collators.options import Positive, convert
 
 Tensors = Mapping[str, torch.Tensor]
-
-
-class _Layout(NamedTuple):
-    ids: str
-    positions: str
-    segments: str
-
-
-_LAYOUTS = (
-    _Layout("input_ids", "position_ids", "segment_ids"),
-    _Layout("inputs", "inputs_position", "inputs_segmentation"),
-    _Layout("decoder_input_tokens", "decoder_positions", "decoder_segment_ids"),
-)
 
 
 def attention_mask(
@@ -62,7 +50,8 @@ def packed_loss(
 
     Args:
         logits: `[B, L, vocabulary]`, unshifted, as the model gives them.
-        batch: The batch that they came from. The tokens of `bagel` are weighted by its `ce_weights`.
+        batch: The batch that they came from. Its `loss_weights`, if it has them, multiply each token's loss, and leave
+            the divisor as it is. The tokens of `bagel` are weighted by its `ce_weights`.
         loss_tokens: What to divide the sum by, in place of this batch's own count. Where the gradients of N replicas
             are averaged, as by `xm.optimizer_step`, pass `loader.loss_tokens / N`. A new value compiles nothing.
     """
@@ -75,7 +64,10 @@ def packed_loss(
     losses = functional.cross_entropy(
         logits.float().flatten(0, -2), targets.flatten().long(), ignore_index=IGNORE, reduction="none"
     )
-    weights = batch.get("ce_weights", targets != IGNORE).flatten()
+    layout = layout_with_targets(batch)
+    weights = (targets != IGNORE if layout.weights is None or layout.binary else batch[layout.weights]).flatten()
+    if LOSS_WEIGHTS in batch:
+        losses = losses * _at_logits(batch[LOSS_WEIGHTS], layout.shifted, 0).flatten()
     total = (losses * weights).sum()
     if loss_tokens is None:
         count = weights.sum()
@@ -104,11 +96,11 @@ def model_inputs(batch: Tensors, model: torch.nn.Module) -> dict[str, Any]:
         batch: In any `causal_lm` layout.
         model: The model, bare or wrapped. One whose examples a mask cannot keep apart is refused.
     """
-    layout = next((layout for layout in _LAYOUTS if all(key in batch for key in layout)), None)
-    if layout is None:
+    layout = layout_of(batch)
+    if not all(key in batch for key in (layout.ids, layout.positions, layout.segments)):
         raise DataError(
-            f"the batch has the keys {sorted(batch)}, expected {', '.join(_LAYOUTS[0])} or another causal_lm layout. "
-            "Pass the whole batch."
+            f"the batch has the keys {sorted(batch)}, expected input_ids, position_ids, segment_ids or another "
+            "causal_lm layout. Pass the whole batch."
         )
     positions, segments = batch[layout.positions], batch[layout.segments]
     stock = stock_model(model)
@@ -142,17 +134,14 @@ def mask_as(allowed: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 def loss_targets(batch: Tensors) -> torch.Tensor:
     """What each position is to predict, or IGNORE."""
-    if "labels" in batch:
-        # The labels of bagel, and those of a decoder, already stand at the logits that predict them.
-        if "ce_weights" in batch or "decoder_attention_mask" in batch:
-            return batch["labels"]
-        return functional.pad(batch["labels"][..., 1:], (0, 1), value=IGNORE)
-    for targets, weights in (("targets", "targets_segmentation"), ("decoder_target_tokens", "decoder_loss_weights")):
-        if targets in batch and weights in batch:
-            return batch[targets].masked_fill(batch[weights] == 0, IGNORE)
-    raise DataError(
-        f"the batch has the keys {sorted(batch)}, expected labels or another causal_lm layout. Pass the whole batch."
-    )
+    layout = layout_with_targets(batch)
+    targets = _at_logits(batch[layout.targets], layout.shifted, IGNORE)
+    return targets if layout.weights is None else targets.masked_fill(batch[layout.weights] == 0, IGNORE)
+
+
+def _at_logits(values: torch.Tensor, shifted: bool, pad: float) -> torch.Tensor:
+    """A value of each target, at the logits that predict it."""
+    return values if shifted else functional.pad(values[..., 1:], (0, 1), value=pad)
 
 
 def stock_model(model: torch.nn.Module) -> Any:

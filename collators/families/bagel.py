@@ -1,0 +1,294 @@
+"""BAGEL: text, images to understand and images to generate, packed from each sample's sequence plan."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from oneshape.collators.base import Collator, Example
+from oneshape.collators.errors import ConfigError, DataError, located
+from oneshape.collators.families import bagel_plan
+from oneshape.collators.families.bagel_images import VaeImages, VitImages
+from oneshape.collators.families.bagel_plan import KINDS, Item
+from oneshape.collators.inputs import IGNORE, require, token_ids
+from oneshape.collators.options import NonNegative, Positive, Probability, TokenId
+from oneshape.collators.parts import PixelDtype
+from oneshape.collators.parts.composite import side_data
+from oneshape.collators.signals import finite_floats
+from oneshape.collators.spec import ArraySpec, Batch
+
+_TEXTS, _IMAGES, _PLAN = "text_ids_list", "image_tensor_list", "sequence_plan"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Bagel(Collator):
+    """Packs samples of `text_ids_list`, `image_tensor_list` and `sequence_plan`. For a caption and its image:
+
+        input_ids         BOS    a  EOS  <s>  pad  pad  </s>
+        token_kinds         1    1    1    1    3    3    1
+        position_ids        0    1    2    3    3    3    3
+        split_ids           1    1    1    2    2    2    2
+        attention_modes     0    0    0    2    2    2    2      causal, then noise
+        timesteps        -inf -inf -inf -inf    t    t -inf
+
+    Dropout and timesteps are drawn from the example's integer `seed`. A pipeline gives it one for each epoch;
+    without a pipeline, each example must bring its own.
+
+    Args:
+        length: Tokens in a row.
+        max_patches: ViT patches in a row. 0 leaves the ViT's arrays out.
+        max_images: VAE images in a row. 0 leaves the VAE's arrays out.
+        bos_id: Opens a text; `<|im_start|>` in the released model.
+        eos_id: Closes a text.
+        vision_start_token_id: Opens an image.
+        vision_end_token_id: Closes an image.
+        pad_id: The id of unused places, and of patches and latents.
+        max_segments: The most samples in a row.
+        max_height: Of a VAE image, in pixels.
+        max_width: Likewise.
+        vit_patch_size: Pixels along a patch.
+        vae_image_downsample: Pixels along a latent token.
+        max_num_patch_per_side: The side of the ViT's table of positions.
+        max_latent_size: The side of the latents' table of positions.
+        interpolate_pos: Stretch each image over the whole table.
+        text_cond_dropout_prob: How often a text with `enable_cfg` is left out.
+        vit_cond_dropout_prob: Likewise for a ViT image.
+        vae_cond_dropout_prob: Likewise for a VAE image.
+        pixel_dtype: The dtype of pixels in a batch.
+    """
+
+    name: ClassVar[str] = "bagel"
+    random: ClassVar[bool] = True
+
+    length: Positive
+    max_patches: NonNegative
+    max_images: NonNegative
+    bos_id: TokenId
+    eos_id: TokenId
+    vision_start_token_id: TokenId
+    vision_end_token_id: TokenId
+    pad_id: TokenId = 0
+    max_segments: Positive | None = None
+    max_height: Positive = 512
+    max_width: Positive = 512
+    vit_patch_size: Positive = 14
+    vae_image_downsample: Positive = 16
+    max_num_patch_per_side: Positive = 70
+    max_latent_size: Positive = 32
+    interpolate_pos: bool = False
+    text_cond_dropout_prob: Probability = 0.1
+    vit_cond_dropout_prob: Probability = 0.4
+    vae_cond_dropout_prob: Probability = 0.1
+    pixel_dtype: PixelDtype = "float32"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for option in ("max_height", "max_width") if self.max_images else ():
+            pixels = getattr(self, option)
+            latents, rest = divmod(pixels, self.vae_image_downsample)
+            if rest:
+                raise ConfigError(
+                    f"bagel.{option}: found {pixels}, expected a multiple of {self.vae_image_downsample}."
+                )
+            if latents > self.max_latent_size and not self.interpolate_pos:
+                raise ConfigError(
+                    f"bagel.{option}: found {pixels}, which is {latents} latents, but max_latent_size is "
+                    f"{self.max_latent_size}. Set that to your model's, or set interpolate_pos."
+                )
+
+    @property
+    def row_spec(self) -> dict[str, ArraySpec]:
+        tokens: dict[str, tuple[type, float]] = {"input_ids": (np.int32, self.pad_id), "labels": (np.int32, IGNORE)}
+        for key in ("token_kinds", "position_ids", "segment_ids", "split_ids", "attention_modes"):
+            tokens[key] = (np.int32, 0)
+        tokens["ce_weights"] = (np.float32, 0)
+        images: dict[str, ArraySpec] = {}
+        if self.max_patches:
+            tokens["vit_index"] = (np.int32, -1)
+            images |= self._vit.row_spec
+        if self.max_images:
+            tokens |= {"vae_index": (np.int32, -1), "latent_position_ids": (np.int32, 0)}
+            tokens |= {"mse_mask": (bool, False), "timesteps": (np.float32, -math.inf)}
+            images |= self._vae.row_spec
+        shape = (self.length,)
+        return {key: ArraySpec(shape, dtype, pad=pad, sequence_axis=0) for key, (dtype, pad) in tokens.items()} | images
+
+    @property
+    def budget(self) -> dict[str, int]:
+        sums = {"segments": self.max_segments, "patches": self.max_patches, "images": self.max_images}
+        return {"tokens": self.length} | {name: limit for name, limit in sums.items() if limit} | self._largest_sides
+
+    def convert(self, example: Example) -> Example:
+        plan = bagel_plan.read_plan(require(example, _PLAN))
+        image_kinds = [item["type"] for item in plan if item["type"] != "text"]
+        texts = _entries(example, _TEXTS, len(plan) - len(image_kinds))
+        images = _entries(example, _IMAGES, len(image_kinds))
+        fields: dict[str, Any] = {_PLAN: plan, _IMAGES: []}
+        fields[_TEXTS] = [token_ids(ids, f"{_TEXTS}[{index}]") for index, ids in enumerate(texts)]
+        for index, (kind, image) in enumerate(zip(image_kinds, images, strict=True)):
+            with located(f"{_IMAGES}[{index}]"):
+                fields[_IMAGES].append(self._image(kind, image))
+        if example.get("seed") is not None:
+            fields["seed"] = bagel_plan.whole_number(example["seed"], "seed", largest=2**64 - 1)
+        if "data_indexes" in example:
+            fields["data_indexes"] = example["data_indexes"]
+        return side_data(example) | fields
+
+    def size(self, example: Example) -> dict[str, int]:
+        """The size with nothing dropped, so that a row fits in every epoch."""
+        size = {"tokens": 0, "segments": 1, "patches": 0, "images": 0}
+        for item, content in _contents(example):
+            size["tokens"] += self._length(item, content)
+            sides = {}
+            if item["type"] == "vit_image":
+                size["patches"] += self._vit.count(content)
+                sides = {"patches_a_side": max(self._vit.shape(content))}
+            elif item["type"] == "vae_image":
+                size["images"] += 1
+                sides = {"height": content.shape[1], "width": content.shape[2]}
+            # Sides do not add up along a row, so only one that is too long counts against its budget.
+            for name, side in sides.items():
+                if side > self._largest_sides.get(name, side):
+                    size[name] = max(side, size.get(name, 0))
+        return size
+
+    def loss_tokens(self, example: Example) -> int:
+        """The tokens with a cross-entropy loss. Until the example has a `seed`, nothing counts as dropped."""
+        return sum(
+            item["special_token_loss"] + (len(content) + 1 if item["type"] == "text" and item["loss"] else 0)
+            for index, (item, content) in enumerate(_contents(example))
+            if "seed" not in example or not self._is_dropped(example["seed"], index, item)
+        )
+
+    def truncate(self, example: Example) -> Example | None:
+        """Keeps the longest run of whole items that fits and ends in one with a loss."""
+        plan = example[_PLAN]
+        for stop in range(len(plan), 0, -1):
+            texts = sum(item["type"] == "text" for item in plan[:stop])
+            head = {
+                **example,
+                _PLAN: [*plan[: stop - 1], plan[stop - 1] | {"split_end": True}],
+                _TEXTS: example[_TEXTS][:texts],
+                _IMAGES: example[_IMAGES][: stop - texts],
+            }
+            size = self.size(head)
+            if bagel_plan.has_loss(plan[stop - 1]) and all(size.get(k, 0) <= n for k, n in self.budget.items()):
+                return head
+        return None
+
+    def write(self, row: Batch, examples: Sequence[Example]) -> None:
+        per_token = [key for key, spec in self.row_spec.items() if spec.sequence_axis is not None]
+        start = splits = 0
+        for segment, example in enumerate(examples, 1):
+            if "seed" not in example:
+                raise DataError(
+                    "the example has no 'seed', from which bagel draws dropout and timesteps. A Pipeline supplies it; "
+                    "without one, give each example an integer 'seed' that differs from epoch to epoch."
+                )
+            seed, cursor, numbered = example["seed"], 0, None
+            for index, (item, content) in enumerate(_contents(example)):
+                if item["split_start"]:
+                    opening, mode = index, bagel_plan.attention_mode(item)
+                if self._is_dropped(seed, index, item):
+                    cursor += item["type"] != "text"
+                    continue
+                if numbered != opening:
+                    numbered, splits = opening, splits + 1
+                stop = start + self._length(item, content)
+                tokens = {key: row[key][start:stop] for key in per_token}
+                tokens["segment_ids"][:], tokens["split_ids"][:], tokens["attention_modes"][:] = segment, splits, mode
+                tokens["position_ids"][:] = cursor
+                tokens["token_kinds"][:] = KINDS["text"]
+                if item["type"] == "text":
+                    cursor += self._write_text(tokens, item, content)
+                else:
+                    cursor += self._write_image(tokens, row, item, content, bagel_plan.timestep(seed, opening))
+                if item["special_token_loss"]:
+                    tokens["labels"][-1], tokens["ce_weights"][-1] = item["special_token_label"], 1
+                start = stop
+
+    def _write_text(self, tokens: Batch, item: Item, ids: np.ndarray) -> int:
+        """Writes a text to its part of the row, and gives how far the position moves on."""
+        tokens["input_ids"][:] = np.concatenate([[self.bos_id], ids, [self.eos_id]])
+        tokens["position_ids"] += np.arange(len(ids) + 2)
+        if item["loss"]:
+            tokens["labels"][:-1] = tokens["input_ids"][1:]
+            tokens["ce_weights"][:-1] = 1 / math.sqrt(len(ids) + 1)
+        return len(ids) + 2
+
+    def _write_image(self, tokens: Batch, row: Batch, item: Item, image: np.ndarray, timestep: float) -> int:
+        """Likewise for an image, whose pixels go to the row's next free places."""
+        tokens["input_ids"][[0, -1]] = self.vision_start_token_id, self.vision_end_token_id
+        tokens["token_kinds"][1:-1] = KINDS[item["type"]]
+        if item["type"] == "vit_image":
+            tokens["vit_index"][1:-1] = self._vit.append(row, image)
+            return 1
+        tokens["vae_index"][1:-1] = self._vae.append(row, image)
+        tokens["latent_position_ids"][1:-1] = self._vae.position_ids(image)
+        if item["loss"]:
+            tokens["mse_mask"][1:-1], tokens["timesteps"][1:-1] = True, timestep
+        return int(not item["loss"]) if item["frame_delta"] is None else item["frame_delta"]
+
+    @property
+    def _vit(self) -> VitImages:
+        return VitImages(
+            cell=self.vit_patch_size,
+            side=self.max_num_patch_per_side,
+            interpolate=self.interpolate_pos,
+            dtype=self.pixel_dtype,
+            max_patches=self.max_patches,
+        )
+
+    @property
+    def _vae(self) -> VaeImages:
+        return VaeImages(
+            cell=self.vae_image_downsample,
+            side=self.max_latent_size,
+            interpolate=self.interpolate_pos,
+            dtype=self.pixel_dtype,
+            max_images=self.max_images,
+            max_height=self.max_height,
+            max_width=self.max_width,
+        )
+
+    @property
+    def _largest_sides(self) -> dict[str, int]:
+        vit = {"patches_a_side": self.max_num_patch_per_side} if self.max_patches and not self.interpolate_pos else {}
+        return vit | ({"height": self.max_height, "width": self.max_width} if self.max_images else {})
+
+    def _length(self, item: Item, content: np.ndarray) -> int:
+        if item["type"] == "text":
+            return len(content) + 2
+        return (self._vit if item["type"] == "vit_image" else self._vae).count(content) + 2
+
+    def _is_dropped(self, seed: int, index: int, item: Item) -> bool:
+        probability = getattr(self, f"{item['type'].removesuffix('_image')}_cond_dropout_prob")
+        return item["enable_cfg"] and bagel_plan.is_dropped(seed, index, probability)
+
+    def _image(self, kind: str, value: Any) -> np.ndarray:
+        option, grid = ("max_patches", self._vit) if kind == "vit_image" else ("max_images", self._vae)
+        if not getattr(self, option):
+            raise DataError(f"found a {kind}, but {option} is 0. Raise it, or leave such samples out.")
+        image = finite_floats(value, "pixels")
+        if image.ndim != 3 or len(image) != 3 or not image.size or any(side % grid.cell for side in image.shape[1:]):
+            raise DataError(
+                f"found a {kind} of shape {list(image.shape)}, expected [3, height, width] with sides that are "
+                f"multiples of {grid.cell}. Resize it."
+            )
+        return image
+
+
+def _entries(example: Example, key: str, count: int) -> list[Any]:
+    value = () if example.get(key) is None else example[key]
+    entries = list(value) if np.iterable(value) else [value]
+    if len(entries) != count:
+        raise DataError(f"{key!r} has {len(entries)} entries, expected {count}: one for each such item of the plan.")
+    return entries
+
+
+def _contents(example: Example) -> Iterator[tuple[Item, np.ndarray]]:
+    """Each item of the plan, with its token ids or its pixels."""
+    texts, images = iter(example[_TEXTS]), iter(example[_IMAGES])
+    return ((item, next(texts if item["type"] == "text" else images)) for item in example[_PLAN])

@@ -1,0 +1,204 @@
+"""Open-Sora-Plan: one clip and its caption a row, padded so that the VAE's strides and the patches divide it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+
+from oneshape.collators.base import Collator, Example
+from oneshape.collators.errors import ConfigError, DataError
+from oneshape.collators.families.open_sora_prompts import Prompt, by_encoder
+from oneshape.collators.inputs import as_array, require
+from oneshape.collators.options import Positive, TokenId
+from oneshape.collators.parts import PixelDtype
+from oneshape.collators.parts.composite import side_data
+from oneshape.collators.parts.slots import float_dtype
+from oneshape.collators.signals import finite_floats
+from oneshape.collators.spec import ArraySpec, Batch
+
+_AXES = ("frames", "height", "width")
+_GROUPED_AXES = {"shape": (0, 1, 2), "frames": (0,), "resolution": (1, 2)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class OpenSoraPlan(Collator):
+    """Takes `video [C, T, H, W]`, `prompt_ids` and `prompt_mask`. Along time, for 6 frames of at most 14:
+
+        video         a | b c d e | f 0 0 0 | 0 0 0 0 | 0 0 0 0
+        video_mask    1 |    1    |    1    |    0    |    0          one value for each latent
+
+    Args:
+        max_frames: The longest clip, in pixel space, even where the examples are latents.
+        max_height: Likewise.
+        max_width: Likewise.
+        vae_stride: How far the VAE shrinks frames, height and width. It keeps the first frame apart.
+        patch_size_t: Latent frames in a patch.
+        patch_size: The side of a patch in latents, or its height and width.
+        image_to_video: Examples have 7 channels, which become `video`, `masked_video` and `input_mask`.
+        latent_channels: Examples are latents of this many channels, with an optional `video_mask`.
+        prompt_length: A caption's tokens, or a list with a value for each text encoder.
+        prompt_dim: For captions given as text features, their width. One value, or one for each encoder.
+        pad_id: The id of unused places. One value, or one for each encoder.
+        group_by: What the clips of a step have in common.
+        pixel_dtype: The dtype of pixels, latents and text features in a batch.
+    """
+
+    name: ClassVar[str] = "open_sora_plan"
+
+    max_frames: Positive = 13
+    max_height: Positive = 480
+    max_width: Positive = 640
+    vae_stride: tuple[Positive, Positive, Positive] = (4, 8, 8)
+    patch_size_t: Positive = 1
+    patch_size: Positive | tuple[Positive, Positive] = 2
+    image_to_video: bool = False
+    latent_channels: Positive | None = None
+    prompt_length: Positive | tuple[Positive, ...] = 512
+    prompt_dim: Positive | tuple[Positive | None, ...] | None = None
+    pad_id: TokenId | tuple[TokenId, ...] = 0
+    group_by: Literal["shape", "frames", "resolution"] | None = None
+    pixel_dtype: PixelDtype = "float32"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.image_to_video and self.latent_channels:
+            raise ConfigError("open_sora_plan.image_to_video needs pixels, but latent_channels is set. Remove one.")
+        if not self.prompts:
+            raise ConfigError("open_sora_plan.prompt_length: found an empty list, expected a value for each encoder.")
+
+    @property
+    def prompts(self) -> list[Prompt]:
+        """One part for each text encoder."""
+        count = len(self.prompt_length) if isinstance(self.prompt_length, tuple) else 1
+        lengths, widths, pads = (self._for_each(count, name) for name in ("prompt_length", "prompt_dim", "pad_id"))
+        return [
+            Prompt(
+                suffix=f"_{index + 1}" if index else "",
+                length=lengths[index],
+                pad_id=pads[index],
+                width=widths[index],
+                dtype=self.pixel_dtype,
+            )
+            for index in range(count)
+        ]
+
+    @property
+    def row_spec(self) -> dict[str, ArraySpec]:
+        latents, dtype = self._latent_shape, float_dtype(self.pixel_dtype)
+        time, height, width = self.vae_stride
+        pixels = ((latents[0] - 1) * time + 1, latents[1] * height, latents[2] * width)
+        video = ArraySpec((self.latent_channels, *latents) if self.latent_channels else (3, *pixels), dtype)
+        arrays = {"video": video, "video_mask": ArraySpec(latents, bool)}
+        if self.image_to_video:
+            # False means "given", which padding is not.
+            arrays |= {"masked_video": video, "input_mask": ArraySpec((1, *pixels), bool, pad=True)}
+        return arrays | {key: spec for prompt in self.prompts for key, spec in prompt.row_spec.items()}
+
+    @property
+    def budget(self) -> dict[str, int]:
+        captions = {name: limit for prompt in self.prompts for name, limit in prompt.budget.items()}
+        return self._named(self._limits) | captions | {"segments": 1}
+
+    @property
+    def grouped(self) -> bool:
+        return self.group_by is not None
+
+    def convert(self, example: Example) -> Example:
+        fields = self._clip(example)
+        captions = by_encoder(example, self.prompts)
+        for prompt in self.prompts:
+            fields |= prompt.convert(captions)
+        return side_data(example) | fields
+
+    def size(self, example: Example) -> dict[str, int]:
+        shape = example["video"].shape[1:]
+        captions = {name: size for prompt in self.prompts for name, size in prompt.size(example).items()}
+        return self._named(shape) | captions | {"segments": 1} | self._group(shape)
+
+    def truncate(self, example: Example) -> Example | None:
+        """Keeps the first frames and shortens captions. It never crops, which could remove what a caption names."""
+        frames, height, width = self._limits
+        video = example["video"]
+        if video.shape[2] > height or video.shape[3] > width:
+            return None
+        shorter = {**example, "video": video[:, :frames]}
+        if "video_mask" in example:
+            shorter["video_mask"] = example["video_mask"][:frames]
+        for prompt in self.prompts:
+            shorter |= prompt.truncate(example)
+        return shorter
+
+    def write(self, row: Batch, examples: Sequence[Example]) -> None:
+        (example,) = examples
+        video = example["video"]
+        shape = video.shape[1:]
+        channels = {"video": video}
+        if self.image_to_video:
+            channels = {"video": video[:3], "masked_video": video[3:6], "input_mask": video[6:]}
+        for key, values in channels.items():
+            row[key][tuple(map(slice, values.shape))] = values
+        box = shape if self.latent_channels else self._latent_box(shape)
+        row["video_mask"][tuple(map(slice, box))] = example.get("video_mask", True)
+        for prompt in self.prompts:
+            prompt.write(row, examples)
+
+    @property
+    def _latent_shape(self) -> tuple[int, ...]:
+        sides = self.patch_size if isinstance(self.patch_size, tuple) else (self.patch_size, self.patch_size)
+        box = self._latent_box((self.max_frames, self.max_height, self.max_width))
+        return tuple(
+            math.ceil(size / patch) * patch for size, patch in zip(box, (self.patch_size_t, *sides), strict=True)
+        )
+
+    @property
+    def _limits(self) -> tuple[int, ...]:
+        return self._latent_shape if self.latent_channels else (self.max_frames, self.max_height, self.max_width)
+
+    def _latent_box(self, pixels: Sequence[int]) -> tuple[int, ...]:
+        time, height, width = self.vae_stride
+        return math.ceil((pixels[0] - 1) / time) + 1, math.ceil(pixels[1] / height), math.ceil(pixels[2] / width)
+
+    def _named(self, shape: Sequence[int]) -> dict[str, int]:
+        prefix = "latent_" if self.latent_channels else ""
+        return {prefix + axis: size for axis, size in zip(_AXES, shape, strict=True)}
+
+    def _group(self, shape: Sequence[int]) -> dict[str, int]:
+        if self.group_by is None:
+            return {}
+        group = 0
+        for axis in _GROUPED_AXES[self.group_by]:
+            limit = self._limits[axis]
+            # A clip that will be truncated belongs with those of the size that it will then have.
+            group = group * (limit + 1) + min(shape[axis], limit)
+        return {"group": group}
+
+    def _for_each(self, encoders: int, option: str) -> tuple[Any, ...]:
+        value = getattr(self, option)
+        if isinstance(value, tuple) and len(value) != encoders:
+            raise ConfigError(
+                f"open_sora_plan.{option}: found {len(value)} values, expected {encoders}, as prompt_length has."
+            )
+        return value if isinstance(value, tuple) else (value,) * encoders
+
+    def _clip(self, example: Example) -> dict[str, np.ndarray]:
+        video = finite_floats(require(example, "video"), "video")
+        channels = self.latent_channels or (7 if self.image_to_video else 3)
+        if video.ndim != 4 or len(video) != channels or not video.size:
+            raise DataError(
+                f"'video' has shape {list(video.shape)}, expected [{channels}, frames, height, width]; an image is one "
+                "frame. Seven channels need image_to_video, and latents need latent_channels."
+            )
+        if self.image_to_video and not ((video[6] == 0) | (video[6] == 1)).all():
+            raise DataError(
+                "the last channel of 'video' is not a mask, expected 1 to generate and 0 for what is given."
+            )
+        if example.get("video_mask") is None:
+            return {"video": video}
+        if not self.latent_channels:
+            raise DataError("found a 'video_mask', which only latents can bring. Set latent_channels, or remove it.")
+        mask = as_array(example["video_mask"], "video_mask")
+        if mask.shape != video.shape[1:]:
+            raise DataError(f"'video_mask' has shape {list(mask.shape)}, expected {list(video.shape[1:])}.")
+        return {"video": video, "video_mask": mask != 0}

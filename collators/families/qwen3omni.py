@@ -1,0 +1,133 @@
+"""Qwen3-Omni: images, videos and audio, with fractional time positions."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import numpy as np
+
+from oneshape.collators.base import Example
+from oneshape.collators.errors import DataError
+from oneshape.collators.families.qwen2vl import Qwen2VL
+from oneshape.collators.inputs import as_array
+from oneshape.collators.options import NonNegative, Positive, TokenId
+from oneshape.collators.parts import MRope, Part, Patches, Placeholders, Slots
+from oneshape.collators.parts.mrope import Rate
+from oneshape.collators.parts.part import Fields
+from oneshape.collators.parts.placeholders import Unused
+from oneshape.collators.parts.slots import is_empty
+from oneshape.collators.spec import ArraySpec, Batch
+
+_FRAME_MASK = "feature_attention_mask"
+
+
+@dataclass(frozen=True, kw_only=True)
+class _MelClips(Slots):
+    """Clips of `[mels, frames]`, without the frames that the example's `feature_attention_mask` marks as padding."""
+
+    key: str = "input_features"
+    mask: str = "audio_mask"
+    unit: str = "audios"
+    ragged: bool = True
+    n_window: int
+
+    @property
+    def row_spec(self) -> dict[str, ArraySpec]:
+        return super().row_spec | {_FRAME_MASK: ArraySpec((self.count, self.shape[1]), bool)}
+
+    @property
+    def stride(self) -> int:
+        return self._tokens(self.shape[1])
+
+    def convert(self, example: Example) -> Fields:
+        clips = example.get(self.key)
+        if not is_empty(clips) and example.get(_FRAME_MASK) is not None:
+            clips, masks = as_array(clips, self.key), as_array(example[_FRAME_MASK], _FRAME_MASK)
+            if clips.ndim != 3 or masks.shape != clips.shape[::2]:
+                raise DataError(
+                    f"found {self.key!r} of shape {list(clips.shape)} and {_FRAME_MASK!r} of shape "
+                    f"{list(masks.shape)}, expected [clips, mels, frames] and [clips, frames]."
+                )
+            clips = [clip[:, mask != 0] for clip, mask in zip(clips, masks, strict=True)]
+        fields = super().convert({self.key: clips})
+        if any(clip.shape[0] != self.shape[0] or not clip.shape[1] for clip in fields[self.key]):
+            shapes = [list(clip.shape) for clip in fields[self.key]]
+            raise DataError(f"found clips of shapes {shapes}, expected {self.shape[0]} mel bins and at least 1 frame.")
+        return fields
+
+    def write(self, row: Batch, examples: Sequence[Example]) -> None:
+        super().write(row, examples)
+        for slot, clip in enumerate(clip for example in examples for clip in example[self.key]):
+            row[_FRAME_MASK][slot, : clip.shape[1]] = True
+
+    def features(self, example: Example) -> list[int]:
+        return [self._tokens(clip.shape[1]) for clip in example[self.key]]
+
+    def to_upstream(self, batch: Batch) -> Fields:
+        clips = super().to_upstream(batch)
+        return clips and clips | {_FRAME_MASK: batch[_FRAME_MASK][batch[self.mask]].astype(np.int32)}
+
+    def _tokens(self, frames: int) -> int:
+        """The encoder makes 13 tokens of each whole chunk, and one of every 8 frames that are left."""
+        chunks, rest = divmod(frames, 2 * self.n_window)
+        return 13 * chunks + -(-rest // 8)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Qwen3Omni(Qwen2VL):
+    """What `Qwen3OmniMoeProcessor` gives, with `labels`. Its `position_ids` are float32.
+
+    Args:
+        max_audios: Clips in a row, a video's sound among them. Audio is left out unless this is set.
+        max_audio_frames: Mel frames in a clip; there are 100 in a second.
+        num_mel_bins: Values in a mel frame.
+        n_window: Half the frames in a chunk of the audio encoder.
+        position_id_per_seconds: Time positions in a second. The processor and the model must use the same.
+        use_audio_in_video: Whether the tokens of a video are interleaved with those of its sound.
+    """
+
+    name: ClassVar[str] = "qwen3omni"
+
+    patch_size: Positive = 16
+    max_audios: NonNegative = 0
+    max_audio_frames: Positive = 3000
+    num_mel_bins: Positive = 128
+    n_window: Positive = 50
+    position_id_per_seconds: Rate = 13
+    use_audio_in_video: bool = False
+    audio_token_id: TokenId = 151675
+    audio_start_token_id: TokenId = 151669
+    audio_end_token_id: TokenId = 151670
+
+    @property
+    def videos(self) -> Patches:
+        return replace(super().videos, seconds="video_second_per_grid")
+
+    @property
+    def positions(self) -> MRope:
+        return replace(
+            super().positions,
+            audios=self._audios if self.max_audios else None,
+            rate=self.position_id_per_seconds,
+            fractional=True,
+            audio_in_video=self.use_audio_in_video,
+        )
+
+    @property
+    def parts(self) -> Sequence[Part]:
+        audios = self._audios
+        unused = Unused(option="max_audios", key="input_features", placeholders=audios)
+        return [*((audios.media, audios) if self.max_audios else (unused,)), *super().parts]
+
+    @property
+    def markers(self) -> list[tuple[int, int]]:
+        return [(self.audio_start_token_id, self.audio_end_token_id), *super().markers]
+
+    def to_upstream(self, batch: Mapping[str, Any]) -> Fields:
+        return super().to_upstream(batch) | {"use_audio_in_video": self.use_audio_in_video}
+
+    @property
+    def _audios(self) -> Placeholders:
+        shape = (self.num_mel_bins, self.max_audio_frames)
+        clips = _MelClips(count=self.max_audios, shape=shape, n_window=self.n_window)
+        return Placeholders(key="audio_index", media=clips, token_id=self.audio_token_id, length=self.length)

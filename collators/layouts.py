@@ -1,0 +1,77 @@
+"""The names and the label convention of each kind of batch, for the losses and the tools."""
+
+from collections.abc import Container, Iterable
+from typing import NamedTuple
+
+from oneshape.collators.errors import DataError
+
+LOSS_WEIGHTS = "loss_weights"
+"""The array that multiplies the loss of each target, in any layout. It is aligned with the targets."""
+
+
+class Layout(NamedTuple):
+    """The keys of a batch's arrays.
+
+    Attributes:
+        shifted: Whether each target already stands at the logits that predict it. If not, it stands one place later.
+        weights: The array that is 0 where a target has no loss. Without one, such a target is -100.
+        binary: Whether only 0 or not 0 counts in `weights`.
+        decoder_mask: The mask of targets that are a sequence of their own, apart from `ids`.
+    """
+
+    ids: str = "input_ids"
+    positions: str = "position_ids"
+    segments: str = "segment_ids"
+    targets: str = "labels"
+    shifted: bool = False
+    weights: str | None = None
+    binary: bool = False
+    decoder_mask: str | None = None
+
+    @property
+    def telling(self) -> list[str]:
+        """The keys by which a batch is known to have this layout."""
+        return [key for key in (self.targets, self.weights, self.decoder_mask) if key]
+
+
+LAYOUTS = {
+    "t5x": Layout(
+        "decoder_input_tokens",
+        "decoder_positions",
+        "decoder_segment_ids",
+        "decoder_target_tokens",
+        shifted=True,
+        weights="decoder_loss_weights",
+    ),
+    "maxtext": Layout(
+        "inputs",
+        "inputs_position",
+        "inputs_segmentation",
+        "targets",
+        shifted=True,
+        weights="targets_segmentation",
+        binary=True,
+    ),
+    "bagel": Layout(shifted=True, weights="ce_weights"),
+    "decoder": Layout(shifted=True, decoder_mask="decoder_attention_mask"),
+    "transformers": Layout(),
+}
+"""A batch has the first of these that fits its keys."""
+
+
+def layout_of(keys: Container[str]) -> Layout:
+    """The layout of a batch with these keys. One that has no targets goes by the name of its segment ids."""
+    fitting = (layout for layout in LAYOUTS.values() if all(key in keys for key in layout.telling))
+    segmented = (layout for layout in reversed(LAYOUTS.values()) if layout.segments in keys)
+    return next(fitting, None) or next(segmented, LAYOUTS["transformers"])
+
+
+def layout_with_targets(keys: Iterable[str], error: type[Exception] = DataError) -> Layout:
+    """`layout_of` a batch that must have targets."""
+    layout = layout_of(keys := sorted(keys))
+    if not all(key in keys for key in layout.telling):
+        raise error(
+            f"batch: found the keys {keys}, expected labels, or targets and targets_segmentation, "
+            "or decoder_target_tokens and decoder_loss_weights. Pass the whole batch, as the loader gave it."
+        )
+    return layout

@@ -1,0 +1,118 @@
+"""What a family declares of itself. Outside `collators`, only this and its methods are known of it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+Task = Literal["text", "chats", "ratings", "speech", "clips"]
+
+
+class Field(NamedTuple):
+    """A column with one value for each example, or for each token, in the dtype that a converted example has it."""
+
+    dtype: np.dtype
+    shape: tuple[int, ...] = ()
+    per_token: bool = False
+
+
+class MediaNeeds(NamedTuple):
+    """How the media of a chat is to be read.
+
+    Attributes:
+        frame_multiple: The frames of a video that the model takes together.
+        max_audio_frames: The mel frames that a slot holds, or 0 for no limit.
+        sound_in_video: Whether a video's sound is heard with it.
+        processor_options: Settings that the processor must share with the family, if it has them.
+        pixel_key: What the family calls the processor's `pixel_values`.
+    """
+
+    frame_multiple: int = 1
+    max_audio_frames: int = 0
+    sound_in_video: bool = False
+    processor_options: Mapping[str, Any] = {}
+    pixel_key: str = "pixel_values"
+
+
+class ClipNeeds(NamedTuple):
+    """The slot of a captioned clip.
+
+    Attributes:
+        captions: The key of the caption's ids, for each text encoder.
+        latents: Whether the family takes what a model has made of the clip or the caption, rather than those.
+    """
+
+    max_frames: int
+    max_height: int
+    max_width: int
+    captions: tuple[str, ...]
+    image_to_video: bool
+    latents: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Needs:
+    """What a family takes from records, and what the pipeline may do with its examples.
+
+    Attributes:
+        task: Picks the encoder. With any but `text`, a record may also be an example that is processed already.
+        text_alone: Whether a tokenizer with no processor can make its examples.
+        pairs: Whether an example is two sequences that are compared.
+        target: Whether `labels` is a sequence of its own, for a decoder.
+        wrapped: Whether a row is one segment between a BOS and an EOS, so that documents bring no BOS.
+        cuttable: Whether an example is a run of `input_ids` that may be cut anywhere. Its size is then its length and
+            one segment, and its loss tokens are the labels after the first that are not -100.
+        trains_first_token: Whether the first label of a cuttable example, or of a piece of one, has a loss too.
+        columnar: Whether converted examples are nothing but int32 tokens and `fields`, and are the same for rows of
+            any size. A store then holds them converted, and hands them over in columns.
+        fields: The columns that reach its arrays.
+        columns: Columns that its `convert` gets as they are. Unless this is None, it also gets a source's kept ones.
+        arrays: The names of a row's arrays.
+        token_ids: Its options that must be ids of the tokenizer.
+    """
+
+    task: Task = "chats"
+    text_alone: bool = True
+    pairs: bool = False
+    target: bool = False
+    wrapped: bool = False
+    cuttable: bool = False
+    trains_first_token: bool = False
+    columnar: bool = False
+    fields: Mapping[str, Field] = field(default_factory=dict)
+    columns: tuple[str, ...] | None = None
+    arrays: frozenset[str] = frozenset()
+    token_ids: Mapping[str, int] = field(default_factory=dict)
+    media: MediaNeeds = field(default_factory=MediaNeeds)
+    clips: ClipNeeds | None = None
+
+
+def usual_needs(family: Any) -> Needs:
+    """What follows from options and arrays that have their usual names. A family refines this."""
+    arrays = frozenset(family.row_spec)
+    options = {name: getattr(family, name, None) for name in ("pad_id", "bos_id", "eos_id")}
+    shared = [name for name in ("position_id_per_seconds", "n_window") if hasattr(family, name)]
+    return Needs(
+        text_alone="modality" not in arrays and not family.random,
+        pairs="pair_mask" in arrays,
+        target=bool(getattr(family, "target_length", None)),
+        wrapped=bool(getattr(family, "wrap", False)),
+        fields=dict.fromkeys(getattr(family, "pair_fields", ()), Field(np.dtype(np.float32))),
+        columns=None if is_stock(family, "convert") else (),
+        arrays=arrays,
+        token_ids={name: value for name, value in options.items() if isinstance(value, int)},
+        media=MediaNeeds(
+            frame_multiple=getattr(family, "temporal_patch_size", 1),
+            max_audio_frames=getattr(family, "max_audio_frames", 0),
+            sound_in_video=getattr(family, "use_audio_in_video", False),
+            processor_options={name: getattr(family, name) for name in shared},
+            pixel_key="images" if "images" in arrays and "pixel_values" not in arrays else "pixel_values",
+        ),
+    )
+
+
+def is_stock(instance: object, *members: str) -> bool:
+    """Whether these methods and properties are all oneshape's own, so that a faster way may stand in for them."""
+    found = (getattr(type(instance), name) for name in members)
+    return all(getattr(getattr(each, "fget", each), "__module__", "").startswith("oneshape.") for each in found)

@@ -1,0 +1,1 @@
+"""Batches for other systems: Grain streams, exported files and trainers."""

@@ -1,0 +1,205 @@
+"""The configuration: its keys, and reading it from YAML or a dict."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+import yaml
+
+from oneshape.collators.errors import ConfigError, suggest
+from oneshape.collators.options import Between, Positive, Probability, build
+from oneshape.config.media import MediaOptions, ProcessorOptions
+from oneshape.config.reading import ReadOptions
+from oneshape.config.text import EncodeOptions, TokenizerOptions
+
+Weight = Annotated[float, Between(0)]
+Seed = Annotated[int, Between(0, 2**63 - 1)]
+BatchSize = Annotated[int, Between(1, 2**24)]
+Packing = Literal["whole", "concat", "none"]
+Overflow = Literal["split", "truncate", "drop", "error"]
+OnError = Literal["stop", "skip"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceConfig(ReadOptions, EncodeOptions, MediaOptions):
+    """One entry of `sources`."""
+
+    path: str | tuple[str, ...]
+    name: str | None = None
+    weight: Weight | None = None
+    overflow: Overflow | None = None
+    on_error: OnError | None = None
+
+    @property
+    def paths(self) -> tuple[str, ...]:
+        """`path`, which may be one or several."""
+        return (self.path,) if isinstance(self.path, str) else self.path
+
+    @property
+    def label(self) -> str:
+        """What the schedule and the report call it."""
+        return self.name or ", ".join(self.paths)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ValidationConfig:
+    """Either a share of each training source, or sources of its own."""
+
+    holdout: Probability | None = None
+    sources: tuple[SourceConfig | str, ...] = ()
+    batch_size: BatchSize | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "sources", _spelled_out(self.sources))
+        if (self.holdout is None) == (not self.sources):
+            raise ConfigError("validation: expected either holdout or sources. Give exactly one of them.")
+        if self.holdout in (0, 1):
+            raise ConfigError(f"validation.holdout: found {self.holdout}, expected a share between 0 and 1, as 0.01.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class StageConfig:
+    """New weights from a row of the run on. A source that is not named keeps its weight."""
+
+    start_row: Positive
+    weights: dict[str, Weight]
+
+
+@dataclass(frozen=True, kw_only=True)
+class MixConfig:
+    """How several sources are mixed."""
+
+    by: Literal["tokens", "examples"] = "tokens"
+    epoch_rows: Positive | None = None
+    schedule: tuple[StageConfig, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions:
+    """The keys that `Pipeline.from_source` takes too."""
+
+    batch_size: BatchSize
+    packing: Packing | None = None
+    overflow: Overflow | None = None
+    seed: Seed = 0
+    shuffle: bool = True
+    epochs: Positive | None = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(RunOptions):
+    """A whole configuration. `base` is the folder that its paths are relative to."""
+
+    sources: tuple[SourceConfig | str, ...]
+    collator: dict[str, Any]
+    tokenizer: TokenizerOptions | str | tuple[TokenizerOptions | str, ...] | Any = None
+    processor: ProcessorOptions | str | Any = None
+    validation: ValidationConfig | None = None
+    mix: MixConfig = field(default_factory=MixConfig)
+    on_error: OnError = "stop"
+    cache: str = ".oneshape"
+    storage_options: dict[str, Any] = field(default_factory=dict, repr=False)
+    base: str = field(default="", init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "sources", _spelled_out(self.sources))
+        if isinstance(self.tokenizer, str):
+            named = None if self.tokenizer.lower() == "none" else TokenizerOptions(name=self.tokenizer)
+            object.__setattr__(self, "tokenizer", named)
+        if not isinstance(self.processor, ProcessorOptions | None):
+            object.__setattr__(self, "processor", ProcessorOptions(name=self.processor))
+        if self.processor and self.tokenizer is not None:
+            raise ConfigError("found both tokenizer and processor, but a processor brings its own. Remove tokenizer.")
+        if not self.sources:
+            raise ConfigError("sources: found an empty list, expected at least one entry with a path.")
+        self.stages()
+
+    @property
+    def tokenizers(self) -> list[TokenizerOptions]:
+        """`tokenizer`, which is a list for a model with several text encoders."""
+        listed = self.tokenizer if isinstance(self.tokenizer, tuple) else [self.tokenizer]
+        return [
+            each if isinstance(each, TokenizerOptions) else TokenizerOptions(name=each)
+            for each in listed
+            if each is not None
+        ]
+
+    def sources_of(self, split: str) -> list[SourceConfig]:
+        """The sources that `train` or `validation` reads."""
+        if split not in ("train", "validation"):
+            raise ConfigError(f"split: found {split!r}. {suggest(split, ['train', 'validation'])}")
+        if split == "validation" and self.validation is None:
+            raise ConfigError("there is no validation split. Add `validation: {holdout: 0.01}`, or sources for it.")
+        own = self.validation.sources if split == "validation" and self.validation else ()
+        return list(_spelled_out(own or self.sources))
+
+    def stages(self) -> list[tuple[int, list[float | None]]]:
+        """The first row of each stage of training, and the weight of every source in it."""
+        sources = self.sources_of("train")
+        labels = [source.label for source in sources]
+        stages = [(0, [source.weight for source in sources])]
+        for index, stage in enumerate(self.mix.schedule):
+            place = f"mix.schedule[{index}]"
+            if stage.start_row <= stages[-1][0]:
+                raise ConfigError(f"{place}.start_row: found {stage.start_row}, expected more than {stages[-1][0]}.")
+            for label in stage.weights:
+                if labels.count(label) != 1:
+                    found = "several sources are" if label in labels else "no source is"
+                    raise ConfigError(f"{place}.weights: {found} named {label!r}. {suggest(label, labels)}")
+            weights = [stage.weights.get(label, weight) for label, weight in zip(labels, stages[-1][1], strict=True)]
+            stages.append((stage.start_row, weights))
+        for start, weights in stages:
+            if all(weight == 0 for weight in weights):
+                raise ConfigError(f"every weight is 0 from row {start} on. Give some source a weight above 0.")
+        return stages
+
+
+def load_config(config: str | os.PathLike[str] | Mapping[str, Any], /, **overrides: Any) -> Config:
+    """Reads and checks a configuration. Overrides replace its top-level keys."""
+    if isinstance(config, Mapping):
+        loaded, base = build(Config, {**config, **overrides}, ""), os.getcwd()
+    else:
+        try:
+            loaded = build(Config, {**_read_yaml(config), **overrides}, "")
+        except ConfigError as error:
+            raise ConfigError(f"{os.fspath(config)}: {error}") from None
+        base = os.path.dirname(os.path.abspath(config))
+    object.__setattr__(loaded, "base", base)
+    return loaded
+
+
+def _spelled_out(sources: tuple[SourceConfig | str, ...]) -> tuple[SourceConfig, ...]:
+    return tuple(SourceConfig(path=source) if isinstance(source, str) else source for source in sources)
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a key that stands twice, where YAML would keep the last, and reads 1e-3 as a number."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise ConfigError(f"line {key.start_mark.line + 1}: the key {key.value!r} stands twice. Keep one.")
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), "-+0123456789")
+
+
+def _read_yaml(path: str | os.PathLike[str]) -> Mapping[str, Any]:
+    try:
+        with open(path, "rb") as file:
+            values = yaml.load(file, _Loader)
+    except OSError as error:
+        raise ConfigError(f"cannot read the configuration: {error.strerror}.") from None
+    except ConfigError:
+        raise
+    except (yaml.YAMLError, ValueError) as error:
+        raise ConfigError(f"this is not valid YAML: {' '.join(str(error).split())}") from None
+    if not isinstance(values, Mapping):
+        raise ConfigError("expected a mapping with the keys sources, collator and batch_size.")
+    return values

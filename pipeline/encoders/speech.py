@@ -1,0 +1,113 @@
+"""Audio files and their transcripts, for whisper."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from oneshape.collators.base import Collator
+from oneshape.collators.errors import ConfigError, DataError, located
+from oneshape.config import SourceConfig
+from oneshape.encoders.form import Draft, zeros
+from oneshape.media import audio, payload
+from oneshape.media.columns import Columns
+from oneshape.media.files import MediaFiles, require_whole
+from oneshape.media.processor import describe
+from oneshape.records.cells import as_text, is_blank
+from oneshape.text.codec import make_codec
+
+logger = logging.getLogger("oneshape")
+
+_COLUMNS = {
+    "audio": ("audios", "audio_filepath", "audio_path", "wav", "file_name", "file", "path"),
+    "text": ("transcript", "transcription", "sentence"),
+    "language": (),
+    "task": (),
+}
+_TASKS = ("transcribe", "translate")
+_ENGLISH_ONLY_START = 50257
+
+
+class Speech:
+    """Labels are `SOT language task notimestamps text EOT`. An English-only model has no language and no task."""
+
+    def __init__(self, source: SourceConfig, processor: Any, collator: Collator, files: MediaFiles) -> None:
+        from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
+
+        tokenizer = processor.tokenizer
+        self._collator, self._files = collator, files
+        self._extractor: Any = getattr(processor, "feature_extractor", None)
+        self._special = tokenizer.get_added_vocab()
+        if self._extractor is None or "<|startoftranscript|>" not in self._special:
+            raise ConfigError(
+                f"processor: found a {type(processor).__name__}, expected Whisper's, such as openai/whisper-tiny."
+            )
+        self._codec, self._columns = make_codec(tokenizer), Columns(_COLUMNS, source.columns)
+        codes = {code: code for code in LANGUAGES} | TO_LANGUAGE_CODE
+        self._codes = {name: code for name, code in codes.items() if f"<|{code}|>" in self._special}
+        self._language, self._task = source.language or tokenizer.language, source.task or tokenizer.task
+        self._warned = False
+        try:
+            if self._language:
+                self._prefix(self._language, self._task)
+        except DataError as error:
+            raise ConfigError(str(error)) from None
+        self.identity = {
+            "processor": describe(processor),
+            "tokenizer": self._codec.fingerprint,
+            "language": self._language,
+            "task": self._task,
+        }
+
+    def references(self, record: Mapping[str, Any]) -> list[Any]:
+        return [self._columns.file(record, "audio", "audio", "video")]
+
+    def read(self, record: Mapping[str, Any], path: str) -> Draft:
+        require_whole(record, "offset")
+        file = self._files.read(self.references(record)[0], record, path)
+        text = as_text(self._columns.require(record, "text"), "text")
+        key = payload.key_of(text, file.data)
+        with located(file.name):
+            count = audio.count_samples(file.data, self._extractor.sampling_rate)
+        columns = {"labels": self._labels(record, text)}
+        blank = {"input_features": zeros(self._extractor.feature_size, self._extractor.nb_max_frames)}
+        stand_in = self._collator.convert(columns | blank | {"num_samples": count})
+        return Draft("speech", key, columns, {"file": file.name, "data": file.data, "num_samples": count}, stand_in)
+
+    def example(self, columns: dict[str, np.ndarray], stored: Any) -> dict[str, Any]:
+        extractor, rate = self._extractor, self._extractor.sampling_rate
+        # `num_samples` keeps a longer clip out of every batch, so its end need not be decoded.
+        with located(stored["file"]):
+            samples = audio.decode_audio(stored["data"], rate, stored["num_samples"], extractor.n_samples)
+        features = extractor(samples, sampling_rate=rate, return_tensors="np")["input_features"]
+        return {**columns, "input_features": features, "num_samples": stored["num_samples"], "file": stored["file"]}
+
+    def _labels(self, record: Mapping[str, Any], text: str) -> np.ndarray:
+        ids = self._codec.encode([text])[0].tolist()
+        if self._special["<|startoftranscript|>"] not in ids:
+            own = {role: self._columns.get(record, role) for role in ("language", "task")}
+            own = {role: as_text(value, role) for role, value in own.items() if not is_blank(value)}
+            prefix = self._prefix(own.get("language", self._language), own.get("task", self._task))
+            # The tokens after this one are timestamps.
+            untimed = self._special["<|notimestamps|>"]
+            ids = prefix + ([] if max(ids, default=0) > untimed else [untimed]) + ids
+        return np.array(ids if ids[-1] == self._codec.eos_id else [*ids, self._codec.eos_id], np.int32)
+
+    def _prefix(self, language: str | None, task: str | None) -> list[int]:
+        start = self._special["<|startoftranscript|>"]
+        if task not in (None, *_TASKS):
+            raise DataError(f"task: found {task!r}, expected {' or '.join(_TASKS)}.")
+        # A locale such as pt-BR counts as its language.
+        code = language and self._codes.get(language.strip().lower().replace("_", "-").partition("-")[0])
+        if language and not code:
+            raise DataError(f"language: found {language!r}, expected one that the model knows, as 'de' or 'german'.")
+        if start == _ENGLISH_ONLY_START:
+            if code not in (None, "en") or task == "translate":
+                raise DataError("this model only transcribes English. Use a multilingual one, without `.en`.")
+            return [start]
+        if not code and not self._warned:
+            self._warned = True
+            logger.warning("Transcripts get no language token, though Whisper expects one. Set the source's language.")
+        names = [code, task or "transcribe"] if code else [task] if task else []
+        return [start, *(self._special[f"<|{name}|>"] for name in names)]

@@ -1,0 +1,80 @@
+"""Runs the shards of a store on a Ray cluster. A shard is the same wherever it is made, so Ray may try one again."""
+
+import logging
+import os
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from typing import Any
+
+from oneshape.collators.errors import ConfigError, OneshapeError, StoreError
+from oneshape.prepare.workers import WORKER_ENVIRONMENT, Pool
+from oneshape.store.shard import ShardJob, Task
+
+try:
+    import ray
+except ImportError:
+    raise ConfigError("--ray needs Ray, which is not installed. Run `pip install 'oneshape[ray]'`.") from None
+
+_RETRIES = 8
+_LEAST_WIDTH = 16
+"""A cluster that scales itself grows only if tasks are waiting."""
+
+
+@contextmanager
+def ray_workers(job: ShardJob, input_bytes: int, address: str) -> Iterator[Pool]:
+    """The cluster at `address`. Its nodes need oneshape, and must see the inputs and the cache where this one does."""
+    try:
+        ray.init(address, logging_level=logging.ERROR)
+    except (ConnectionError, ValueError, RuntimeError) as error:
+        raise ConfigError(
+            f"--ray: cannot join a cluster at {address}: {str(error).rstrip('.')}. "
+            "Give the address that `ray start --head` printed, or `auto` on one of its nodes."
+        ) from None
+    try:
+        # Within a list, a reference is passed as it is, so that a worker unpickles the tokenizer only once.
+        shared, encode = [ray.put(job)], ray.remote(num_cpus=1, max_retries=_RETRIES)(encode_shard)
+        width = max(_LEAST_WIDTH, 2 * int(ray.cluster_resources().get("CPU", 0)))
+        yield Pool(lambda task: _raising(encode.remote(shared, task).future()), width)
+    except ray.exceptions.RayError as error:
+        raise StoreError(
+            "the Ray cluster could not finish a shard. Check that every node has this version of oneshape and enough "
+            f"memory, and prepare again; finished shards are kept. Ray says: {error}"
+        ) from error
+    finally:
+        ray.shutdown()
+
+
+_jobs: dict[Any, ShardJob] = {}
+
+
+def encode_shard(shared: list[Any], task: Task) -> dict[str, Any] | OneshapeError:
+    """Runs on a node. An error is returned, since Ray would bury the message of a raised one in a traceback."""
+    if shared[0] not in _jobs:
+        os.environ.update(WORKER_ENVIRONMENT)
+        _jobs[shared[0]] = ray.get(shared[0])
+    job = _jobs[shared[0]]
+    if not job.folder.remote and not os.path.isdir(job.folder.path):
+        return ConfigError(
+            f"cache: a node of the cluster does not see {job.folder.path}. "
+            "Set `cache` to a disk that all nodes mount, or to a URL such as gs://bucket/cache."
+        )
+    try:
+        return job(task)
+    except OneshapeError as error:
+        return error
+
+
+def _raising(returning: Future[Any]) -> Future[dict[str, Any]]:
+    """The same future, but it raises an error that the task returned."""
+    future: Future[dict[str, Any]] = Future()
+
+    def settle(finished: Future[Any]) -> None:
+        outcome = finished.exception() or finished.result()
+        if isinstance(outcome, BaseException):
+            future.set_exception(outcome)
+        else:
+            future.set_result(outcome)
+
+    returning.add_done_callback(settle)
+    return future

@@ -1,0 +1,1 @@
+"""From a step to its planned rows, from those to their examples, and from those to the batch."""

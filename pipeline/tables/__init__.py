@@ -1,1 +1,0 @@
-"""Tables give the planner the sizes of a source's examples, and the collator the examples of planned rows."""

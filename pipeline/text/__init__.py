@@ -1,0 +1,1 @@
+"""Tokenizers, chat templates, and the spans of a text that have a loss."""

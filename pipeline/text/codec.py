@@ -1,0 +1,199 @@
+"""Text to ids, and characters to tokens, for each kind of tokenizer."""
+
+import bisect
+import json
+import pathlib
+import tempfile
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tokenizers
+import xxhash
+
+from oneshape.text.builtin import BuiltinTokenizer
+from oneshape.text.chat import Rendered
+from oneshape.text.landmarks import Landmarks, ranges_after
+from oneshape.text.tokenizer import token_options
+
+Ranges = list[tuple[int, int]]
+
+
+class Codec(ABC):
+    """A tokenizer that never truncates, pads or adds a token.
+
+    Attributes:
+        size: One more than the largest id.
+        bos_id: BOS or what stands in for it, if anything does.
+        eos_id: Likewise for EOS.
+        prefix: The ids that the tokenizer would put before a text.
+        suffix: Those that it would put after.
+    """
+
+    def __init__(self, tokenizer: Any, description: str, bare: list[int], full: list[int]) -> None:
+        """`bare` and `full` are the ids of one text without and with special tokens."""
+        ids = token_options(tokenizer)
+        self.bos_id, self.eos_id = ids.get("bos_id"), ids.get("eos_id")
+        self.size = len(tokenizer)
+        self.prefix, self.suffix = _around(bare, full)
+        self.target_prefix, self.target_suffix = self.prefix, self.suffix
+        if getattr(tokenizer, "tgt_lang", None):
+            self.target_prefix, self.target_suffix = _around(bare, tokenizer(text_target="a")["input_ids"])
+        added = [self.bos_id, self.eos_id, self.prefix, self.suffix, self.target_prefix, self.target_suffix]
+        self.fingerprint = xxhash.xxh3_64_hexdigest(f"{description}{added}".encode())
+
+    @abstractmethod
+    def encode(self, texts: list[str]) -> list[np.ndarray]:
+        """The int32 ids of each text."""
+
+    def encode_targets(self, texts: list[str]) -> list[np.ndarray]:
+        """The same for a decoder, for which a translation model may have another vocabulary."""
+        return self.encode(texts)
+
+    def encode_spans(self, rendered: Sequence[Rendered]) -> list[tuple[np.ndarray, Ranges]]:
+        """The ids of each whole text, and the range of tokens that each of its spans touches."""
+        results = []
+        for text, spans in rendered:
+            ids, *heads = self.encode([text, *(text[:edge] for span in spans for edge in span)])
+            # A token that reaches across an edge is where a head's ids part from the whole text's.
+            starts = [shared_length(ids, head) for head in heads[::2]]
+            stops = [min(len(head), shared_length(ids, head) + 1) for head in heads[1::2]]
+            results.append((ids, list(zip(starts, stops, strict=True))))
+        return results
+
+
+def make_codec(tokenizer: Any) -> Codec:
+    """The fastest codec that gives the tokenizer's ids."""
+    if isinstance(tokenizer, BuiltinTokenizer):
+        return _BuiltinCodec(tokenizer)
+    try:
+        serialized = tokenizer.backend_tokenizer.to_str()
+    except Exception:  # It has no such backend, or one with a step in Python, for which nothing narrower is raised.
+        return _PythonCodec(tokenizer)
+    return _RustCodec(tokenizer, serialized)
+
+
+def shared_length(first: np.ndarray, second: np.ndarray) -> int:
+    """The number of ids that two sequences begin with alike."""
+    count = min(len(first), len(second))
+    different = np.flatnonzero(first[:count] != second[:count])
+    return int(different[0]) if len(different) else count
+
+
+class _BuiltinCodec(Codec):
+    def __init__(self, tokenizer: BuiltinTokenizer) -> None:
+        super().__init__(tokenizer, tokenizer.name_or_path, [], [])
+        self._tokenizer = tokenizer
+
+    def encode(self, texts: list[str]) -> list[np.ndarray]:
+        return [self._tokenizer.ids(text) for text in texts]
+
+
+class _RustCodec(Codec):
+    """Holds nothing of transformers, whose import would cost every worker seconds."""
+
+    def __init__(self, tokenizer: Any, serialized: str) -> None:
+        backend = tokenizer.backend_tokenizer
+        if backend.truncation or backend.padding or getattr(backend.model, "dropout", None):
+            backend = tokenizers.Tokenizer.from_str(serialized)
+            backend.no_truncation()
+            backend.no_padding()
+            if getattr(backend.model, "dropout", None):
+                backend.model.dropout = None
+            serialized = backend.to_str()
+        self._own: tokenizers.Tokenizer | None = backend
+        self._serialized, self._split_special = serialized, bool(tokenizer.split_special_tokens)
+        bare, full = (backend.encode("a", add_special_tokens=special).ids for special in (False, True))
+        super().__init__(tokenizer, f"{serialized}{self._split_special}", bare, full)
+        if backend.id_to_token(self.size - 1) is None or backend.id_to_token(self.size) is not None:
+            self.size = max(backend.get_vocab().values()) + 1
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_own": None}
+
+    @property
+    def _backend(self) -> tokenizers.Tokenizer:
+        own = self._own
+        # Any call of the user's tokenizer may switch these on, and then a copy has to serve.
+        if own is None or own.truncation or own.padding or own.encode_special_tokens != self._split_special:
+            own = self._own = tokenizers.Tokenizer.from_str(self._serialized)
+            own.encode_special_tokens = self._split_special
+        return own
+
+    def encode(self, texts: list[str]) -> list[np.ndarray]:
+        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
+        return [np.array(encoding.ids, np.int32) for encoding in encodings]
+
+    def encode_spans(self, rendered: Sequence[Rendered]) -> list[tuple[np.ndarray, Ranges]]:
+        landmarks = Landmarks(self._backend)
+        marked = {index: marks for index, item in enumerate(rendered) if (marks := landmarks.before(*item))}
+        results = {}
+        for (index, marks), ids in zip(marked.items(), self.encode([rendered[i].text for i in marked]), strict=True):
+            if ranges := ranges_after(marks, ids):
+                results[index] = ids, ranges
+        rest = [index for index in range(len(rendered)) if index not in results]
+        results.update(zip(rest, self._by_offsets([rendered[index] for index in rest]), strict=True))
+        return [results[index] for index in range(len(rendered))]
+
+    def _by_offsets(self, rendered: Sequence[Rendered]) -> list[tuple[np.ndarray, Ranges]]:
+        encodings = self._backend.encode_batch([text for text, _ in rendered], add_special_tokens=False)
+        return [
+            (np.array(encoding.ids, np.int32), [_touched(encoding, text, *span) for span in spans])
+            for encoding, (text, spans) in zip(encodings, rendered, strict=True)
+        ]
+
+
+class _PythonCodec(Codec):
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        bare, full = (tokenizer("a", add_special_tokens=special)["input_ids"] for special in (False, True))
+        super().__init__(tokenizer, _describe(tokenizer), bare, full)
+
+    def encode(self, texts: list[str]) -> list[np.ndarray]:
+        return self._call(text=texts)
+
+    def encode_targets(self, texts: list[str]) -> list[np.ndarray]:
+        return self._call(text_target=texts)
+
+    def _call(self, **texts: list[str]) -> list[np.ndarray]:
+        encoded = self._tokenizer(**texts, add_special_tokens=False, truncation=False, padding=False, verbose=False)
+        return [np.array(ids, np.int32) for ids in encoded["input_ids"]]
+
+
+def _around(bare: list[int], full: list[int]) -> tuple[list[int], list[int]]:
+    start = next((at for at in range(len(full) + 1) if full[at : at + len(bare)] == bare), None)
+    return ([], []) if start is None else (full[:start], full[start + len(bare) :])
+
+
+def _touched(encoding: Any, text: str, start: int, stop: int) -> tuple[int, int]:
+    # `encoding.offsets` would make a tuple for every token. Some tokenizers give white space to no token.
+    tokens, offsets = range(len(encoding)), encoding.token_to_chars
+    first, after = encoding.char_to_token(start), encoding.char_to_token(stop)
+    if first is None:
+        first = bisect.bisect_right(tokens, start, key=lambda token: offsets(token)[1])
+    if first < len(tokens):
+        begin, end = offsets(first)
+        # A header's token that takes in the white space after it is still the header's.
+        first += begin < start and end < stop and text[start:end].isspace()
+    if after is not None and offsets(after)[0] == stop:
+        return first, after
+    return first, bisect.bisect_left(tokens, stop, first, key=lambda token: offsets(token)[0])
+
+
+def _describe(tokenizer: Any) -> str:
+    """All that decides the ids of a tokenizer written in Python, and nothing about where it was loaded from."""
+    settings = {
+        key: value
+        for key, value in tokenizer.init_kwargs.items()
+        if isinstance(value, bool | int | float | str | dict)
+        and not any(word in key for word in ("file", "path", "spm", "local", "template", "added_tokens", "revision"))
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer.save_pretrained(folder)
+        vocabularies = sorted(set(tokenizer.vocab_files_names.values()) - {"tokenizer_config.json"})
+        paths = [pathlib.Path(folder, name) for name in vocabularies]
+        files = [xxhash.xxh3_64_hexdigest(path.read_bytes()) for path in paths if path.exists()]
+    added = {index: repr(token) for index, token in tokenizer.added_tokens_decoder.items()}
+    described = [type(tokenizer).__name__, tokenizer.get_vocab(), added, settings, files]
+    return json.dumps(described, sort_keys=True, default=str)

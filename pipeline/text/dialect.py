@@ -1,0 +1,205 @@
+"""Learns from a few trial chats what a template can express, and how it opens and closes the assistant's turns."""
+
+import itertools
+import json
+import re
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from oneshape.collators.errors import DataError
+from oneshape.records.conversation import Message, texts_of
+from oneshape.text.template import Template
+
+_ASK, _ANSWER, _AGAIN, _OTHER, _ARGUMENT, _REPLY, _ABOUT = (f"trial{number}words" for number in range(7))
+_NAME, _ID = "trialname", "trialid00"
+_PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": ["x"]}
+_TOOLS = [{"type": "function", "function": {"name": _NAME, "description": _ABOUT, "parameters": _PARAMETERS}}]
+_MARKER = re.compile(r"<[^<>\n]+>|\[/?[A-Z_]+\]")
+_PIECE = re.compile(rf"{_MARKER.pattern}|\w+|.", re.DOTALL)
+
+
+class Opening(NamedTuple):
+    """What stands between a message's text and the answer to it."""
+
+    always: str
+    """Before every answer, such as `<|im_end|>\\n<|im_start|>assistant\\n`."""
+    prompted: str
+    """What a generation prompt adds, such as `<think>\\n`. Where an answer starts with it, the model is given it."""
+    header: str
+    """The end of `always` that does not belong to the message before."""
+
+
+class Closing(NamedTuple):
+    """What stands between an answer and the next message's text."""
+
+    stop: str
+    """The end-of-turn token, which has a loss."""
+    rest: str
+
+
+class Dialect:
+    """What trials show of one template."""
+
+    def __init__(self, template: Template) -> None:
+        self._template = template
+        self.takes_strings = _ASK in (self._raw([_user(_ASK)]) or "")
+        parts = [{"type": "text", "text": _ASK}, {"type": "text", "text": _AGAIN}]
+        text = self._raw([{"role": "user", "content": parts}]) or ""
+        self.takes_parts = _ASK in text and _AGAIN in text and repr(parts) not in text
+
+    def shaped(self, message: Message, *, string_arguments: bool = False) -> Message:
+        """The message with its content and its calls' arguments in a form that the template takes."""
+        content = message["content"]
+        if isinstance(content, str):
+            if not self.takes_strings and self.takes_parts:
+                message = message | {"content": [{"type": "text", "text": content}]}
+        elif not self.takes_parts and all(part["type"] == "text" for part in content):
+            message = message | {"content": "".join(texts_of(message))}
+        else:
+            # A template must not get at the objects that hold media.
+            plain = [{key: item if isinstance(item, str) else True for key, item in part.items()} for part in content]
+            message = message | {"content": plain}
+        if "reasoning_content" in message:
+            message = message | {"thinking": message["reasoning_content"]}
+        if string_arguments and "tool_calls" in message:
+            message = message | {"tool_calls": [_with_string_arguments(call) for call in message["tool_calls"]]}
+        return message
+
+    @cached_property
+    def knows_system(self) -> bool:
+        """Whether a system message is rendered."""
+        return _OTHER in self._try([{"role": "system", "content": _OTHER}, _user(_ASK)])
+
+    @cached_property
+    def knows_tools(self) -> bool:
+        """Whether the list of tools is rendered."""
+        return _ABOUT in self._try([_user(_ASK)], _TOOLS)
+
+    @cached_property
+    def knows_reasoning(self) -> bool:
+        """Whether the last answer's `reasoning_content` is rendered."""
+        return _OTHER in self._try([_user(_ASK), _assistant(_ANSWER) | {"reasoning_content": _OTHER}])
+
+    @cached_property
+    def string_arguments(self) -> bool:
+        """Whether the arguments of a call must be JSON in a string."""
+        return _ARGUMENT not in (self._raw([self.shaped(message) for message in _TOOL_USE]) or "")
+
+    @cached_property
+    def knows_calls(self) -> bool:
+        """Whether tool calls and the replies to them are rendered."""
+        text = self._try(_TOOL_USE)
+        return _ARGUMENT in text and _REPLY in text
+
+    @cached_property
+    def openings(self) -> dict[str, Opening]:
+        """The opening of an answer to a `user` and, if the template knows them, to a `tool`."""
+        found = {"user": self._opening([_user(_ASK)], _ASK)}
+        return found | {"tool": self._opening(_TOOL_USE, _REPLY)} if self.knows_calls else found
+
+    @cached_property
+    def closings(self) -> list[Closing]:
+        """The closing of an answer before a user's message and, if the template knows them, of a call."""
+        between = _between(self._try([_user(_ASK), _assistant(_ANSWER), _user(_AGAIN)]), _ANSWER, _AGAIN)
+        closer = _common(between, self._unprompted(self._last_tail))
+        if not closer.strip() and (marker := _MARKER.match(between.lstrip())):
+            # The last turn ends in another way than the others, or only the next role's token ends a turn.
+            closer = between[: between.index(marker[0]) + len(marker[0])]
+        closings = [_closing(closer, between)]
+        if self.knows_calls:
+            between = _between(self._try(_TOOL_USE), _ARGUMENT, _REPLY)
+            closer = _common(between, self._unprompted(_between(self._try(_TOOL_USE[:2]), _ARGUMENT)))
+            marker = _MARKER.match(between, len(between) - len(between[len(closer) :].lstrip()))
+            if marker and (marker[0] == closings[0].stop or not self._last_tail.strip()):
+                closer = between[: marker.end()]
+            closings.append(_closing(closer, between))
+        return closings
+
+    @cached_property
+    def trailer(self) -> str:
+        """What follows the last answer's end-of-turn token."""
+        stop, tail = self.closings[0].stop, self._last_tail
+        return tail.partition(stop)[2] if stop.strip() and stop in tail else tail[len(tail.rstrip() or tail) :]
+
+    @cached_property
+    def joint(self) -> str:
+        """What stands between two answers in a row."""
+        text = self._try([_user(_ASK), _assistant(_ANSWER), _assistant(_OTHER), _user(_AGAIN)])
+        lead = _between(text, _ASK, _ANSWER).removeprefix(self.openings["user"].always)
+        return _between(text, _ANSWER, _OTHER).removesuffix(lead)
+
+    @cached_property
+    def _last_tail(self) -> str:
+        return _between(self._try([_user(_ASK), _assistant(_ANSWER)]), _ANSWER)
+
+    def _unprompted(self, tail: str) -> str:
+        """The end of a chat without the generation prompt, which some templates write even when none is asked for."""
+        opening = self.openings["user"].always.strip()
+        marker = _MARKER.match(opening)
+        if marker and tail.rstrip().endswith(opening):
+            return tail[: tail.rindex(opening) + marker.end()]
+        return tail
+
+    def _opening(self, messages: list[Message], last_words: str) -> Opening:
+        unprompted = _between(self._try(messages), last_words)
+        prompted = _between(self._try(messages, prompt=True), last_words)
+        answered = [*messages, _assistant(_ANSWER)]
+        last, earlier = (
+            _between(self._try(chat), last_words, _ANSWER) for chat in (answered, [*answered, _user(_AGAIN)])
+        )
+        always = _common(last, earlier or last)
+        if prompted == unprompted and last_words == _ASK:
+            # With no generation prompt, all before the answer's text is its header, but for a space that joins a word.
+            always = prompted = always.removesuffix(" ")
+        always = _common(always, prompted)
+        header = always[len(_common(always, unprompted)) :]
+        return Opening(always, prompted[len(always) :], header if header.strip() else always)
+
+    def _try(self, messages: list[Message], tools: list[dict[str, Any]] | None = None, *, prompt: bool = False) -> str:
+        as_strings = any("tool_calls" in message for message in messages) and self.string_arguments
+        shaped = [self.shaped(message, string_arguments=as_strings) for message in messages]
+        return self._raw(shaped, tools, prompt) or ""
+
+    def _raw(self, messages: list[Message], tools: Any = None, prompt: bool = False) -> str | None:
+        try:
+            return self._template.render(messages, tools, prompt=prompt)
+        except DataError:
+            return None
+
+
+def _user(text: str) -> Message:
+    return {"role": "user", "content": text}
+
+
+def _assistant(text: str) -> Message:
+    return {"role": "assistant", "content": text}
+
+
+_CALL = {"id": _ID, "type": "function", "function": {"name": _NAME, "arguments": {"x": _ARGUMENT}}}
+_TOOL_USE = [
+    _user(_ASK),
+    _assistant("") | {"tool_calls": [_CALL]},
+    {"role": "tool", "content": _REPLY, "name": _NAME, "tool_call_id": _ID},
+]
+
+
+def _with_string_arguments(call: dict[str, Any]) -> dict[str, Any]:
+    arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+    return call | {"function": call["function"] | {"arguments": arguments}}
+
+
+def _between(text: str, first: str, second: str | None = None) -> str:
+    """The text after `first`, up to `second` or the end. Empty if one of them is not there."""
+    rest = text.partition(first)[2]
+    return rest if second is None else rest[: max(rest.find(second), 0)]
+
+
+def _common(first: str, second: str) -> str:
+    """What two texts begin with, in whole markers and words: `<think>` and `</think>` have nothing in common."""
+    pairs = zip(_PIECE.findall(first), _PIECE.findall(second), strict=False)
+    return "".join(piece for piece, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
+
+
+def _closing(closer: str, between: str) -> Closing:
+    closer = closer.rstrip() or closer
+    return Closing(_PIECE.findall(closer)[-1] if closer.strip() else closer, between[len(closer) :])

@@ -1,0 +1,67 @@
+"""Puts special tokens around ids, and gives them their labels."""
+
+import numpy as np
+
+from oneshape.collators.errors import ConfigError, DataError
+from oneshape.collators.inputs import IGNORE
+from oneshape.text.codec import Codec, Ranges, shared_length
+
+Columns = dict[str, np.ndarray]
+
+
+class Framing:
+    """The special tokens of text that no template formats. Those that the text spells out are not added again.
+
+    Args:
+        codec: The tokenizer.
+        add_bos: Whether text starts with BOS; None to do as the tokenizer does.
+        target: Frame the target of an encoder-decoder model.
+    """
+
+    def __init__(self, codec: Codec, add_bos: bool | None, *, target: bool = False) -> None:
+        self._bos, self._eos = codec.bos_id, codec.eos_id
+        prefix, suffix = (codec.target_prefix, codec.target_suffix) if target else (codec.prefix, codec.suffix)
+        if add_bos and self._bos is None:
+            raise ConfigError("add_bos: the tokenizer has no BOS or CLS token. Name one in tokenizer.bos_token.")
+        if add_bos is False:
+            prefix = []
+        elif add_bos and self._bos not in prefix:
+            prefix = [self._bos, *prefix]  # type: ignore[list-item]
+        self._prefix = np.array(prefix, np.int32)
+        self._suffix = np.array(suffix if self._eos is None or self._eos in suffix else [*suffix, self._eos], np.int32)
+        self._opens_with_bos = self._bos in prefix
+
+    def __call__(self, ids: np.ndarray, *, close: bool = True) -> tuple[np.ndarray, int]:
+        """The ids with one BOS at most and, if `close`, one EOS; and how far that moved them."""
+        start, stop = 0, len(ids)
+        while start < stop and ids[start] == self._bos:
+            start += 1
+        if start and not self._opens_with_bos:
+            start -= 1
+        if not close:
+            return np.concatenate([self._prefix, ids[start:]]), len(self._prefix) - start
+        if self._eos is None:
+            raise ConfigError("the tokenizer has no EOS or SEP token to end a text. Name one in tokenizer.eos_token.")
+        while stop > start and ids[stop - 1] == self._eos:
+            stop -= 1
+        return np.concatenate([self._prefix, ids[start:stop], self._suffix]), len(self._prefix) - start
+
+
+def labelled(ids: np.ndarray, ranges: Ranges) -> Columns:
+    """The ids, with a loss on these ranges of them."""
+    labels = np.full(len(ids), IGNORE, np.int32)
+    for start, stop in ranges:
+        labels[start:stop] = ids[start:stop]
+    if not any(stop > max(start, 1) for start, stop in ranges):
+        raise DataError("found no token to learn, expected an answer after a prompt. Remove the record.")
+    return {"input_ids": ids, "labels": labels}
+
+
+def paired(chosen: tuple[np.ndarray, Ranges], rejected: tuple[np.ndarray, Ranges]) -> Columns:
+    """Both sides with one prompt. If an answer's first characters merge into the prompt's last token, both lose it."""
+    boundary = min(chosen[1][0][0], rejected[1][0][0], shared_length(chosen[0], rejected[0]))
+    columns: Columns = {}
+    for side, (ids, ranges) in (("chosen", chosen), ("rejected", rejected)):
+        own = labelled(ids, [(boundary, ranges[0][1]), *ranges[1:]])
+        columns |= {f"{side}_{name}": array for name, array in own.items()}
+    return columns

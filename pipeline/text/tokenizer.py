@@ -1,0 +1,98 @@
+"""Loads the tokenizer of a configuration."""
+
+import copy
+import os
+import reprlib
+from typing import Any
+
+from oneshape.collators.errors import ConfigError
+from oneshape.config.text import TokenizerOptions
+from oneshape.text.builtin import BUILTINS, BuiltinTokenizer
+from oneshape.text.template import PLAIN_TEMPLATE
+
+_FALLBACKS = {"bos_id": ("bos", "cls"), "eos_id": ("eos", "sep"), "pad_id": ("pad", "eos", "sep")}
+
+
+def load_tokenizer(options: TokenizerOptions, base: str) -> Any:
+    """The tokenizer of a configuration whose paths are relative to `base`."""
+    roles = ("bos_token", "eos_token", "pad_token")
+    tokens = {role: token for role in roles if (token := getattr(options, role)) is not None}
+    if isinstance(options.name, str):
+        tokenizer = BUILTINS[options.name]() if options.name in BUILTINS else _pretrained(options, base)
+    elif isinstance(options.name, BuiltinTokenizer) or hasattr(options.name, "all_special_ids"):
+        tokenizer = copy.deepcopy(options.name) if tokens or options.chat_template else options.name
+    else:
+        raise ConfigError(
+            f"tokenizer: found {reprlib.repr(options.name)}, expected a name, a path or a tokenizer of transformers."
+        )
+    for role, token in tokens.items():
+        if isinstance(tokenizer, BuiltinTokenizer):
+            raise ConfigError(f"tokenizer.{role}: the tokens of {tokenizer.name_or_path} are fixed. Leave it out.")
+        if token not in tokenizer.get_vocab():
+            raise ConfigError(
+                f"tokenizer.{role}: {token!r} is not in the vocabulary, and the model has no embedding for a new "
+                f"token. Choose one that is, such as one of {reprlib.repr(tokenizer.all_special_tokens)}."
+            )
+        setattr(tokenizer, role, token)
+    if options.chat_template is not None:
+        tokenizer.chat_template = _template(options.chat_template, tokenizer.chat_template, base)
+    return tokenizer
+
+
+def token_options(tokenizer: Any) -> dict[str, int]:
+    """The collator options that the tokenizer supplies, where the collator takes them and the user has not set them.
+
+    CLS stands in for a missing BOS, SEP for EOS, and EOS for the pad token, so the vocabulary never grows.
+    """
+    options = {}
+    for option, roles in _FALLBACKS.items():
+        ids = (getattr(tokenizer, f"{role}_token_id", None) for role in roles)
+        if (found := next((index for index in ids if index is not None), None)) is not None:
+            options[option] = found
+    return options
+
+
+def _pretrained(options: TokenizerOptions, base: str) -> Any:
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+    path = os.path.join(base, os.path.expanduser(options.name))
+    if not os.path.exists(path) and options.name.startswith((".", "/", "~")):
+        raise ConfigError(f"tokenizer: there is no {os.path.normpath(path)}. Paths are relative to the configuration.")
+    try:
+        if os.path.isfile(path):
+            return PreTrainedTokenizerFast(tokenizer_file=path)
+        tokenizer = AutoTokenizer.from_pretrained(
+            path if os.path.isdir(path) else options.name,
+            revision=options.revision,
+            trust_remote_code=options.trust_remote_code,
+        )
+    except Exception as error:  # `tokenizers` raises nothing narrower for a damaged file.
+        if "trust_remote_code" in str(error) and not options.trust_remote_code:
+            raise ConfigError(
+                f"tokenizer: {options.name!r} comes with code of its own. If you trust it, set "
+                f"tokenizer: {{name: {options.name}, trust_remote_code: true}}."
+            ) from None
+        reason = next(iter(str(error).strip().splitlines()), type(error).__name__).strip().rstrip(".")
+        raise ConfigError(
+            f"tokenizer: cannot load {options.name!r}: {reason}. Give a hub name, a folder, a tokenizer.json, "
+            f"{' or '.join(BUILTINS)}."
+        ) from error
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+        raise ConfigError(f"tokenizer: {options.name!r} has no vocabulary. Save the tokenizer's files there too.")
+    return tokenizer
+
+
+def _template(given: str, own: Any, base: str) -> str:
+    if "{{" in given or "{%" in given:
+        return given
+    named = {"plain": PLAIN_TEMPLATE} | (own if isinstance(own, dict) else {})
+    if given in named:
+        return named[given]
+    try:
+        with open(os.path.join(base, os.path.expanduser(given)), encoding="utf-8-sig") as file:
+            return file.read()
+    except (OSError, ValueError) as error:
+        raise ConfigError(
+            f"tokenizer.chat_template: cannot read {given!r}: {getattr(error, 'strerror', error)}. "
+            f"Give a Jinja file, Jinja text, or one of: {', '.join(named)}."
+        ) from None

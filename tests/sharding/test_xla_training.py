@@ -1,0 +1,114 @@
+import importlib
+import json
+import os
+import re
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from test_xla_loader import pipeline
+from xla_process import in_forks, in_xla_process
+
+from oneshape.collators.errors import PositionError
+
+ROOT = Path(__file__).parents[2]
+
+
+def example(name):
+    sys.path.insert(0, str(ROOT / "examples"))
+    return importlib.import_module(name)
+
+
+def trainer(folder, pipe=None, **options):
+    from test_xla_model import tiny
+    from transformers import TrainingArguments
+
+    # Plain SGD without clipping, since anything that rescales the gradients would hide a wrong denominator.
+    plain = {"optim": "sgd", "learning_rate": 0.1, "lr_scheduler_type": "constant", "max_grad_norm": 0}
+    defaults = {"num_train_epochs": 1, "gradient_accumulation_steps": 3, "save_steps": 1, "disable_tqdm": True}
+    args = TrainingArguments(folder, **plain, **defaults | options)
+    return example("trainer").PackedTrainer(
+        pipe=pipeline() if pipe is None else pipe, model=tiny("llama", num_hidden_layers=1), args=args
+    )
+
+
+def trained(trainer, checkpoint=None):
+    trainer.train(checkpoint)
+    return [parameter.detach().cpu().numpy() for parameter in trainer.model.parameters()]
+
+
+def trained_unpacked():
+    """The weights after the same optimiser steps, from transformers' loss on each document alone."""
+    from test_xla_model import tiny
+
+    pipe, model = pipeline(), tiny("llama", num_hidden_layers=1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    assert len(pipe) % 3, "the last optimiser step is to be a short one"
+    for first in range(0, len(pipe), 3):
+        rows = [row for step in range(first, min(first + 3, len(pipe))) for row in pipe.examples(step)]
+        documents = [torch.tensor([list(example["input_ids"])]).long() for row in rows for example in row]
+        total = sum(model(ids, labels=ids).loss * (ids.numel() - 1) for ids in documents)
+        (total / sum(ids.numel() - 1 for ids in documents)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return [parameter.detach().numpy() for parameter in model.parameters()]
+
+
+def trainer_rank(rank, world_size, folder, checkpoint):
+    os.environ |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(world_size)}
+    os.environ |= {"LOCAL_WORLD_SIZE": str(world_size), "MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    store = f"file://{folder}.store"
+    torch.distributed.init_process_group("gloo", init_method=store, rank=rank, world_size=world_size)
+    mine = trainer(folder, use_cpu=True, ddp_backend="gloo")
+    assert mine.args.world_size == world_size
+    assert next(iter(mine.get_train_dataloader()))["input_ids"].shape == (4 // world_size, 8)
+    return trained(mine, checkpoint)
+
+
+@in_xla_process()
+def test_the_trainer_on_two_ranks_equals_unpacked_training_and_resumes_on_four(tmp_path):
+    # XLA's CPU backend has no working collective between replicas, and gloo has.
+    os.environ["USE_TORCH_XLA"] = "0"
+    example("trainer")
+    checkpoint = str(tmp_path / "two" / "checkpoint-1")
+    two = in_forks(trainer_rank, [(rank, 2, tmp_path / "two", None) for rank in range(2)])
+    four = in_forks(trainer_rank, [(rank, 4, tmp_path / "four", checkpoint) for rank in range(4)])
+    expected = trained_unpacked()
+    for weights in two + four:
+        torch.testing.assert_close(weights, expected)
+
+    with pytest.raises(PositionError, match="seed"):
+        trainer(tmp_path, pipeline(seed=1), use_cpu=True).train(checkpoint)
+    with pytest.raises(ValueError, match=r"trained with .*'batch_size': 4"):
+        trainer(tmp_path / "two", pipeline(batch_size=2), use_cpu=True).train(True)
+    for options in ({"num_train_epochs": 3}, {"max_steps": 99}):
+        with pytest.raises(ValueError, match="would repeat"):
+            trainer(tmp_path, use_cpu=True, **options)
+
+
+@in_xla_process()
+def test_the_trainer_on_xla_equals_unpacked_training_across_a_resume(tmp_path):
+    first = trainer(tmp_path, max_steps=1)
+    assert first.args.device.type == "xla"
+    first.train()
+    torch.testing.assert_close(trained(trainer(tmp_path), True), trained_unpacked())
+
+
+@in_xla_process()
+def test_the_example_learns_and_compiles_once(tmp_path):
+    config = yaml.safe_load((ROOT / "configs" / "torch_xla.yaml").read_text())
+    assert (ROOT / "configs" / config["sources"][0]["path"]).is_file()
+    lines = (json.dumps({"text": "the cat sat on the mat. " * (1 + index % 4)}) for index in range(43))
+    (tmp_path / "text.jsonl").write_text("\n".join(lines))
+    small = {"tokenizer": "bytes", "collator": {"name": "causal_lm", "length": 64}, "cache": str(tmp_path / "cache")}
+    overrides = small | {"sources": [{"path": str(tmp_path / "text.jsonl")}]}
+    with open(tmp_path / "output", "w") as file:
+        os.dup2(file.fileno(), sys.stdout.fileno())
+    example("train_torch_xla").train(0, ROOT / "configs" / "torch_xla.yaml", overrides)
+    sys.stdout.flush()
+    output = (tmp_path / "output").read_text()
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", output)]
+    assert losses[-1] < losses[0] - 0.3, output
+    assert re.search(r"step (\d+)/\1 .*\ncompilations: 1\n$", output), output
