@@ -10,7 +10,7 @@ import pytest
 import yaml
 from xla_process import call_in_xla_process
 
-from oneshape.cli import _parser
+from oneshape.cli.arguments import make_parser
 from oneshape.config import load_config
 
 ROOT = Path(__file__).parent.parent
@@ -58,7 +58,7 @@ def test_the_commands_of_the_pages_parse():
     commands = [re.sub(r"[][]", "", line).replace(" N", " 1") for line in lines if line.startswith("oneshape ")]
     assert commands
     for command in commands:
-        _parser().parse_args(shlex.split(command, comments=True)[1:])
+        make_parser().parse_args(shlex.split(command, comments=True)[1:])
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

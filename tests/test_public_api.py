@@ -10,7 +10,7 @@ import pytest
 
 import oneshape
 from oneshape import config
-from oneshape.cli import _parser
+from oneshape.cli.arguments import make_parser
 from oneshape.collators.registry import family
 from oneshape.config.media import ProcessorOptions
 from oneshape.config.text import TokenizerOptions
@@ -91,7 +91,7 @@ def public_api():
         yield from options(f"key of {cls.__name__}", cls)
     for name in oneshape.collators.names():
         yield from options(f"option of {name}", family(name))
-    (commands,) = _parser()._subparsers._group_actions
+    (commands,) = make_parser()._subparsers._group_actions
     for name, parser in commands.choices.items():
         yield from (f"oneshape {name} {(action.option_strings or [action.dest])[-1]}" for action in parser._actions)
 

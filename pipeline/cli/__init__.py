@@ -1,18 +1,18 @@
 """The command line. A command's module is imported only when it runs, so that `--help` answers at once."""
 
-import argparse
 import importlib
 import io
 import os
 import sys
 from collections.abc import Sequence
 
+from oneshape.cli.arguments import make_parser
 from oneshape.printable import printable
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command and returns its exit status."""
-    arguments = _parser().parse_args(argv)
+    arguments = make_parser().parse_args(argv)
     from oneshape.collators.errors import OneshapeError
 
     # Users' text may not fit the terminal's encoding.
@@ -29,54 +29,3 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 141
     except KeyboardInterrupt:
         return 130
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="oneshape", description="Tightly packed training batches of exactly one shape."
-    )
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-
-    def command(name: str, summary: str) -> argparse.ArgumentParser:
-        return commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
-
-    def on_a_split(name: str, summary: str) -> argparse.ArgumentParser:
-        added = command(name, summary)
-        added.add_argument("config", help="a YAML configuration")
-        added.add_argument("--split", choices=["train", "validation"], default="train", help="default: train")
-        return added
-
-    demo = command("demo", "pack some text and train a small model on it, with no download")
-    demo.add_argument("--collator", metavar="NAME", help="pack made-up examples of this family instead")
-
-    prepare = command("prepare", "encode the sources and plan their rows, ahead of training")
-    prepare.add_argument("config", help="a YAML configuration")
-    where = prepare.add_mutually_exclusive_group()
-    where.add_argument("--workers", type=int, metavar="N", help="processes to use (default: one for each core)")
-    where.add_argument("--ray", metavar="ADDRESS", help="encode on this Ray cluster")
-
-    inspect = on_a_split("inspect", "show shapes, steps, fill and losses, and compare other budgets")
-    inspect.add_argument("--json", action="store_true", help="print JSON, for scripts")
-    inspect.add_argument("--html", metavar="FILE", help="also write a page with the lengths, rows and decoded text")
-    inspect.add_argument(
-        "--compare",
-        metavar="BUDGET=N,N",
-        action="append",
-        help="the budgets to compare, as tokens=1024,4096; may be repeated (default: halves and doubles of each)",
-    )
-
-    show = on_a_split("show", "decode one batch, or find the steps in which a record appears")
-    which = show.add_mutually_exclusive_group(required=True)
-    which.add_argument("--step", type=int, metavar="N", help="the batch of this step, counted from 0")
-    which.add_argument("--position", metavar="FILE", help="the batch that follows a position saved as JSON")
-    which.add_argument("--record", metavar="FILE:N", help="the steps in which line or record N of a file appears")
-    show.add_argument("--rows", type=int, nargs="+", metavar="N", help="only these rows of the batch")
-    show.add_argument("--full", action="store_true", help="do not shorten long texts")
-
-    verify = on_a_split("verify", "check the store, the shape, coverage, the hosts' shards and resume")
-    verify.add_argument("--hosts", type=int, metavar="N", help="default: up to 4, whatever divides the batch")
-    verify.add_argument("--steps", type=int, metavar="N", default=64, help="how many batches to fill (default: 64)")
-
-    export = on_a_split("export", "write the packed rows as ArrayRecord of tf.Example")
-    export.add_argument("folder", help="where to write the files")
-    return parser
