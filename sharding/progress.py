@@ -1,13 +1,17 @@
 """What both loaders share: reading a pipeline ahead of training, and counting what training has consumed."""
 
+import atexit
+import multiprocessing.util  # noqa: F401  (its exit handler ends the workers, and must run after this module's)
+import os
 import pickle
 import sys
 import traceback
+import weakref
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from itertools import cycle, islice
 from typing import Any, Generic, Self, TypeVar
@@ -21,6 +25,9 @@ from oneshape.sharding.protocol import BatchSource
 
 T = TypeVar("T")
 U = TypeVar("U")
+
+_READINGS: weakref.WeakKeyDictionary[Generator[Any, None, None], int] = weakref.WeakKeyDictionary()
+"""Each loop's generator, and the process that began it."""
 
 
 class Progress(ABC, Generic[T]):
@@ -59,6 +66,7 @@ class Progress(ABC, Generic[T]):
                 # Looked up at each step, so that a position loaded in the middle of a loop takes effect at once.
                 if self._reading is None:
                     self._reading = self._batches(self._source, self._consumed)
+                    _READINGS[self._reading] = os.getpid()
                 reading = self._reading
                 batch = next(reading)
                 self._consumed += 1
@@ -129,6 +137,16 @@ class Progress(ABC, Generic[T]):
             iterators = (iter(share.to_iter_dataset(threads).mp_prefetch(one)) for share in shares)
             workers = [stack.enter_context(closing(iterator)) for iterator in iterators]
             yield from _ahead(lambda step: finish(_take(workers[(step - start) % count])), steps, self._prefetch, count)
+
+
+@atexit.register
+def _stop_reading() -> None:
+    """Python would close an unfinished loop only after it has taken apart the modules that closing needs."""
+    for reading, process in list(_READINGS.items()):
+        if process == os.getpid():
+            # A generator cannot be closed while a daemon thread is within it.
+            with suppress(ValueError):
+                reading.close()
 
 
 def _ahead(make: Callable[[int], U], steps: range, depth: int, thread_count: int) -> Generator[U, None, None]:
