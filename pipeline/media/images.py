@@ -78,7 +78,14 @@ def _orientation(image: Any, data: bytes) -> int:
     # Pillow turns a TIFF by itself, and would decode a whole PNG to look for metadata after its pixels.
     if image.format == "TIFF" or (image.format == "PNG" and not any(tag in data for tag in _PNG_METADATA)):
         return 1
-    return image.getexif().get(_ORIENTATION, 1)
+    if image.format == "PNG" and "exif" not in image.info:
+        # Looking for EXIF may decode the pixels, whose errors must not pass for those of the EXIF.
+        image.load()
+    try:
+        orientation = image.getexif().get(_ORIENTATION, 1)
+    except Exception:  # Viewers show an image with unreadable EXIF as it is stored.
+        return 1
+    return orientation
 
 
 def _as_rgb(image: Any) -> Any:

@@ -29,6 +29,16 @@ def test_every_exif_orientation_is_undone_and_known_from_the_header(format):
         np.testing.assert_array_equal(decode_image(data, LIMIT), upright)
 
 
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP"])
+@pytest.mark.parametrize("exif", [b"not a directory", b"II*\0", b"II*\0\xff\xff\0\0", b"MM\0*\0\0\0\x08\0\x05\x01"])
+@pytest.mark.filterwarnings("ignore:Corrupt EXIF data")
+@pytest.mark.parametrize("options", [{}, {"dpi": (72, 72)}])
+def test_an_image_with_unreadable_exif_is_read_as_it_is_stored(format, exif, options):
+    data = image_bytes(noise(6, 10), format, exif=b"Exif\0\0" + exif, **options)
+    assert image_size(data, LIMIT) == (6, 10)
+    np.testing.assert_array_equal(decode_image(data, LIMIT), Image.open(io.BytesIO(image_bytes(noise(6, 10), format))))
+
+
 def palette(**info):
     image = Image.new("P", (2, 2), 1)
     image.putpalette([0, 0, 0, 10, 20, 30])
