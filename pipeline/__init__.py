@@ -1,7 +1,10 @@
 """oneshape turns training data into tightly packed batches of exactly one shape."""
 
 import importlib
+import logging
 from typing import TYPE_CHECKING, Any
+
+from oneshape.printable import printable_record
 
 if TYPE_CHECKING:
     from oneshape import collators
@@ -26,6 +29,8 @@ __all__ = [
     "collators",
     "pack",
 ]
+
+logging.getLogger("oneshape").addFilter(printable_record)
 
 # Grain and Numba take seconds to import, which `oneshape --help` and the processes of `prepare` should not wait for.
 _HOMES = {

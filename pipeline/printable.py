@@ -1,6 +1,8 @@
 """Makes users' text safe to show: what would steer a terminal or reorder a line is spelled out instead."""
 
+import logging
 import re
+from typing import Any, TextIO
 
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -13,6 +15,32 @@ def printable(text: str) -> str:
 def one_line(text: str) -> str:
     """`printable`, with newlines spelled out too."""
     return printable(text).replace("\n", "\\n")
+
+
+def printable_record(record: logging.LogRecord) -> bool:
+    """A filter for a logger, which lets every record pass with a printable message."""
+    message = record.getMessage()
+    if _UNSAFE.search(message):
+        record.msg, record.args = printable(message), ()
+    return True
+
+
+class PrintableStream:
+    """A text stream that writes only what is printable, and what `own` matches: the program's own steering."""
+
+    def __init__(self, stream: TextIO, own: str | None = None) -> None:
+        self._stream, self._own = stream, own
+
+    def write(self, text: str) -> int:
+        pieces = re.split(f"({self._own})", text) if self._own else [text]
+        self._stream.write("".join(piece if index % 2 else printable(piece) for index, piece in enumerate(pieces)))
+        return len(text)
+
+    def writelines(self, lines: list[str]) -> None:
+        self.write("".join(lines))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
 
 
 def table(rows: list[list[str]], left: int = 1) -> list[str]:

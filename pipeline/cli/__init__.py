@@ -4,22 +4,35 @@ import importlib
 import io
 import os
 import sys
+import traceback
 from collections.abc import Sequence
+from contextlib import redirect_stderr, redirect_stdout
 
 from oneshape.cli.arguments import make_parser
-from oneshape.printable import printable
+from oneshape.printable import PrintableStream, printable
+
+# A progress bar begins a write by going back, and `show`, which escapes its texts itself, has one colour.
+_PROGRESS_BAR = r"\A\r|\A(?:\x1b\[A)+\Z"
+_COLOUR = r"\x1b\[(?:32|0)m"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command and returns its exit status."""
-    arguments = make_parser().parse_args(argv)
+    parser = make_parser()
+    arguments, unknown = parser.parse_known_args(argv)
+    if unknown:
+        parser.error(f"unrecognized arguments: {printable(' '.join(unknown))}")
     from oneshape.collators.errors import OneshapeError
 
     # Users' text may not fit the terminal's encoding.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        return importlib.import_module(f"oneshape.cli.{arguments.command}").run(arguments) or 0
+        with (
+            redirect_stdout(PrintableStream(sys.stdout, _COLOUR if arguments.command == "show" else None)),
+            redirect_stderr(PrintableStream(sys.stderr, _PROGRESS_BAR)),
+        ):
+            return importlib.import_module(f"oneshape.cli.{arguments.command}").run(arguments) or 0
     except OneshapeError as error:
         print(f"oneshape: {printable(str(error))}", file=sys.stderr)
         return 1
@@ -29,3 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 141
     except KeyboardInterrupt:
         return 130
+    except Exception:
+        # A library's error may quote a file too.
+        sys.excepthook = lambda *error: print(printable("".join(traceback.format_exception(*error))), file=sys.stderr)
+        raise
