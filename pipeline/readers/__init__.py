@@ -8,8 +8,8 @@ from oneshape.config.reading import ReadOptions
 from oneshape.readers import megatron
 from oneshape.readers.array_record import decode_record
 from oneshape.readers.chunk import Chunk, InputFile, Part, Record, reading
+from oneshape.readers.compression import COMPRESSED_SUFFIXES
 from oneshape.readers.listing import list_files
-from oneshape.readers.streams import COMPRESSED_SUFFIXES
 
 __all__ = ["chunks", "content_paths", "decode_record", "list_files", "place"]
 

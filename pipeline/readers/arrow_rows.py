@@ -5,11 +5,13 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from oneshape.collators.errors import DataError
 from oneshape.readers.chunk import MAX_CARRIED, InputFile, Part, Record, damaged, too_large
 from oneshape.readers.json_value import decode_value
+from oneshape.readers.typed_numbers import TypedFloat, typed_float
 
 ROWS_AT_ONCE = 256
 
@@ -110,16 +112,26 @@ def _is_list(kind: pa.DataType) -> bool:
 
 
 def _restorer(kind: pa.DataType) -> Callable[[Any], Any] | None:
-    """What turns a value's maps and JSON cells into dicts, or None if its type has neither.
+    """What turns a value's maps and JSON cells into dicts and its numbers into those typed, or None if it has none.
 
     `datasets` stores objects whose keys vary, such as tool calls, in Arrow's JSON type.
     """
     if getattr(kind, "extension_name", None) == "arrow.json":
         return lambda text: None if text is None else decode_value(text.encode())
+    if pa.types.is_dictionary(kind):
+        return _restorer(kind.value_type)
+    if pa.types.is_decimal(kind):
+        parse = typed_float if kind.scale > 0 else int
+        return lambda number: None if number is None else parse(format(number, "f"))
+    # Widened to 64 bits, 0.1 would read 0.10000000149011612.
+    if pa.types.is_float32(kind):
+        return lambda number: None if number is None else float(str(np.float32(number)))
+    if pa.types.is_float16(kind):
+        return lambda number: None if number is None else TypedFloat(repr(float(str(np.float16(number)))), number)
     if pa.types.is_map(kind):
         inner = _restorer(kind.item_type) or (lambda value: value)
         return lambda pairs: None if pairs is None else {key: inner(value) for key, value in pairs}
-    if _is_list(kind) and (each := _restorer(kind.value_type)):
+    if _is_list(kind) and not pa.types.is_floating(kind.value_type) and (each := _restorer(kind.value_type)):
         return lambda items: None if items is None else [each(item) for item in items]
     if pa.types.is_struct(kind) and (fields := {f.name: one for f in kind if (one := _restorer(f.type))}):
         return lambda row: None if row is None else row | {name: one(row[name]) for name, one in fields.items()}

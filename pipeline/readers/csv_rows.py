@@ -13,6 +13,7 @@ from oneshape.config.reading import ReadOptions
 from oneshape.readers import streams
 from oneshape.readers.chunk import MAX_CARRIED, InputFile, Part, Record, attempt, too_large
 from oneshape.readers.csv_dialect import Header, find_header
+from oneshape.readers.csv_quotes import StrayQuotes
 
 _HEAD = 2**20
 _UNCLOSED = "Look for a quote that is never closed (if quotes are ordinary characters here, set quoting: false)"
@@ -31,7 +32,7 @@ def chunks(file: InputFile, options: ReadOptions, target: int) -> Iterator[Part]
             return
         whole_rows = re.compile(b"(?:%s)*+" % header.dialect.row.pattern)
         above = line = data.count(b"\n", 0, header.end)
-        data, span = data[header.end :], step
+        data, span, quotes = data[header.end :], step, StrayQuotes(header)
         while data or not ended:
             if len(data) < span and not ended:
                 data += stream.read(span - len(data))
@@ -40,6 +41,7 @@ def chunks(file: InputFile, options: ReadOptions, target: int) -> Iterator[Part]
             match = whole_rows.match(data, 0, span)
             if match and match.end():
                 rows, data, span = match[0], data[match.end() :], step
+                quotes.see(rows, line)
                 yield Part(file, len(rows), partial(_read, rows, header, above, limit))
                 above, line = 0, line + rows.count(b"\n")
             elif min(span, len(data)) > limit:
@@ -48,6 +50,7 @@ def chunks(file: InputFile, options: ReadOptions, target: int) -> Iterator[Part]
                 raise DataError(f"{file}, line {line + 1}: the file ends within this row. {_UNCLOSED}.")
             else:
                 span = min(2 * span, limit + 1)
+        quotes.warn(file)
 
 
 def _read(data: bytes, header: Header, above: int, limit: int) -> Iterator[Record]:

@@ -1,15 +1,19 @@
 """One JSON object, as every format that holds JSON decodes it."""
 
 import json
+import re
 from typing import Any
 
 import orjson
 
 from oneshape.collators.errors import DataError
 from oneshape.config.reading import MAX_NESTING
+from oneshape.readers import typed_numbers
 from oneshape.readers.streams import decode_text
 
 _KINDS = {list: "list", str: "string", bool: "boolean", type(None): "null"}
+_LONG_LIST, _FEW_FIELDS = 64, 16
+_VALUE = re.compile(rb"\s*:\s*([-+.\deE]+)")
 
 
 def decode_object(raw: bytes, first_line: int | None = None) -> dict[str, Any]:
@@ -22,26 +26,61 @@ def decode_object(raw: bytes, first_line: int | None = None) -> dict[str, Any]:
 
 
 def decode_value(raw: bytes, first_line: int | None = None) -> Any:
-    """Any JSON value."""
+    """Any JSON value, with its numbers as typed."""
     try:
         value = orjson.loads(raw)
     except orjson.JSONDecodeError:
         value = _as_python_writes(raw, first_line)
-    # Counting brackets is far cheaper than walking the value, and clears nearly every record.
-    if raw.count(b"{") + raw.count(b"[") > MAX_NESTING:
-        level = [value]
-        for _ in range(MAX_NESTING):
-            members = (item.values() if type(item) is dict else item for item in level if type(item) in (dict, list))
-            level = [member for items in members for member in items if type(member) in (dict, list)]
-        if level:
-            raise _too_deep()
-    return value
+        _may_differ([value], raw, 0)
+        return value
+    # orjson forgets a decimal's spelling, and makes a float of an integer past 64 bits. Python's parser is slower.
+    differs = _may_differ(value, raw, 1) if type(value) is dict else _may_differ([value], raw, 0)
+    return typed_numbers.loads(raw.decode()) if differs else value
+
+
+def _may_differ(container: Any, raw: bytes, depth: int) -> bool:
+    """Whether a list or an object holds a float that may have been typed otherwise. Also limits the nesting."""
+    if depth > MAX_NESTING:
+        raise _too_deep()
+    is_object = type(container) is dict
+    if not is_object and len(container) > _LONG_LIST and type(container[0]) in (int, float):
+        # Token ids or samples of sound. `sum` looks through them far faster than a loop.
+        try:
+            return type(sum(container)) is float and max(max(container), -min(container)) >= 2**63
+        except (TypeError, OverflowError):
+            pass
+    found = False
+    for key, item in container.items() if is_object else enumerate(container):
+        kind = type(item)
+        if kind is str:
+            continue
+        if kind is dict:
+            # A message holds only strings, and is not worth a call.
+            for inner in item.values():
+                if type(inner) is not str:
+                    break
+            else:
+                if depth < MAX_NESTING:
+                    continue
+        if kind is dict or kind is list:
+            found |= _may_differ(item, raw, depth + 1)
+        elif kind is float and not found:
+            found = not (is_object and depth <= 2 and len(container) <= _FEW_FIELDS and _is_typed_so(key, item, raw))
+    return found
+
+
+def _is_typed_so(name: object, number: float, raw: bytes) -> bool:
+    """Whether the one field of this name spells its number as Python does, which spares a second parse."""
+    key = orjson.dumps(name)
+    at = raw.find(key)
+    typed = _VALUE.match(raw, at + len(key)) if at >= 0 and raw.find(key, at + 1) < 0 else None
+    return typed is not None and typed[1].decode() == repr(number)
 
 
 def _as_python_writes(raw: bytes, first_line: int | None) -> Any:
     """Python and pandas write NaN and Infinity, which strict JSON lacks."""
     try:
-        value = json.loads(decode_text(raw).removeprefix("\ufeff").rstrip())
+        value = typed_numbers.loads(decode_text(raw).removeprefix("\ufeff").rstrip())
         json.dumps(value, ensure_ascii=False).encode()
     except json.JSONDecodeError as error:
         where = f"column {error.colno}" if first_line is None else f"line {first_line + error.lineno - 1}"

@@ -2,6 +2,7 @@
 
 import dataclasses
 import glob
+import logging
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -12,6 +13,8 @@ from oneshape.collators.errors import ConfigError, DataError
 from oneshape.config.reading import ReadOptions
 from oneshape.readers import hf_datasets, megatron, selection, storage, streams
 from oneshape.readers.chunk import InputFile, reading
+
+logger = logging.getLogger("oneshape")
 
 _BRACES = re.compile(r"\{(\d{1,7})\.\.(\d{1,7})\}|\{([^{}]*,[^{}]*)\}")
 _NOTHING = -1
@@ -24,9 +27,29 @@ def list_files(paths: Sequence[str], base: str, options: ReadOptions) -> list[In
         raise DataError(
             f"found no record in {', '.join(map(storage.shown, paths)) or 'an empty `path`'}. Check `path`."
         )
+    _warn_of_repeats(files, options)
     with ThreadPoolExecutor(32 if any(map(storage.is_url, paths)) else 1) as threads:
         sniffed = threads.map(partial(_as_it_begins, options), [file for file in files if file.format == "json"])
         return [next(sniffed) if file.format == "json" else file for file in files]
+
+
+def _warn_of_repeats(files: list[InputFile], options: ReadOptions) -> None:
+    """A repeat is still read: it may be meant, and the stores and positions of runs in progress count on it."""
+    first: dict[object, InputFile] = {}
+    repeats = []
+    for file in files:
+        with reading(file):
+            earlier = first.setdefault(storage.identity(file.path, options.storage_options), file)
+        repeats += [] if earlier is file else [(earlier, file)]
+    if repeats:
+        earlier, file = repeats[0]
+        logger.warning(
+            "`path` matches %s more than once%s%s. A file is read each time that it is matched, so its records repeat "
+            "within an epoch. To read it once, change `path`; saved positions then no longer fit.",
+            earlier,
+            "" if str(earlier) == str(file) else f", also as {file}",
+            f" ({len(repeats):,} repeats of files in all)" if len(repeats) > 1 else "",
+        )
 
 
 def _expanded(given: str, base: str) -> Iterator[str]:

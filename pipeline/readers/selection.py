@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterable, Sequence
 
 from oneshape.collators.errors import DataError
+from oneshape.readers.compression import COMPRESSED_SUFFIXES
 from oneshape.readers.storage import shown
-from oneshape.readers.streams import COMPRESSED_SUFFIXES
 
 logger = logging.getLogger("oneshape")
 

@@ -8,7 +8,7 @@ import re
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, BinaryIO, TypeVar
 
@@ -93,6 +93,17 @@ def size(path: str, options: StorageOptions) -> int | None:
     if info["size"] is None:
         raise OSError("the server does not tell its size. Download it, and name the copy")
     return int(info["size"])
+
+
+def identity(path: str, options: StorageOptions) -> Hashable:
+    """What all spellings of a file's path, and all links to it, have in common."""
+    if is_url(path):
+        fs, path = filesystem(path, options)
+        if not getattr(fs, "local_file", False):
+            return type(fs).__name__, path
+    status = os.stat(path)
+    # Some mounted filesystems number no file.
+    return (status.st_dev, status.st_ino) if status.st_ino else os.path.realpath(path)
 
 
 def walk(folder: str, options: StorageOptions) -> dict[str, int | None]:

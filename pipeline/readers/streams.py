@@ -1,13 +1,8 @@
 """A file as one stream of bytes, whatever its compression; and as UTF-8, whatever its encoding."""
 
-import bz2
 import codecs
-import functools
-import gzip
 import io
-import lzma
 import re
-import zlib
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO
@@ -16,34 +11,16 @@ from oneshape.collators.errors import DataError
 from oneshape.config.reading import ReadOptions
 from oneshape.readers import storage
 from oneshape.readers.chunk import InputFile, damaged
+from oneshape.readers.compression import COMPRESSED_SUFFIXES, compression, decompressed, is_cut_beginning
+from oneshape.readers.encoding import control_count, encoding_of
 
-COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz", ".tgz")
 _HEAD, _BLOCK = 2**16, 2**18
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-    codecs.BOM_UTF8: "utf-8",
-}
+_WIDE_TEXT = re.compile(rb"(?:[^\0][\0-\x06\x0e]){8}|(?:[^\0].\0\0){4}", re.DOTALL)
 _NOT_TEXT = {
     b"version https://git-lfs": "a Git LFS pointer, not the file itself. Run `git lfs pull`",
     b"PK\x03\x04": "a ZIP archive or an Excel workbook. Unpack it, or save it as CSV",
     b"PAR1\x15": "Parquet. Set format: parquet",
 }
-
-
-def compression(head: bytes) -> str | None:
-    """The compression that a file's first bytes show. Its name may lie: browsers unpack `.gz` and keep the name."""
-    # pzstd begins with a frame that is to be skipped.
-    if head.startswith((b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")):
-        return "zstd"
-    if head.startswith(b"\x1f\x8b"):
-        return "gzip"
-    if head.startswith(b"BZh") and head[4:10] in (b"1AY&SY", b"\x17rE8P\x90"):
-        return "bzip2"
-    return "xz" if head.startswith(b"\xfd7zXZ\x00") else None
 
 
 def head(file: InputFile, options: ReadOptions) -> bytes:
@@ -54,21 +31,24 @@ def head(file: InputFile, options: ReadOptions) -> bytes:
 def plain_start(file: InputFile, options: ReadOptions) -> int | None:
     """Where the text begins if it is stored just as `open_text` gives it, so that any range can be read on its own."""
     first = head(file, options)
+    if compression(first):
+        return None
+    _require_unpacked(file, first, options)
     encoding, start = _encoding(file, first, options)
-    plain = compression(first) is None and encoding == "utf-8" and not _ends_lines_with_cr(file, first)
-    return start if plain else None
+    return start if encoding == "utf-8" and not _ends_lines_with_cr(file, first) else None
 
 
 @contextmanager
 def open_bytes(file: InputFile, options: ReadOptions) -> Iterator[BinaryIO]:
     """The file, decompressed. Reading it raises DataError where it is cut short or fails its checksum."""
     with storage.open_file(file.path, options.storage_options, file.size) as stored:
-        kind = compression(stored.read(10))
+        kind = compression(first := stored.read(2**10))
         stored.seek(0)
         if kind is None:
+            _require_unpacked(file, first, options)
             yield stored
         else:
-            with io.BufferedReader(_Joined(_decompressed(file, stored, kind)), _BLOCK) as stream:
+            with io.BufferedReader(_Joined(decompressed(file, stored, kind)), _BLOCK) as stream:
                 yield stream
 
 
@@ -79,8 +59,22 @@ def open_text(file: InputFile, options: ReadOptions) -> Iterator[BinaryIO]:
         yield text
 
 
+def recoded(data: bytes, options: ReadOptions) -> bytes:
+    """The whole of a small text, such as a member of an archive, as UTF-8."""
+    encoding, start = encoding_of(data, options.encoding)
+    try:
+        return data[start:] if encoding == "utf-8" else data[start:].decode(encoding).encode()
+    except UnicodeError as error:
+        raise DataError(f"it is not {encoding} throughout ({error}). Save it as UTF-8.") from None
+
+
 def decode_text(raw: bytes) -> str:
     """UTF-8 as a string."""
+    if b"\0" in raw and (found := _WIDE_TEXT.search(raw)):
+        raise DataError(
+            f"found {bytes(found[0])!r}, which looks like UTF-16 or UTF-32, expected UTF-8. Save the whole file in one "
+            "encoding, and name that, as in `encoding: utf-16-le`."
+        )
     try:
         return raw.decode()
     except UnicodeDecodeError as error:
@@ -91,34 +85,14 @@ def decode_text(raw: bytes) -> str:
         ) from None
 
 
-def _decompressed(file: InputFile, stored: BinaryIO, kind: str) -> Generator[bytes, None, None]:
-    if kind == "zstd":
-        yield from _unzstd(file, stored)
-        return
-    openers: dict[str, Any] = {"gzip": gzip.open, "bzip2": bz2.open, "xz": lzma.open}
-    try:
-        with openers[kind](stored) as stream:
-            yield from iter(functools.partial(stream.read, _HEAD), b"")
-    except (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile) as error:
-        raise damaged(file, f"its {kind} compression is broken ({error})") from None
-
-
-def _unzstd(file: InputFile, stored: BinaryIO) -> Iterator[bytes]:
-    """zstandard's own reader takes a file that is cut short for a whole one, so the frames are followed here."""
-    import zstandard
-
-    decompressor, frame = zstandard.ZstdDecompressor(max_window_size=2**31), None
-    try:
-        # Input is fed in small pieces, since nothing else bounds the output.
-        while data := stored.read(2**12):
-            while data:
-                frame = frame or decompressor.decompressobj()
-                yield frame.decompress(data)
-                data, frame = (frame.unused_data, None) if frame.eof else (b"", frame)
-    except zstandard.ZstdError as error:
-        raise damaged(file, f"its zstd compression is broken ({error})") from None
-    if frame is not None:
-        raise damaged(file, "its zstd compression ends too early")
+def _require_unpacked(file: InputFile, first: bytes, options: ReadOptions) -> None:
+    """A file that is named as compressed and does not begin so was either unpacked, or lost its first bytes."""
+    if str(file).lower().endswith(COMPRESSED_SUFFIXES) and file.format != "webdataset":
+        first = first[: 2**10]
+        wide = encoding_of(first, options.encoding)[0].startswith(("utf-16", "utf-32"))
+        binary = 32 * control_count(first) > len(first) and not wide
+        if binary or is_cut_beginning(first):
+            raise damaged(file, "it begins neither as a compressed file nor as text")
 
 
 def _encoding(file: InputFile, first: bytes, options: ReadOptions) -> tuple[str, int]:
@@ -126,17 +100,7 @@ def _encoding(file: InputFile, first: bytes, options: ReadOptions) -> tuple[str,
     for start, finding in _NOT_TEXT.items():
         if first.startswith(start):
             raise DataError(f"{file} is {finding}.")
-    for mark, encoding in _MARKS.items():
-        if first.startswith(mark):
-            return encoding, len(mark)
-    if options.encoding:
-        return codecs.lookup(options.encoding).name, 0
-    # Without a mark, UTF-16 shows in the zero byte beside each ASCII character.
-    even, odd = first[0:64:2], first[1:64:2]
-    for high, low, encoding in ((odd, even, "utf-16-le"), (even, odd, "utf-16-be")):
-        if 2 * high.count(0) > len(high) and 0 not in low:
-            return encoding, 0
-    return "utf-8", 0
+    return encoding_of(first, options.encoding)
 
 
 def _ends_lines_with_cr(file: InputFile, first: bytes) -> bool:

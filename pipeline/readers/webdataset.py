@@ -15,8 +15,11 @@ from oneshape.collators.errors import DataError, located
 from oneshape.config.reading import ReadOptions
 from oneshape.readers import storage, streams
 from oneshape.readers.chunk import MAX_CARRIED, InputFile, Part, Record, attempt, damaged, too_large
+from oneshape.readers.compression import compression, warn_of_zeros
 from oneshape.readers.json_value import decode_object
 from oneshape.readers.text import decode_document
+
+_END_MARK = 2 * tarfile.BLOCKSIZE
 
 
 class _Member(NamedTuple):
@@ -32,6 +35,11 @@ class _CheckedInfo(tarfile.TarInfo):
     """tarfile takes a broken header for the end of the archive."""
 
     @classmethod
+    def frombuf(cls, buf: bytes | bytearray, encoding: str, errors: str) -> Self:
+        # Zeros that fill less than a block are padding, not a header that was cut short.
+        return super().frombuf(buf if len(buf) == tarfile.BLOCKSIZE or any(buf) else b"", encoding, errors)
+
+    @classmethod
     def fromtarfile(cls, archive: tarfile.TarFile) -> Self:
         try:
             return super().fromtarfile(archive)
@@ -43,7 +51,7 @@ class _CheckedInfo(tarfile.TarInfo):
 
 def chunks(file: InputFile, options: ReadOptions, target: int) -> Iterator[Part]:
     """Runs of samples, which carry their bytes if walking the headers has to read those anyway."""
-    carry = storage.is_url(file.path) or streams.compression(streams.head(file, options)) is not None
+    carry = storage.is_url(file.path) or compression(streams.head(file, options)) is not None
     step, size = min(target, MAX_CARRIED) if carry else target, 0
     samples: list[list[_Member]] = []
     with streams.open_bytes(file, options) as stream:
@@ -63,8 +71,12 @@ def _members(file: InputFile, stream: BinaryIO, carry: bool, limit: int) -> Iter
         # Reading on past the end mark takes in archives that were joined with `cat`, and reaches gzip's checksum.
         mode: Any = "r|" if carry else "r:"
         with tarfile.open(fileobj=stream, mode=mode, ignore_zeros=True, tarinfo=_CheckedInfo) as archive:
-            end, key, held = 0, None, 0
+            begin, end, key, held = 0, 0, None, 0
             while (info := archive.next()) is not None:
+                if info.offset > end and not archive.pax_headers:
+                    if info.offset != begin + _padded(end - begin):
+                        warn_of_zeros(file, end, info.offset)
+                    begin = info.offset
                 end, name = archive.offset, posixpath.normpath(info.name)
                 archive.members.clear()  # type: ignore[attr-defined]
                 if info.isdir() or posixpath.basename(name).startswith("."):
@@ -76,8 +88,15 @@ def _members(file: InputFile, stream: BinaryIO, carry: bool, limit: int) -> Iter
                 yield _Member(name, info.offset_data, info.size, content.read() if content else None)
             if archive.offset == end:
                 raise damaged(file, "it lacks the mark that ends an archive")
+            if archive.offset > end + _END_MARK + tarfile.RECORDSIZE:
+                warn_of_zeros(file, end, archive.offset)
     except tarfile.TarError as error:
         raise damaged(file, error) from None
+
+
+def _padded(length: int) -> int:
+    """The bytes of a whole archive, as tar writes it, whose members take `length`."""
+    return -(-(length + _END_MARK) // tarfile.RECORDSIZE) * tarfile.RECORDSIZE
 
 
 def _read(file: InputFile, options: ReadOptions, samples: list[list[_Member]], carried: bool) -> Iterator[Record]:
@@ -87,7 +106,8 @@ def _read(file: InputFile, options: ReadOptions, samples: list[list[_Member]], c
             if sum(member.size for member in members) > options.max_record_bytes:
                 yield Record(number, too_large(options.max_record_bytes))
             else:
-                yield attempt(number, _decode, [(member.name, _content(member, stream)) for member in members])
+                contents = [(member.name, _content(member, stream)) for member in members]
+                yield attempt(number, _decode, contents, options)
 
 
 def _content(member: _Member, stream: BinaryIO | None) -> bytes:
@@ -97,7 +117,7 @@ def _content(member: _Member, stream: BinaryIO | None) -> bytes:
     return stream.read(member.size)
 
 
-def _decode(members: list[tuple[str, bytes]]) -> dict[str, Any]:
+def _decode(members: list[tuple[str, bytes]], options: ReadOptions) -> dict[str, Any]:
     if len(dict(members)) < len(members):
         raise DataError(f"found a member twice among {[name for name, _ in members]}. Keep one.")
     fields: dict[str, Any] = {}
@@ -106,9 +126,10 @@ def _decode(members: list[tuple[str, bytes]]) -> dict[str, Any]:
         suffix = _split(name)[1]
         with located(name):
             if suffix == "json":
-                fields = decode_object(data, 1)
+                fields = decode_object(streams.recoded(data, options), 1)
             elif suffix == "txt" or suffix.endswith(".txt"):
-                own["text" if suffix == "txt" else suffix] = (decode_document(data) or {"text": ""})["text"]
+                document = decode_document(streams.recoded(data, options))
+                own["text" if suffix == "txt" else suffix] = document["text"] if document else ""
             else:
                 own.setdefault("files", {})[name] = data
     # A field of the JSON that a member displaces can still be named in `columns`.

@@ -1,0 +1,116 @@
+"""Files that could pass for something else: wide encodings without a mark, stray quotes, and repeats."""
+
+import json
+import os
+
+import fsspec
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from reader_support import jsonl, read, saved, table_text, tar
+
+from oneshape import readers
+from oneshape.config.reading import ReadOptions
+
+WIDE = ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
+TEXTS = [
+    "Привет мир как дела",
+    "Привет",
+    "Καλημέρα κόσμε",
+    "مرحبا بالعالم",
+    "שלום עולם",
+    "नमस्ते",
+    "नमस्ते दुनिया",
+    "สวัสดีชาวโลก",
+    "今天天气很好。我们一起去公园散步吧",
+    "你好世界",
+    "これは日本語の文章です。",
+    "안녕하세요 세계",
+    "Xin chào thế giới",
+    "😀😀 ok",
+]
+
+
+@pytest.mark.parametrize("encoding", WIDE)
+@pytest.mark.parametrize("text", TEXTS, ids=range(len(TEXTS)))
+def test_wide_encodings_need_no_mark(tmp_path, encoding, text):
+    assert read(saved(tmp_path / "a.txt", text.encode(encoding))) == [{"text": text}]
+    assert read(saved(tmp_path / "a.tar", tar([("0.txt", text.encode(encoding))]))) == [{"text": text}]
+    lines = saved(tmp_path / "a.txt", f"{text}\n".encode(encoding) * 500)
+    assert read(lines, 999, document="line") == [{"text": text}] * 500
+    records = [{text * 4: text, "text": text}] * 2
+    for name, content in {
+        "a.jsonl": jsonl(records),
+        "a.json": json.dumps(records, ensure_ascii=False),
+        "a.csv": table_text(records),
+        "a.tsv": table_text(records, delimiter="\t"),
+    }.items():
+        assert read(saved(tmp_path / name, content.encode(encoding))) == records
+
+
+@pytest.mark.parametrize("encoding", WIDE)
+def test_a_named_encoding_needs_no_byte_order(tmp_path, encoding):
+    assert read(saved(tmp_path / "a.txt", TEXTS[0].encode(encoding)), encoding=encoding[:6]) == [{"text": TEXTS[0]}]
+
+
+@pytest.mark.parametrize(
+    "text", ["one\0two\0three\0", "a bell\a rings", "\x1b[1mbold\x1b[0m", "Привет\x04 мир", "a\tb", "trop \0simple"]
+)
+def test_utf8_with_a_control_character_stays_utf8(tmp_path, text):
+    assert read(saved(tmp_path / "a.txt", text)) == [{"text": text}]
+
+
+@pytest.mark.parametrize(("text", "encoding"), [(TEXTS[0], "cp1251"), (TEXTS[8], "gbk"), (TEXTS[10], "shift_jis")])
+def test_other_encodings_do_not_pass_for_utf16(tmp_path, text, encoding):
+    assert "Name the file's encoding" in read(saved(tmp_path / "a.txt", text.encode(encoding)))[0]
+
+
+@pytest.mark.parametrize("added", ["and some more", TEXTS[0] + "мирмир"])
+def test_utf16_that_was_appended_to_utf8_is_a_bad_record(tmp_path, added):
+    path = saved(tmp_path / "a.txt", b"the first line\n" * 500 + added.encode("utf-16-le"))
+    assert "looks like UTF-16" in read(path)[0]
+
+
+@pytest.mark.parametrize("target", [5, 2**21])
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.tsv", 'id\ttext\n0\tok\n1\t"Hi\n2\tmore\n3\ta disk of 5"\n4\tok\n'),
+        ("a.csv", 'text,id\r\nok,0\r\n"Hi,1\r\nmore,2\r\na disk of 5",3\r\n'),
+        ("a.csv", 'id,text\n0,ok\n"1,5","\n2,more\n3,"\n'),
+        ("a.csv", 'text\na 5" disk\n"Hi\nmore\nbye"\n'),
+    ],
+)
+def test_stray_quotes_that_merge_rows_are_named(tmp_path, caplog, name, text, target):
+    read(saved(tmp_path / name, text), target)
+    (message,) = caplog.messages
+    assert f"{name}, line 3: a quote" in message and "3 such lines are read as one row" in message
+    caplog.clear()
+    assert len(read(tmp_path / name, target, quoting=False)) == text.count("\n") - 1 and not caplog.messages
+
+
+@given(texts=st.lists(st.sampled_from(["One.\nTwo, three.", 'Say "hi"\n\nnow', "a,b", "plain"]), min_size=1))
+def test_cells_of_several_lines_are_no_cause_for_a_warning(tmp_path, caplog, texts):
+    for records in ([{"id": "1", "text": text} for text in texts], [{"text": text} for text in texts]):
+        assert read(saved(tmp_path / "a.csv", table_text(records))) == records
+    assert not caplog.messages
+
+
+@pytest.mark.parametrize("other", ["d/a.jsonl", "d/*.jsonl", "d", "d/../d/./a.jsonl", "soft", "hard.jsonl", "url"])
+def test_a_file_that_is_matched_twice_is_named_and_still_read_twice(tmp_path, caplog, other):
+    path = saved(tmp_path / "d/a.jsonl", '{"text": "a"}')
+    (tmp_path / "soft").symlink_to(path.parent)
+    os.link(path, tmp_path / "hard.jsonl")
+    saved(tmp_path / "copy.jsonl", path.read_bytes())
+    assert len(readers.list_files(["d/a.jsonl", "copy.jsonl"], str(tmp_path), ReadOptions())) == 2
+    assert not caplog.messages
+    paths = ["d/a.jsonl", path.as_uri() if other == "url" else other]
+    assert len(readers.list_files(paths, str(tmp_path), ReadOptions())) == 2
+    assert f"matches {path} more than once" in caplog.text
+
+
+def test_a_url_that_is_matched_twice(caplog):
+    fsspec.filesystem("memory").pipe({"/twice/a.jsonl": b"{}", "/twice/b.jsonl": b"{}"})
+    assert len(readers.list_files(["memory://twice/*.jsonl", "memory:///twice/b.jsonl"], "", ReadOptions())) == 3
+    (message,) = caplog.messages
+    assert "matches memory://twice/b.jsonl more than once" in message
