@@ -37,6 +37,7 @@ bench: .venv/.dev
 	$(BIN)/python benchmarks/shuffle.py $(LENGTHS)
 	$(BIN)/python benchmarks/multimodal.py
 	$(BIN)/python benchmarks/filling.py $(LENGTHS)
+	$(BIN)/python benchmarks/families.py $(LENGTHS)
 	$(BIN)/python benchmarks/waiting.py
 	$(BIN)/python benchmarks/prepare.py
 	$(BIN)/python benchmarks/scale.py

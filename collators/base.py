@@ -9,12 +9,10 @@ from typing import Any, ClassVar
 import numpy as np
 
 from oneshape.collators.errors import DataError, located
+from oneshape.collators.examples import Example, Examples, Rows
 from oneshape.collators.needs import Needs, usual_needs
 from oneshape.collators.options import Positive, check_fields, convert
 from oneshape.collators.spec import ArraySpec, Batch
-
-Example = Mapping[str, Any]
-Rows = Sequence[Sequence[Example]]
 
 
 class Collator(ABC):
@@ -28,6 +26,7 @@ class Collator(ABC):
     name: ClassVar[str] = "custom"
     random: ClassVar[bool] = False
     """Whether `write` draws random numbers. A pipeline then gives each example a `seed` for its place and epoch."""
+    _text_only: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         check_fields(self, self.name)
@@ -79,16 +78,33 @@ class Collator(ABC):
         arrays = {**self.row_spec, "row_mask": ArraySpec((), bool)}
         return {key: array.stacked(batch_size) for key, array in arrays.items()}
 
-    def fill(self, rows: Rows) -> Batch:
+    def fill(self, rows: Sequence[Sequence[Example]]) -> Batch:
         """The batch of these rows of converted examples. An empty row is filler, and false in `row_mask`."""
-        batch = {key: array.empty() for key, array in self.spec(len(rows)).items()}
-        keys = list(self.row_spec)
+        rows = Rows.of(rows)
+        batch = self.fill_batch(rows)
+        batch["row_mask"] = rows.offsets[1:] > rows.offsets[:-1]
+        return batch
+
+    # The next three work on many examples at once. A family that defines only the methods above needs none of them.
+
+    def convert_batch(self, examples: Sequence[Any]) -> Examples | None:
+        """The converted examples in columns, or None if they have to go through `convert` one by one."""
+        return None
+
+    def measure(self, examples: Examples) -> dict[str, np.ndarray]:
+        """Each converted example's `size`, against every budget, and its `loss_tokens`."""
+        sizes = [self.size(example) | {"loss_tokens": self.loss_tokens(example)} for example in examples.each]
+        names = [*self.budget, *["group"] * self.grouped, "loss_tokens"]
+        return {name: np.array([size.get(name, 0) for size in sizes], np.int64) for name in names}
+
+    def fill_batch(self, rows: Rows) -> Batch:
+        """The arrays of `row_spec` for these rows."""
+        batch = {key: array.stacked(len(rows)).empty() for key, array in self.row_spec.items()}
         for index, examples in enumerate(rows):
             if examples:
                 with located(f"row {index} of the batch"):
                     require_fit([self.size(example) for example in examples], self.budget)
-                    self.write({key: batch[key][index, ...] for key in keys}, examples)
-                batch["row_mask"][index] = True
+                    self.write({key: array[index, ...] for key, array in batch.items()}, examples)
         return batch
 
     def batch_fn(self, batch_size: int) -> Callable[[Sequence[Example | None]], Batch]:
@@ -108,6 +124,20 @@ def require_fit(sizes: Sequence[Mapping[str, int]], budget: Mapping[str, int]) -
             raise DataError(
                 f"found {total} {name}, but a row holds {limit}. Raise that budget or shorten the examples."
             )
+
+
+def require_room(used: np.ndarray, name: str, limit: int) -> None:
+    """Raises unless what each row of a batch uses of a budget is within it."""
+    if used.max(initial=0) > limit:
+        row = int((used > limit).argmax())
+        with located(f"row {row} of the batch"):
+            require_fit([{name: used[row]}], {name: limit})
+
+
+def write_row(row: Batch, batch: Batch) -> None:
+    """Copies a batch of one row into those of its arrays that the row has."""
+    for key in batch.keys() & row.keys():
+        row[key][...] = batch[key][0]
 
 
 def option_names(family: type[Collator]) -> list[str]:

@@ -8,6 +8,10 @@ from contextlib import contextmanager
 class OneshapeError(ValueError):
     """Something that the user can put right; the message says how."""
 
+    def __str__(self) -> str:
+        # A message quotes users' files, whose control characters must not steer the terminal.
+        return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in super().__str__())
+
 
 class ConfigError(OneshapeError):
     """An option or argument is wrong."""

@@ -5,8 +5,11 @@ from typing import Any
 
 import orjson
 
-from oneshape.collators import Collator
+from oneshape.collators.base import Collator
 from oneshape.collators.options import changed_fields
+
+_OF_ROWS = ("length", "target_length", "max_segments", "max_pairs", "pad_id", "target_padding_side", "truncation_side")
+"""Options that say how a row is laid out, and have no bearing on what an example converts to."""
 
 
 def collator_identity(collator: Collator) -> dict[str, Any]:
@@ -17,3 +20,22 @@ def collator_identity(collator: Collator) -> dict[str, Any]:
     # An option that JSON cannot spell, such as a function, counts by its type: its repr may hold an address.
     flags = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS
     return orjson.loads(orjson.dumps(described, default=lambda value: type(value).__qualname__, option=flags))
+
+
+def store_identity(collator: Collator) -> dict[str, Any] | None:
+    """What a store takes from the collator. That of a columnar family serves rows of any size."""
+    needs, identity = collator.needs, collator_identity(collator)
+    fields = {key: [field.dtype.name, list(field.shape), field.per_token] for key, field in needs.fields.items()}
+    if needs.cuttable:
+        return {"fields": fields, "loss_weights": "collator.loss_weights" in identity} if fields else None
+    if needs.columnar:
+        own = {key: value for key, value in identity.items() if key.removeprefix("collator.") not in _OF_ROWS}
+        return own | {"budget": sorted(collator.budget), "fields": fields, "target": needs.target}
+    return identity | {key: value for key, value in (("fields", fields), ("columns", needs.columns)) if value}
+
+
+def plan_identity(collator: Collator) -> dict[str, Any]:
+    """What a plan takes from the collator."""
+    if (needs := collator.needs).cuttable:
+        return {"budget": collator.budget, "predicts_first_token": needs.trains_first_token}
+    return collator_identity(collator)

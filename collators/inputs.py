@@ -1,22 +1,26 @@
 """Reads the fields of a user's example, whether they are lists, NumPy arrays or torch tensors."""
 
+import json
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from oneshape.collators.errors import DataError
+from oneshape.collators.examples import Examples, Ragged
 
 IGNORE = -100
 """The label of a position with no loss."""
 
 _LARGEST_ID = 2**31 - 1
+_INT32 = np.dtype(np.int32)
 
 
 def require(example: Any, key: str) -> Any:
     """The value under `key`, which must be there."""
-    if not isinstance(example, Mapping):
+    if type(example) is not dict and not isinstance(example, Mapping):
         raise DataError(f"found {reprlib.repr(example)}, expected a mapping with {key!r}. Decode the records first.")
     if example.get(key) is None:
         present = ", ".join(repr(name) for name, value in example.items() if value is not None) or "nothing"
@@ -40,6 +44,15 @@ def as_array(value: Any, key: str) -> np.ndarray:
 
 def token_ids(value: Any, key: str, *, labels: bool = False) -> np.ndarray:
     """A flat int32 array of token ids. With `labels`, -100 is allowed too."""
+    # Streams convert every example as it comes, and `argmin` takes a fifth of the time of `min` on a short array.
+    if (
+        type(value) is np.ndarray
+        and value.dtype is _INT32
+        and value.ndim == 1
+        and len(value)
+        and (value[value.argmin()] >= 0)
+    ):
+        return value
     array = as_array(value, key)
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
         raise DataError(f"{key!r} is {reprlib.repr(value)}, expected a flat list of whole numbers.")
@@ -72,6 +85,68 @@ def token_fields(example: Any, prefix: str = "") -> dict[str, np.ndarray]:
     if not len(fields["input_ids"]):
         raise DataError(f"{prefix + 'input_ids'!r} holds no token, expected at least one. Remove the record.")
     return fields
+
+
+def token_columns(examples: Sequence[Any]) -> Examples | None:
+    """`token_fields` of many examples at once. None unless all are dicts of the same kind, sound and unpadded."""
+    if set(map(type, examples)) != {dict}:
+        return None
+    keys, columns = set().union(*examples), {}
+    for key in ("input_ids", *keys & {"labels", "attention_mask"}):
+        try:
+            arrays = [example[key] for example in examples]
+            values, lengths = np.concatenate(arrays), np.fromiter(map(len, arrays), np.int64, len(arrays))
+        except (KeyError, TypeError, ValueError, RuntimeError):
+            return None
+        if values.ndim != 1 or values.dtype.kind not in "iu" or not lengths.all() or values.max() > _LARGEST_ID:
+            return None
+        if values.min() < (key == "attention_mask") and (key != "labels" or (values[values < 0] != IGNORE).any()):
+            return None
+        columns[key] = Ragged(values.astype(np.int32, copy=False), lengths)
+        if not np.array_equal(lengths, columns["input_ids"].lengths):
+            return None
+    columns.pop("attention_mask", None)
+    return Examples(len(examples), columns)
+
+
+def real_tokens(example: Any, *masks: str) -> np.ndarray:
+    """Whether each of a sound example's tokens is real, by the first of these masks that it has."""
+    key = next((key for key in masks if example.get(key) is not None), None)
+    return (
+        unbatched(example[key], key, 1) != 0 if key else np.ones(np.size(unbatched(example["input_ids"], "", 1)), bool)
+    )
+
+
+def cell_array(value: Any, key: str, shape: tuple[int, ...]) -> np.ndarray:
+    """A column's value as an array of this shape. CSV holds it as text, and tf.Example as a flat list."""
+    if isinstance(value, str):
+        with suppress(ValueError, RecursionError):
+            value = json.loads(value.lower())
+    array = unbatched(value, key, len(shape))
+    if array.ndim == 1 and len(shape) > 1 and array.size == np.prod(shape):
+        return array.reshape(shape)
+    if array.shape != shape:
+        expected = f"{list(shape)}" if shape else "one number"
+        raise DataError(
+            f"{key!r} has shape {list(array.shape)}, expected {expected}. A field of tokens has one value for each "
+            "token, special ones included, and the collator's options give the shape of one value."
+        )
+    return array
+
+
+def exactly(array: np.ndarray, dtype: np.dtype | type, key: str) -> np.ndarray:
+    """`array` as `dtype`. Floats may lose precision, but no value may be rounded to a whole number or wrap round."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        cast = array.astype(dtype, copy=False)
+    if cast.dtype.kind in "biu" and not np.array_equal(cast, array):
+        raise DataError(f"{key!r} holds {array[cast != array].flat[0]}, expected values of type {cast.dtype}.")
+    return cast
+
+
+def unbatched(value: Any, key: str, ndim: int) -> np.ndarray:
+    """`value` as an array, less the batch axis of 1 that a processor puts in front of `ndim` axes."""
+    array = as_array(value, key)
+    return array[0, ...] if array.ndim == ndim + 1 and len(array) == 1 else array
 
 
 def _require_length(array: np.ndarray, key: str, length: int) -> None:

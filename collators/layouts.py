@@ -7,6 +7,8 @@ from oneshape.collators.errors import DataError
 
 LOSS_WEIGHTS = "loss_weights"
 """The array that multiplies the loss of each target, in any layout. It is aligned with the targets."""
+WEIGHT = "weight"
+"""The column with one factor for the loss weights of a whole example."""
 
 
 class Layout(NamedTuple):

@@ -6,6 +6,8 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from oneshape.collators.layouts import LOSS_WEIGHTS, WEIGHT
+
 Task = Literal["text", "chats", "ratings", "speech", "clips"]
 
 
@@ -94,6 +96,7 @@ def usual_needs(family: Any) -> Needs:
     options = {name: getattr(family, name, None) for name in ("pad_id", "bos_id", "eos_id")}
     shared = [name for name in ("position_id_per_seconds", "n_window") if hasattr(family, name)]
     return Needs(
+        task="text" if family._text_only else "chats",
         text_alone="modality" not in arrays and not family.random,
         pairs="pair_mask" in arrays,
         target=bool(getattr(family, "target_length", None)),
@@ -116,3 +119,12 @@ def is_stock(instance: object, *members: str) -> bool:
     """Whether these methods and properties are all oneshape's own, so that a faster way may stand in for them."""
     found = (getattr(type(instance), name) for name in members)
     return all(getattr(getattr(each, "fget", each), "__module__", "").startswith("oneshape.") for each in found)
+
+
+def unused_weights(record: Mapping[str, Any], needs: Needs) -> str | None:
+    """A warning about a record that weights its loss, if the family does not take those weights."""
+    for key in (LOSS_WEIGHTS, WEIGHT):
+        value = record.get(key)
+        if value is not None and key not in needs.fields and not (np.isscalar(value) and value in (1, "1", "")):
+            return f"the column {key!r} is not used. To weight the loss by it, set the collator's loss_weights: true."
+    return None

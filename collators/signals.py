@@ -28,3 +28,8 @@ def finite_floats(value: Any, key: str) -> np.ndarray:
             "expected a finite number. Process the record again, or remove it."
         )
     return array
+
+
+def zeros(*shape: int) -> np.ndarray:
+    """An array that takes no memory, whatever its shape."""
+    return np.broadcast_to(np.float32(0), shape)

@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from oneshape.collators.base import Collator, Example
+from oneshape.collators.base import Collator
 from oneshape.collators.errors import ConfigError
+from oneshape.collators.examples import Example
 from oneshape.collators.options import NonNegative, Positive, build, convert
 from oneshape.collators.spec import ArraySpec, Batch
 from oneshape.config import Overflow, Packing, RunOptions, load_config
-from oneshape.run.filling import batch_spec, collate, count_loss_tokens, read_rows
+from oneshape.run.filling import batch_spec, count_loss_tokens, fill_step, read_examples
 from oneshape.run.live_table import LiveTable
 from oneshape.run.lookahead import Lookahead
 from oneshape.run.report import Report, report_of
@@ -115,7 +116,7 @@ class Pipeline:
         return len(self._run.timeline)
 
     def __getitem__(self, step: int) -> Batch:
-        return collate(self._run.collator, read_rows(self._run, self._plan(step)), self._run.masks_failures)
+        return fill_step(self._run, self._plan(step))
 
     def __iter__(self) -> Iterator[Batch]:
         return map(self.__getitem__, range(len(self)))
@@ -125,8 +126,10 @@ class Pipeline:
         return f"Pipeline({self.collator.name}, steps={steps}, rows={len(self._places)} of {self.batch_size})"
 
     def examples(self, step: int) -> list[list[Example]]:
-        """The examples in each row of a batch, with what the arrays leave out, such as paths."""
-        return [[example for example in row if example is not None] for row in read_rows(self._run, self._plan(step))]
+        """The examples in each row of a batch, with what the arrays leave out, such as paths and `keep_columns`."""
+        return [
+            [example for example in row if example is not None] for row in read_examples(self._run, self._plan(step))
+        ]
 
     def shard(self, index: int, count: int) -> "Pipeline":
         """The same steps, with block `index` of `count` equal blocks of each batch's rows."""
@@ -184,7 +187,7 @@ class Pipeline:
     def data_loader(
         self, worker_count: int | None = 0, *, worker_buffer_size: int = 2, shared_memory: bool = False
     ) -> "grain.DataLoader":
-        """A `grain.DataLoader` of `StepSource`, `ReadRows` and `Collate`. Its batches do not depend on the workers.
+        """A `grain.DataLoader` over a `StepSource`. Its batches do not depend on the workers.
 
         Args:
             worker_count: Processes that fill batches; None for one a core.

@@ -9,8 +9,8 @@ from typing import Any, Self, TypeVar
 import jax
 import numpy as np
 
-from oneshape.collators.base import Example
 from oneshape.collators.errors import ConfigError
+from oneshape.collators.examples import Example
 from oneshape.collators.inputs import as_array
 from oneshape.collators.layouts import layout_of
 from oneshape.collators.options import NonNegative, convert

@@ -4,6 +4,8 @@ import os
 import re
 import shlex
 import shutil
+import sys
+import types
 from pathlib import Path
 
 import pytest
@@ -26,9 +28,10 @@ def blocks(page, language):
 
 def run_page(page, folder):
     os.chdir(folder)
-    namespace = {"__name__": "__main__"}
+    # A page may name a family of its own by its module.
+    module = sys.modules["page"] = types.ModuleType("page")
     for code in blocks(page, "python"):
-        exec(compile(code, page.name, "exec"), namespace)
+        exec(compile(code, page.name, "exec"), vars(module))
 
 
 def with_code(page):

@@ -1,4 +1,5 @@
 import ast
+import graphlib
 import subprocess
 import sys
 import tomllib
@@ -6,8 +7,25 @@ from pathlib import Path
 
 import pytest
 
+from oneshape.collators import Collator
+
 ROOT = Path(__file__).parent.parent
-MAY_IMPORT = {"collators": ("oneshape.collators",), "sharding": ("oneshape.collators", "oneshape.sharding")}
+FOLDERS = ("collators", "sharding", "pipeline")
+# In the order in which data flows. Each may import only those before it.
+LAYERS = ["collators", "sharding", "printable", "config", "readers", "records", "text", "media", "planning", "store"]
+LAYERS += [
+    "encoders",
+    "prepare",
+    "run",
+    "assemble",
+    "pipeline",
+    "adapters",
+    "testing",
+    "tools",
+    "demo",
+    "cli",
+    "__main__",
+]
 
 
 def imports_of(folder):
@@ -20,11 +38,89 @@ def imports_of(folder):
                 yield from ((path, f"{node.module}.{alias.name}") for alias in node.names)
 
 
-@pytest.mark.parametrize("folder", MAY_IMPORT)
-def test_a_layer_imports_only_those_below_it(folder):
-    own = [(path, name) for path, name in imports_of(folder) if name.split(".")[0] == "oneshape"]
-    assert own
-    assert [(path, name) for path, name in own if not name.startswith(MAY_IMPORT[folder])] == []
+def module_name(path):
+    parts = ("oneshape", *path.relative_to(ROOT).with_suffix("").parts)
+    return ".".join(parts).replace("oneshape.pipeline", "oneshape", 1).removesuffix(".__init__")
+
+
+def import_graph():
+    """For each module, those of oneshape that it imports anywhere, in functions and for type checking too."""
+    graph = {module_name(path): set() for folder in FOLDERS for path in (ROOT / folder).rglob("*.py")}
+    for path, name in (found for folder in FOLDERS for found in imports_of(folder)):
+        if name.split(".")[0] == "oneshape":
+            graph[module_name(path)].add(name if name in graph else name.rpartition(".")[0])
+    return graph
+
+
+def test_a_layer_imports_only_those_before_it():
+    def rank(module):
+        return LAYERS.index(module.split(".")[1]) if "." in module else len(LAYERS)
+
+    edges = [(module, other) for module, others in import_graph().items() for other in others]
+    assert len(edges) > 500
+    assert [(module, other) for module, other in edges if rank(other) > rank(module)] == []
+
+
+def test_no_modules_import_each_other():
+    graphlib.TopologicalSorter(import_graph()).prepare()
+
+
+def test_the_store_knows_no_encoder_and_no_collator():
+    used = set().union(*(others for module, others in import_graph().items() if module.startswith("oneshape.store")))
+    assert {name for name in used if ".collators" in name} <= {
+        "oneshape.collators.errors",
+        "oneshape.collators.examples",
+    }
+
+
+CONTRACT = {name for name in vars(Collator) if not name.startswith("_")} - {"row_spec"}
+
+
+def guesses(source):
+    """The expressions that ask a collator for more than its contract, or test its class, its name or its arrays."""
+
+    def is_collator(node):
+        return (getattr(node, "id", None) or getattr(node, "attr", "")).lstrip("_") == "collator"
+
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Call) and getattr(node.func, "id", None) in (
+            "isinstance",
+            "getattr",
+            "hasattr",
+            "type",
+        ):
+            found = is_collator(node.args[0]) and ast.unparse(node.args[-1]) != "Collator"
+        elif isinstance(node, ast.Compare):
+            parts = [part for each in (node.left, *node.comparators) for part in ast.walk(each)]
+            found = any(getattr(part, "attr", "") in ("name", "spec") and is_collator(part.value) for part in parts)
+        else:
+            found = isinstance(node, ast.Attribute) and is_collator(node.value) and node.attr not in CONTRACT
+        if found:
+            yield ast.unparse(node)
+
+
+@pytest.mark.parametrize(
+    "guess",
+    [
+        "isinstance(self._collator, CausalLM)",
+        "getattr(run.collator, 'wrap', False)",
+        "collator.name in ('llama', 'preference')",
+        "'pair_mask' in collator.row_spec",
+        "'labels' in collator.spec(1)",
+        "pipe.collator.target_length",
+    ],
+)
+def test_each_way_to_guess_at_a_family_is_found(guess):
+    assert list(guesses(guess))
+
+
+def test_outside_the_collators_a_family_is_known_only_by_what_it_declares():
+    paths = [path for folder in ("pipeline", "sharding") for path in (ROOT / folder).rglob("*.py")]
+    assert [(path, guess) for path in paths for guess in guesses(path.read_text())] == []
+    inner = ("oneshape.collators.families", "oneshape.collators.parts", "oneshape.collators.base.option_names")
+    found = {name for folder in ("pipeline", "sharding") for _, name in imports_of(folder) if name.startswith(inner)}
+    # BAGEL's mask is built on the device, from the numbers that its plans give to the modes of attention.
+    assert {name for name in found if ".bagel_plan." not in name} == set()
 
 
 def test_nothing_reaches_into_a_librarys_private_modules():

@@ -13,7 +13,7 @@ from oneshape import config
 from oneshape.cli.arguments import make_parser
 from oneshape.collators.registry import family
 from oneshape.config.media import ProcessorOptions
-from oneshape.config.text import TokenizerOptions
+from oneshape.config.tokenizer import TokenizerOptions
 from oneshape.planning.pack import Packing
 from oneshape.run.report import Report, SourceReport
 from oneshape.tools import decoding, inspection, showing, verification

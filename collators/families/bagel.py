@@ -7,8 +7,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from oneshape.collators.base import Collator, Example
+from oneshape.collators.base import Collator
 from oneshape.collators.errors import ConfigError, DataError, located
+from oneshape.collators.examples import Example
 from oneshape.collators.families import bagel_plan
 from oneshape.collators.families.bagel_images import VaeImages, VitImages
 from oneshape.collators.families.bagel_plan import KINDS, Item

@@ -1,18 +1,22 @@
 """Decoder-only language models: pre-training, and fine-tuning with a loss mask."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import ClassVar, Literal
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
-from oneshape.collators.base import Collator, Example, Rows, require_fit
-from oneshape.collators.errors import ConfigError, DataError, located
-from oneshape.collators.families import causal_kernels
-from oneshape.collators.inputs import IGNORE, token_fields
+from oneshape.collators.base import require_room, write_row
+from oneshape.collators.errors import ConfigError
+from oneshape.collators.examples import Example, Examples, Ragged, Rows, starts_of
+from oneshape.collators.inputs import IGNORE, real_tokens, token_columns, token_fields
+from oneshape.collators.layouts import LOSS_WEIGHTS, WEIGHT
+from oneshape.collators.needs import Needs, is_stock
 from oneshape.collators.options import Positive, TokenId
+from oneshape.collators.parts.fields import WithFields, token_weights
+from oneshape.collators.parts.token_kernels import shift_inputs_right, shift_labels_left
+from oneshape.collators.parts.tokens import write_tokens
 from oneshape.collators.spec import ArraySpec, Batch
-from oneshape.collators.token_rows import TokenRows
 
 # For each layout, the plane of the kernels' output that each key is.
 _PLANES = {
@@ -36,7 +40,7 @@ _PLANES = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class CausalLM(Collator):
+class CausalLM(WithFields):
     """Packs examples of `input_ids`, with optional `labels` and `attention_mask`. For `a b c` and `d e`:
 
         transformers   input_ids                a    b    c    d    e   pad
@@ -60,6 +64,7 @@ class CausalLM(Collator):
     """
 
     name: ClassVar[str] = "causal_lm"
+    _text_only: ClassVar[bool] = True
 
     length: Positive
     max_segments: Positive | None = None
@@ -70,6 +75,8 @@ class CausalLM(Collator):
     eos_id: TokenId | None = None
 
     def __post_init__(self) -> None:
+        if self.wrap is True and self.example_fields:
+            raise ConfigError("causal_lm: a wrapped row is one segment, with no place for example_fields. Unset one.")
         super().__post_init__()
         if self.wrap and (self.bos_id is None or self.eos_id is None):
             raise ConfigError("causal_lm.wrap needs a BOS and an EOS token. Set bos_id and eos_id.")
@@ -81,7 +88,11 @@ class CausalLM(Collator):
         pads = {"labels": IGNORE} | dict.fromkeys(
             ("input_ids", "inputs", "targets", "decoder_input_tokens", "decoder_target_tokens"), self.pad_id
         )
-        return {key: ArraySpec((self.length,), np.int32, pad=pads.get(key, 0), sequence_axis=0) for key in self._planes}
+        arrays = {
+            key: ArraySpec((self.length,), np.int32, pad=pads.get(key, 0), sequence_axis=0)
+            for key in _PLANES[self.layout]
+        }
+        return arrays | self._carried.row_spec
 
     @property
     def budget(self) -> dict[str, int]:
@@ -94,8 +105,20 @@ class CausalLM(Collator):
         """Whether something stands before an example's first token for it to be predicted from."""
         return self.wrap or self.layout == "t5x"
 
+    @property
+    def needs(self) -> Needs:
+        plain = {"cuttable": True, "columnar": True, "trains_first_token": self.predicts_first_token}
+        return replace(super().needs, columns=None, **plain)  # type: ignore[arg-type]
+
     def convert(self, example: Example) -> Example:
-        return token_fields(example)
+        fields = token_fields(example)
+        if self._carried:
+            fields |= self._carried.read(example, real_tokens(example, "attention_mask"))
+            fields |= self._carried.masked(fields)
+        return fields
+
+    def convert_batch(self, examples: Sequence[Any]) -> Examples | None:
+        return token_columns(examples) if not self._carried and is_stock(self, "convert") else None
 
     def size(self, example: Example) -> dict[str, int]:
         return {"tokens": len(example["input_ids"]), "segments": 1}
@@ -104,52 +127,63 @@ class CausalLM(Collator):
         labels = example.get("labels", example["input_ids"])
         return int(np.count_nonzero(labels[0 if self.predicts_first_token else 1 :] != IGNORE))
 
+    def measure(self, examples: Examples) -> dict[str, np.ndarray]:
+        if not is_stock(self, "size", "loss_tokens"):
+            return super().measure(examples)
+        ids, labels, skip = examples.tokens("input_ids"), examples.ragged("labels"), not self.predicts_first_token
+        counts = ids.lengths - skip
+        if labels:
+            trained, starts = labels.over(ids) != IGNORE, starts_of(ids.lengths)[:-1]
+            counts = np.add.reduceat(trained, starts, dtype=np.int64) - skip * trained[starts]
+        return {"tokens": ids.lengths, "segments": np.ones_like(counts), "loss_tokens": counts}
+
     def truncate(self, example: Example) -> Example | None:
-        head = {key: array[: self.budget["tokens"]] for key, array in example.items()}
+        head = {
+            key: value[: self.budget["tokens"]] if self._per_token(key) else value for key, value in example.items()
+        }
         return None if "labels" in head and not self.loss_tokens(head) else head
 
     def write(self, row: Batch, examples: Sequence[Example]) -> None:
-        for key, array in self.fill([examples]).items():
-            if key in row:
-                row[key][...] = array[0]
+        write_row(row, self.fill_batch(Rows.of([examples])))
 
-    def fill(self, rows: Rows) -> Batch:
-        flat = TokenRows.of(rows)
-        if self.wrap:
-            flat = self._wrapped(flat)
-        tokens, labels = flat.tokens, flat.tokens if flat.labels is None else flat.labels
-        # One allocation serves all the arrays, which keeps the allocator from handing pages back between batches.
-        out = np.empty((4 if self.layout == "transformers" else 6, len(flat), self.length), np.int32)
-        row_mask = np.empty(len(flat), bool)
-        limit, label_first = self.max_segments or self.length, self.layout == "t5x"
-        misfit = causal_kernels.fill_segments(
-            tokens, labels, flat.lengths, flat.offsets, self.pad_id, limit, label_first, out, row_mask
+    def fill_batch(self, rows: Rows) -> Batch:
+        rows, layout = self._wrapped(rows) if self.wrap else rows, self.layout
+        spare = 0 if layout == "transformers" else 2
+        out = write_tokens(
+            rows, self.length, self.max_segments, self.pad_id, label_first=layout == "t5x", numbering=None, spare=spare
         )
-        if misfit >= 0:
-            with located(f"row {misfit} of the batch"):
-                require_fit([self.size(example) for example in rows[misfit]], self.budget)
-                raise DataError("the examples are empty, or their labels and ids differ in length.")
-        if self.layout == "maxtext":
-            causal_kernels.shift_labels_left(out, self.pad_id)
+        fields = self._carried.fill_batch(rows, {"labels": out[1], "segment_ids": out[3]}) if self._carried else {}
+        if layout == "maxtext":
+            shift_labels_left(out, self.pad_id)
             out[1] = out[2]
-        elif self.layout == "t5x":
-            causal_kernels.shift_inputs_right(out, self.pad_id)
-        batch = {key: out[plane] for key, plane in self._planes.items()}
-        batch["row_mask"] = row_mask
-        return batch
+            if self.loss_weights:
+                # A row's first place has no loss, so a 0 comes round to the end.
+                fields[LOSS_WEIGHTS] = np.roll(fields[LOSS_WEIGHTS], -1, axis=1)
+        elif layout == "t5x":
+            shift_inputs_right(out, self.pad_id)
+        return {key: out[plane] for key, plane in _PLANES[layout].items()} | fields
 
-    @property
-    def _planes(self) -> dict[str, int]:
-        return _PLANES[self.layout]
+    def _per_token(self, key: str) -> bool:
+        return key not in self._carried.columns or self._carried.columns[key].per_token
 
-    def _wrapped(self, rows: TokenRows) -> TokenRows:
-        """Each row that holds anything as one example, between BOS and EOS."""
-        bounds = np.concatenate([[0], np.cumsum(rows.lengths)])[rows.offsets]
+    def _wrapped(self, rows: Rows) -> Rows:
+        """Each row that holds anything as one example, between BOS and EOS. Those two have 0 in a token field."""
+        examples, ids, labels = rows.examples, rows.examples.tokens("input_ids"), rows.examples.ragged("labels")
+        bounds = starts_of(ids.lengths)[rows.offsets]
         used = np.diff(bounds)
+        require_room(used, "tokens", self.length - 2)
         real = used > 0
-        places = np.stack([bounds[:-1][real], bounds[1:][real]], axis=1).ravel()
-        count = int(real.sum())
-        tokens = np.insert(rows.tokens, places, np.tile(np.array([self.bos_id, self.eos_id], np.int32), count))
-        labels = rows.tokens if rows.labels is None else rows.labels
-        labels = np.insert(labels, places, np.tile(np.array([IGNORE, self.eos_id], np.int32), count))
-        return TokenRows(tokens, labels, used[real] + 2, np.concatenate([[0], np.cumsum(real)]))
+        places, count = np.stack([bounds[:-1][real], bounds[1:][real]], axis=1).ravel(), int(real.sum())
+
+        def framed(values: np.ndarray, *ends: Any) -> Ragged:
+            added = np.tile(np.array(ends, values.dtype), count) if ends else 0
+            return Ragged(np.insert(values, places, added, axis=0), used[real] + 2)
+
+        columns: dict[str, Any] = {
+            key: framed(own.values) for key in self.token_fields if (own := examples.ragged(key))
+        }
+        columns["input_ids"] = framed(ids.values, self.bos_id, self.eos_id)
+        columns["labels"] = framed(labels.over(ids) if labels else ids.values, IGNORE, self.eos_id)
+        if self.loss_weights:
+            columns |= {LOSS_WEIGHTS: framed(token_weights(examples, "input_ids"), 0, 1), WEIGHT: np.ones(count)}
+        return Rows(Examples(count, columns), starts_of(real))

@@ -7,14 +7,14 @@ from typing import ClassVar, Literal
 
 import numpy as np
 
-from oneshape.collators.base import Example
 from oneshape.collators.errors import ConfigError, DataError
-from oneshape.collators.inputs import IGNORE, require
+from oneshape.collators.examples import Example
+from oneshape.collators.inputs import IGNORE, exactly, require, unbatched
 from oneshape.collators.options import Positive
 from oneshape.collators.parts import Composite, Part, PixelDtype, Placeholders, Slots, Tokens
 from oneshape.collators.parts.part import Fields
 from oneshape.collators.parts.slots import is_empty
-from oneshape.collators.parts.tokens import exactly, stack_padded, token_spans, unbatched, unpack
+from oneshape.collators.parts.tokens import stack_padded, token_spans, unpack
 from oneshape.collators.spec import ArraySpec, Batch
 
 TEXT, FEATURE, NEWLINE, SEPARATOR = range(4)

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from oneshape.collators.base import Example
+from oneshape.collators.examples import Example
 from oneshape.collators.options import TokenId
 from oneshape.collators.parts import MRope, Patches, Placeholders
 from oneshape.collators.parts.grid_family import GridFamily

@@ -2,15 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import ClassVar, Literal
 
-import numpy as np
-
-from oneshape.collators.base import Example
 from oneshape.collators.errors import ConfigError
+from oneshape.collators.examples import Example
 from oneshape.collators.inputs import IGNORE, require
+from oneshape.collators.needs import Needs
 from oneshape.collators.options import Positive, TokenId
-from oneshape.collators.parts import Composite, Part, PixelDtype, Placeholders, Tiles, Tokens, Values
+from oneshape.collators.parts import Composite, Part, PixelDtype, Placeholders, Tiles
+from oneshape.collators.parts.fields import Carried
 from oneshape.collators.spec import ArraySpec
 
 
@@ -26,8 +27,6 @@ class InternVL(Composite):
         image_start_token_id: `<img>`, which `truncate` removes with its image.
         image_end_token_id: `</img>`, likewise.
         pixel_dtype: The dtype of the tiles in a batch.
-        token_fields: More fields with a number for each token, to give as float32 `[length]`.
-        example_fields: Fields with one number an example, to give as float32 `[max_segments]`.
         label_dtype: If set, each example's `label` is given as `class_labels [max_segments]` of this dtype.
         num_labels: If set too, its `label_ids` are given instead, as `[max_segments, num_labels]`.
     """
@@ -41,21 +40,19 @@ class InternVL(Composite):
     image_start_token_id: TokenId = 151665
     image_end_token_id: TokenId = 151666
     pixel_dtype: PixelDtype = "float32"
-    token_fields: tuple[str, ...] = ()
-    example_fields: tuple[str, ...] = ()
     label_dtype: Literal["int32", "float32"] | None = None
     num_labels: Positive | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if (self.label_dtype or self.example_fields) and not self.max_segments:
+        if self.label_dtype and not self.max_segments:
             raise ConfigError("internvl: a value for each example needs a fixed number of slots. Set max_segments.")
         if self.num_labels and not self.label_dtype:
             raise ConfigError("internvl: found num_labels but no label_dtype. Set it to int32 or float32.")
 
     @property
-    def tokens(self) -> Tokens:
-        return replace(super().tokens, fields=dict.fromkeys(self.token_fields, ArraySpec((), np.float32)))
+    def needs(self) -> Needs:
+        return replace(super().needs, columns=("label", "label_ids")) if self.label_dtype else super().needs
 
     @property
     def parts(self) -> Sequence[Part]:
@@ -66,13 +63,7 @@ class InternVL(Composite):
             features_per_item=self.image_seq_length,
         )
         index = Placeholders(key="image_index", media=tiles, token_id=self.image_token_id, length=self.length)
-        specs = dict.fromkeys(self.example_fields, ArraySpec((), np.float32))
-        if self.label_dtype:
-            shape = (self.num_labels,) if self.num_labels else ()
-            specs["class_labels"] = ArraySpec(shape, self.label_dtype, pad=IGNORE if self.label_dtype == "int32" else 0)
-        count = self.max_segments or 0
-        values = [Values(key=key, count=count, value=spec, mask="example_mask") for key, spec in specs.items()]
-        return [tiles, index, *values]
+        return [tiles, index]
 
     @property
     def markers(self) -> list[tuple[int, int]]:
@@ -82,3 +73,12 @@ class InternVL(Composite):
         if self.label_dtype and isinstance(example, Mapping) and "class_labels" not in example:
             example = {**example, "class_labels": require(example, "label_ids" if self.num_labels else "label")}
         return super().convert(example)
+
+    @cached_property
+    def _carried(self) -> Carried:
+        carried = super()._carried
+        if not self.label_dtype:
+            return carried
+        shape = (self.num_labels,) if self.num_labels else ()
+        label = ArraySpec(shape, self.label_dtype, pad=IGNORE if self.label_dtype == "int32" else 0)
+        return replace(carried, per_example={**carried.per_example, "class_labels": label}, mask="example_mask")

@@ -1,20 +1,25 @@
 """Left-padded rows, so that every prompt ends in the last column and generation can go on from there."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, Literal
 
 import numpy as np
 
-from oneshape.collators.base import Collator, Example
-from oneshape.collators.inputs import IGNORE, require, token_fields, token_ids
+from oneshape.collators.base import require_room, write_row
+from oneshape.collators.examples import Example, Rows
+from oneshape.collators.inputs import IGNORE, real_tokens, require, token_fields, token_ids
+from oneshape.collators.layouts import LOSS_WEIGHTS
+from oneshape.collators.needs import Needs, is_stock
 from oneshape.collators.options import Positive, TokenId
 from oneshape.collators.parts.composite import refuse_unread_media, side_data
+from oneshape.collators.parts.fields import WithFields, loss_weights
+from oneshape.collators.parts.tokens import PLANES, at_tokens, write_tokens
 from oneshape.collators.spec import ArraySpec, Batch
 
 
 @dataclass(frozen=True, kw_only=True)
-class Llama(Collator):
+class Llama(WithFields):
     """One example of `input_ids` a row, with optional `labels` and `attention_mask`. For `a b c`:
 
         input_ids        pad  pad    a    b    c
@@ -33,6 +38,7 @@ class Llama(Collator):
     """
 
     name: ClassVar[str] = "llama"
+    _text_only: ClassVar[bool] = True
 
     length: Positive
     pad_id: TokenId = 0
@@ -42,30 +48,36 @@ class Llama(Collator):
 
     @property
     def row_spec(self) -> dict[str, ArraySpec]:
-        tokens = (self.length,)
-        return {
-            "input_ids": ArraySpec(tokens, np.int32, pad=self.pad_id, sequence_axis=0),
-            "attention_mask": ArraySpec(tokens, bool, sequence_axis=0),
-            "position_ids": ArraySpec(tokens, np.int32, sequence_axis=0),
-            "segment_ids": ArraySpec(tokens, np.int32, sequence_axis=0),
-            "labels": ArraySpec(
-                (self.target_length or self.length,),
-                np.int32,
-                pad=IGNORE,
-                sequence_axis=None if self.target_length else 0,
-            ),
-        } | ({"decoder_attention_mask": ArraySpec((self.target_length,), bool)} if self.target_length else {})
+        pads = {"input_ids": self.pad_id, "attention_mask": 0, "position_ids": 0, "segment_ids": 0, "labels": IGNORE}
+        arrays = {
+            key: ArraySpec((self.length,), bool if key == "attention_mask" else np.int32, pad=pad, sequence_axis=0)
+            for key, pad in pads.items()
+        } | self._carried.row_spec
+        if self.target_length:
+            arrays["decoder_attention_mask"] = ArraySpec((), bool)
+            for key in arrays.keys() & {"labels", "decoder_attention_mask", LOSS_WEIGHTS}:
+                arrays[key] = replace(arrays[key], shape=(self.target_length,), sequence_axis=None)
+        return arrays
 
     @property
     def budget(self) -> dict[str, int]:
         target = {"target_tokens": self.target_length} if self.target_length else {}
         return {"tokens": self.length, **target, "segments": 1}
 
+    @property
+    def needs(self) -> Needs:
+        return replace(super().needs, columnar=is_stock(self, "convert", "size", "write", "row_spec"))
+
     def convert(self, example: Example) -> Example:
         require(example, "input_ids")
-        fields = _prompt_and_target(example) if self.target_length else token_fields(example)
+        fields = token_fields({**example, "labels": None} if self.target_length else example)
+        real = labelled = real_tokens(example, "attention_mask")
+        if self.target_length:
+            fields, real, labelled = _prompt_and_target(example, real)
         refuse_unread_media(example, fields, self.name)
-        return side_data(example) | fields
+        fields |= self._carried.read(example, real, labelled)
+        # A target's labels are the decoder's input too, so a weight of 0 leaves them as they are.
+        return side_data(example) | fields | ({} if self.target_length else self._carried.masked(fields))
 
     def size(self, example: Example) -> dict[str, int]:
         target = {"target_tokens": len(example["labels"])} if self.target_length else {}
@@ -76,25 +88,44 @@ class Llama(Collator):
 
     def truncate(self, example: Example) -> Example | None:
         kept = slice(self.length) if self.truncation_side == "right" else slice(-self.length, None)
-        shorter = {**example, "input_ids": example["input_ids"][kept]}
-        if "labels" in example:
-            shorter["labels"] = example["labels"][slice(self.target_length) if self.target_length else kept]
+        shorter = dict(example)
+        for key in ("input_ids", "labels", *[LOSS_WEIGHTS] * self.loss_weights, *self.token_fields):
+            if key in example:
+                of_target = self.target_length and key in ("labels", LOSS_WEIGHTS)
+                shorter[key] = example[key][slice(self.target_length) if of_target else kept]
         lost_its_answer = self.loss_tokens(example) and not self.loss_tokens(shorter)
         return None if lost_its_answer else shorter
 
     def write(self, row: Batch, examples: Sequence[Example]) -> None:
-        (example,) = examples
-        ids, labels = example["input_ids"], self._labels(example)
-        real = slice(self.length - len(ids), None)
-        row["input_ids"][real] = ids
-        row["attention_mask"][real] = True
-        row["position_ids"][real] = np.arange(len(ids))
-        row["segment_ids"][real] = 1
-        padded_right = self.target_length and self.target_padding_side == "right"
-        start = 0 if padded_right else len(row["labels"]) - len(labels)
-        row["labels"][start : start + len(labels)] = labels
-        if self.target_length:
-            row["decoder_attention_mask"][start : start + len(labels)] = True
+        write_row(row, self._arrays(Rows.of([examples])))
+
+    def fill_batch(self, rows: Rows) -> Batch:
+        return self._arrays(rows) if is_stock(self, "write", "row_spec") else super().fill_batch(rows)
+
+    def _arrays(self, rows: Rows) -> Batch:
+        planes = write_tokens(
+            rows, self.length, 1, self.pad_id, left=True, numbering=None, labelled=not self.target_length
+        )
+        batch = dict(zip(PLANES, planes, strict=True)) | {"attention_mask": planes[3] > 0}
+        if not self.target_length:
+            return batch | self._carried.fill_batch(rows, batch)
+        del batch["labels"]
+        batch |= self._carried.fill_batch(rows, batch)
+        targets, used = rows.examples.tokens("labels"), np.zeros(len(rows), np.int64)
+        used[np.diff(rows.offsets) > 0] = targets.lengths
+        require_room(used, "target_tokens", self.target_length)
+        places = np.arange(self.target_length)
+        real = batch["decoder_attention_mask"] = (
+            places if self.target_padding_side == "right" else places[::-1]
+        ) < used[:, None]
+        batch["labels"] = at_tokens(targets, real, ArraySpec((), np.int32, pad=IGNORE))
+        if self.loss_weights:
+            batch[LOSS_WEIGHTS] = loss_weights(rows.examples, "labels", real, batch["labels"])
+        return batch
+
+    @property
+    def _slots(self) -> int:
+        return 1
 
     def _labels(self, example: Example) -> np.ndarray:
         if self.target_length:
@@ -103,16 +134,19 @@ class Llama(Collator):
         return example.get("labels", example["input_ids"])[1:]
 
 
-def _prompt_and_target(example: Example) -> dict[str, np.ndarray]:
-    """`input_ids` and `labels` of lengths of their own, without padding. With no labels, the target is empty."""
-    prompt = token_fields({**example, "labels": None})["input_ids"]
+def _prompt_and_target(example: Example, real: np.ndarray) -> tuple[dict[str, np.ndarray], np.ndarray, np.ndarray]:
+    """`input_ids` and `labels` of lengths of their own, and which of the example's ids and labels they are.
+
+    With no labels, the target is empty.
+    """
+    ids = token_ids(example["input_ids"], "input_ids")
     labels = token_ids([] if example.get("labels") is None else example["labels"], "labels", labels=True)
-    trained = np.flatnonzero(labels != IGNORE)
-    if not len(trained):
-        return {"input_ids": prompt, "labels": labels[:0]}
-    if len(labels) == len(example["input_ids"]) and (answer := _last_answer(**token_fields(example))):
-        return {"input_ids": prompt[: answer.start], "labels": prompt[answer]}
-    return {"input_ids": prompt, "labels": labels[trained[0] : trained[-1] + 1]}
+    trained = labels != IGNORE
+    target = np.logical_or.accumulate(trained) & np.logical_or.accumulate(trained[::-1])[::-1]
+    if len(labels) == len(ids) and (answer := _last_answer(ids[real], labels[real])):
+        number = np.cumsum(real) - 1
+        real, target = real & (number < answer.start), real & (answer.start <= number) & (number < answer.stop)
+    return {"input_ids": ids[real], "labels": labels[target]}, real, target
 
 
 def _last_answer(input_ids: np.ndarray, labels: np.ndarray) -> slice | None:

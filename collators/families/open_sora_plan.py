@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal
 
 import numpy as np
 
-from oneshape.collators.base import Collator, Example
+from oneshape.collators.base import Collator
 from oneshape.collators.errors import ConfigError, DataError
+from oneshape.collators.examples import Example
 from oneshape.collators.families.open_sora_prompts import Prompt, by_encoder
 from oneshape.collators.inputs import as_array, require
+from oneshape.collators.needs import ClipNeeds, Needs
 from oneshape.collators.options import Positive, TokenId
 from oneshape.collators.parts import PixelDtype
 from oneshape.collators.parts.composite import side_data
@@ -104,6 +106,12 @@ class OpenSoraPlan(Collator):
     @property
     def grouped(self) -> bool:
         return self.group_by is not None
+
+    @property
+    def needs(self) -> Needs:
+        captions, latents = tuple(prompt.key for prompt in self.prompts), bool(self.latent_channels or self.prompt_dim)
+        clips = ClipNeeds(self.max_frames, self.max_height, self.max_width, captions, self.image_to_video, latents)
+        return replace(super().needs, task="clips", clips=clips)
 
     def convert(self, example: Example) -> Example:
         fields = self._clip(example)

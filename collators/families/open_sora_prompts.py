@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from oneshape.collators.base import Example
 from oneshape.collators.errors import DataError
+from oneshape.collators.examples import Example
 from oneshape.collators.inputs import as_array, require, token_ids
 from oneshape.collators.parts import Part, PixelDtype
 from oneshape.collators.parts.part import Fields

@@ -7,7 +7,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from oneshape.collators.base import Example
+from oneshape.collators.examples import Example, Examples, Rows
 from oneshape.collators.inputs import IGNORE
 from oneshape.collators.parts import Composite, Part, PreferencePairs
 from oneshape.collators.parts.part import Fields
@@ -34,6 +34,7 @@ class Preference(PreferencePairs):
     """
 
     name: ClassVar[str] = "preference"
+    _text_only: ClassVar[bool] = True
 
     @cached_property
     def side(self) -> Composite:
@@ -61,6 +62,10 @@ class Preference(PreferencePairs):
 
     def _write_sides(self, row: Batch, pairs: Sequence[Sequence[Example]]) -> None:
         self.side.write(row, [side for sides in pairs for side in sides])
+
+    def _fill_sides(self, sides: Sequence[Examples], offsets: np.ndarray) -> Batch:
+        in_turn = np.arange(2 * sides[0].count).reshape(2, -1).T.ravel()
+        return self.side.fill_batch(Rows(Examples.joined(sides, in_turn), 2 * offsets))
 
     def _upstream_sides(self, batch: Batch) -> Fields:
         rows = {key: np.concatenate([rows[::2], rows[1::2]]) for key, rows in self.side.to_upstream(batch).items()}

@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from oneshape.collators.base import Example
 from oneshape.collators.errors import DataError
+from oneshape.collators.examples import Example
 from oneshape.collators.families.qwen2vl import Qwen2VL
 from oneshape.collators.inputs import as_array
 from oneshape.collators.options import NonNegative, Positive, TokenId

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
-from oneshape.collators.base import Example
 from oneshape.collators.errors import ConfigError, DataError
+from oneshape.collators.examples import Example
 from oneshape.collators.options import NonNegative, Positive, TokenId
 from oneshape.collators.parts import Composite, Part, PixelDtype, Placeholders, Slots, Tiles
 from oneshape.collators.parts.placeholders import Unused

@@ -6,12 +6,15 @@ from typing import ClassVar
 
 import numpy as np
 
-from oneshape.collators.base import Collator, Example
+from oneshape.collators.base import write_row
 from oneshape.collators.errors import DataError
-from oneshape.collators.inputs import as_array, require, token_ids
+from oneshape.collators.examples import Example, Rows
+from oneshape.collators.inputs import as_array, exactly, require, token_ids
+from oneshape.collators.layouts import LOSS_WEIGHTS
 from oneshape.collators.options import Positive, TokenId
 from oneshape.collators.parts.composite import refuse_unread_media, side_data
-from oneshape.collators.parts.tokens import exactly, token_spans
+from oneshape.collators.parts.fields import WithFields
+from oneshape.collators.parts.tokens import at_tokens, write_tokens
 from oneshape.collators.spec import ArraySpec, Batch
 
 _TEXT, _IMAGE = 0, 1
@@ -19,7 +22,7 @@ _PER_TOKEN = ("input_ids", "modality", "sample_ids")
 
 
 @dataclass(frozen=True, kw_only=True)
-class UniDisc(Collator):
+class UniDisc(WithFields):
     """Packs `input_ids` and `modality`, with optional `attention_mask` and `sample_ids`. For `a <i> x y` and `b`:
 
         input_ids         a  <i>   x   y   b  pad
@@ -50,7 +53,7 @@ class UniDisc(Collator):
     def row_spec(self) -> dict[str, ArraySpec]:
         pads = {"input_ids": self.pad_id, "modality": -1, "sample_ids": -1, "position_ids": 0, "segment_ids": 0}
         arrays = {key: ArraySpec((self.length,), np.int32, pad=pad, sequence_axis=0) for key, pad in pads.items()}
-        return arrays | {"attention_mask": ArraySpec((self.length,), bool, sequence_axis=0)}
+        return arrays | {"attention_mask": ArraySpec((self.length,), bool, sequence_axis=0)} | self._carried.row_spec
 
     @property
     def budget(self) -> dict[str, int]:
@@ -72,7 +75,7 @@ class UniDisc(Collator):
             raise DataError("'input_ids' holds no token but padding, expected at least one. Remove the record.")
         fields = {"input_ids": ids[real], "modality": modality[real], "sample_ids": _renumbered(samples[real])}
         refuse_unread_media(example, fields, self.name)
-        return side_data(example) | fields
+        return side_data(example) | fields | self._carried.read(example, real)
 
     def size(self, example: Example) -> dict[str, int]:
         return {"tokens": len(example["input_ids"]), "segments": int(example["sample_ids"][-1]) + 1}
@@ -101,22 +104,22 @@ class UniDisc(Collator):
         if stop == 0:
             return None
         shorter = {key: example[key][:stop] for key in _PER_TOKEN}
+        shorter |= self._carried.select(example, np.arange(len(ids)) < stop)
         if first < stop < cut and self.eos_id not in (None, ids[stop - 1]):
-            closing = {"input_ids": self.eos_id, "modality": _TEXT, "sample_ids": samples[first]}
-            shorter = {key: np.append(array, np.int32(closing[key])) for key, array in shorter.items()}
+            closing = {"input_ids": self.eos_id, "modality": _TEXT, "sample_ids": samples[first], LOSS_WEIGHTS: 1}
+            shorter = {key: np.insert(array, stop, closing.get(key, 0), axis=0) for key, array in shorter.items()}
         return {**example, **shorter}
 
     def write(self, row: Batch, examples: Sequence[Example]) -> None:
-        earlier = 0
-        for example, span in token_spans(examples):
-            samples = example["sample_ids"]
-            row["input_ids"][span] = example["input_ids"]
-            row["modality"][span] = example["modality"]
-            row["sample_ids"][span] = earlier + samples
-            row["segment_ids"][span] = earlier + samples + 1
-            row["position_ids"][span] = np.arange(len(samples)) - np.searchsorted(samples, samples)
-            row["attention_mask"][span] = True
-            earlier += samples[-1] + 1
+        # Under this name, an example's samples are segments for the fields too.
+        rows = Rows.of([[{**example, "segment_ids": example["sample_ids"]} for example in examples]])
+        ids, labels, positions, segments = write_tokens(
+            rows, self.length, self.max_segments, self.pad_id, label_first=True, labelled=False
+        )
+        batch = {"input_ids": ids, "labels": labels, "position_ids": positions, "segment_ids": segments}
+        batch |= {"sample_ids": segments - 1, "attention_mask": segments > 0}
+        batch["modality"] = at_tokens(rows.examples.ragged("modality"), segments > 0, ArraySpec((), np.int32, pad=-1))
+        write_row(row, batch | self._carried.fill_batch(rows, batch))
 
 
 def _per_token(example: Example, key: str, count: int, default: int) -> np.ndarray:

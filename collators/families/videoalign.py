@@ -1,16 +1,18 @@
 """VideoAlign: two videos for one prompt, compared on several aspects, to train a Qwen2-VL reward model."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
 
-from oneshape.collators.base import Example
 from oneshape.collators.errors import DataError
+from oneshape.collators.examples import Example
 from oneshape.collators.families.qwen2vl import Qwen2VL, QwenTokenIds
 from oneshape.collators.inputs import as_array
+from oneshape.collators.layouts import LOSS_WEIGHTS
+from oneshape.collators.needs import Needs
 from oneshape.collators.options import Positive, TokenId
 from oneshape.collators.parts import Composite, Pairs, Part, Values
 from oneshape.collators.parts.grid_family import PatchOptions
@@ -102,6 +104,10 @@ class VideoAlign(QwenTokenIds, PatchOptions, Pairs):
         rewards = ArraySpec((2, self.max_pairs, len(self.reward_token_ids) or 1), np.int32)
         return super().row_spec | {"reward_positions": rewards}
 
+    @property
+    def needs(self) -> Needs:
+        return replace(super().needs, task="ratings")
+
     def convert(self, example: Example) -> Example:
         converted = super().convert(_flattened(example) if isinstance(example, Mapping) else example)
         for side in self.sides(converted):
@@ -127,7 +133,7 @@ class VideoAlign(QwenTokenIds, PatchOptions, Pairs):
         return self.with_sides(example, heads)
 
     def _side_spec(self) -> dict[str, ArraySpec]:
-        return {key: array for key, array in super()._side_spec().items() if key != "labels"}
+        return {key: array for key, array in super()._side_spec().items() if key not in ("labels", LOSS_WEIGHTS)}
 
     def _upstream_sides(self, batch: Batch) -> Fields:
         both, count = super()._upstream_sides(batch), int(batch["pair_mask"].sum())

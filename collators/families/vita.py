@@ -7,16 +7,16 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from oneshape.collators.base import Example
 from oneshape.collators.errors import DataError
-from oneshape.collators.inputs import IGNORE, as_array, require, token_ids
+from oneshape.collators.examples import Example
+from oneshape.collators.inputs import IGNORE, as_array, exactly, require, token_ids, unbatched
 from oneshape.collators.options import NonNegative, Positive
 from oneshape.collators.parts import Composite, Part, PixelDtype, Placeholders, Slots, Tokens
 from oneshape.collators.parts.composite import host_arrays, like
 from oneshape.collators.parts.part import Fields
 from oneshape.collators.parts.placeholders import Unused
 from oneshape.collators.parts.slots import is_empty
-from oneshape.collators.parts.tokens import documents, exactly, token_spans, unbatched
+from oneshape.collators.parts.tokens import documents, token_spans
 from oneshape.collators.spec import ArraySpec, Batch
 
 

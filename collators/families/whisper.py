@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
 
-from oneshape.collators.base import Collator, Example
+from oneshape.collators.base import Collator
 from oneshape.collators.errors import ConfigError, DataError
+from oneshape.collators.examples import Example
 from oneshape.collators.inputs import IGNORE, as_array, require, token_ids
+from oneshape.collators.needs import Needs
 from oneshape.collators.options import Positive, TokenId
 from oneshape.collators.parts.composite import side_data
 from oneshape.collators.signals import finite_floats
@@ -78,6 +80,10 @@ class Whisper(Collator):
     @property
     def budget(self) -> dict[str, int]:
         return {"tokens": self.length, "samples": self.frames * HOP_LENGTH, "segments": 1}
+
+    @property
+    def needs(self) -> Needs:
+        return replace(super().needs, task="speech", text_alone=False)
 
     def convert(self, example: Example) -> Example:
         fields = {"input_features": self._features(example), "labels": self._transcript(example)}

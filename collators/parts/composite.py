@@ -3,17 +3,20 @@
 import os
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
-from oneshape.collators.base import Collator, Example
 from oneshape.collators.errors import DataError
-from oneshape.collators.inputs import IGNORE, require
+from oneshape.collators.examples import Example, Rows
+from oneshape.collators.inputs import IGNORE, real_tokens, require
+from oneshape.collators.needs import Needs, is_stock
 from oneshape.collators.options import Positive, TokenId
-from oneshape.collators.parts.part import Fields, Part
+from oneshape.collators.parts.fields import WithFields
+from oneshape.collators.parts.part import ColumnPart, Fields, Part
 from oneshape.collators.parts.slots import is_empty
 from oneshape.collators.parts.tokens import Tokens
 from oneshape.collators.parts.truncation import item_spans, shorten
@@ -32,7 +35,7 @@ _MEDIA_FIELDS = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Composite(Collator):
+class Composite(WithFields):
     """A family made of `tokens` and further `parts`. A subclass adds its options and lists the parts.
 
     Args:
@@ -68,9 +71,20 @@ class Composite(Collator):
     def budget(self) -> dict[str, int]:
         return {name: limit for part in self._all for name, limit in part.budget.items()}
 
+    @property
+    def needs(self) -> Needs:
+        usual = super().needs
+        own = {key: field for part in self._all if isinstance(part, ColumnPart) for key, field in part.columns.items()}
+        if usual.columns is None and all(is_stock(part, "convert") for part in self._all):
+            return replace(usual, fields=own, columnar=self._in_columns and is_stock(self, "size"))
+        # A user's code may make these of something else, such as a class's name, so it gets them as they are.
+        return replace(usual, columns=tuple(key for key in own if key not in usual.fields))
+
     def convert(self, example: Example) -> Example:
         require(example, "input_ids")
         fields = self.tokens.convert(example)
+        if self._carried:
+            fields |= self._carried.read(example, real_tokens(example, "segment_ids", "attention_mask"))
         # The parts must not see per-token fields from before the padding was removed.
         rest = {key: value for key, value in example.items() if key not in ("labels", "segment_ids")}
         for part in self.parts:
@@ -80,7 +94,7 @@ class Composite(Collator):
             fields["labels"] = fields["input_ids"].copy()
             for item in self.places(fields):
                 fields["labels"][item] = IGNORE
-        return side_data(example) | fields
+        return side_data(example) | fields | self._carried.masked(fields)
 
     def size(self, example: Example) -> dict[str, int]:
         return {name: size for part in self._all for name, size in part.size(example).items()}
@@ -88,6 +102,14 @@ class Composite(Collator):
     def write(self, row: Batch, examples: Sequence[Example]) -> None:
         for part in self._all:
             part.write(row, examples)
+
+    def fill_batch(self, rows: Rows) -> Batch:
+        if not self._in_columns:
+            return super().fill_batch(rows)
+        batch: Batch = {}
+        for part in self._all:
+            batch |= part.fill_batch(rows, batch)  # type: ignore[attr-defined]
+        return batch
 
     def loss_tokens(self, example: Example) -> int:
         return int(np.count_nonzero(self.tokens.labels(example) != IGNORE))
@@ -117,9 +139,19 @@ class Composite(Collator):
         arrays = host_arrays(batch)
         return like(batch, {key: value for part in self._all for key, value in part.to_upstream(arrays).items()})
 
-    @property
+    def _takes_raw_weights(self, key: str) -> bool:
+        return key in self.token_fields
+
+    @cached_property
     def _all(self) -> list[Part]:
-        return [self.tokens, *self.parts]
+        return [self.tokens, *([self._carried] if self._carried else []), *self.parts]
+
+    @cached_property
+    def _in_columns(self) -> bool:
+        """Whether its parts can fill a batch at once, with no code of the user's passed over."""
+        members = ("row_spec", "budget", "write")
+        parts = (isinstance(part, ColumnPart) and is_stock(part, *members, "size") for part in self._all)
+        return is_stock(self, *members) and all(parts)
 
 
 def side_data(example: Example) -> Fields:

@@ -6,8 +6,8 @@ from typing import Annotated, NamedTuple, cast
 
 import numpy as np
 
-from oneshape.collators.base import Example
 from oneshape.collators.errors import DataError
+from oneshape.collators.examples import Example
 from oneshape.collators.options import Between
 from oneshape.collators.parts.part import Fields, Part
 from oneshape.collators.parts.patches import Patches

@@ -2,19 +2,23 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
-from oneshape.collators.base import Collator, Example, option_names
+from oneshape.collators.base import option_names, require_room
 from oneshape.collators.errors import ConfigError, DataError, located
-from oneshape.collators.inputs import IGNORE, require, token_ids
+from oneshape.collators.examples import Example, Examples, Rows
+from oneshape.collators.inputs import IGNORE, real_tokens, require, token_ids
+from oneshape.collators.layouts import LOSS_WEIGHTS, WEIGHT
+from oneshape.collators.needs import Needs, is_stock
 from oneshape.collators.options import Positive, TokenId
 from oneshape.collators.parts.composite import Composite, host_arrays, like, side_data
+from oneshape.collators.parts.fields import Carried, WithFields, array_specs
 from oneshape.collators.parts.part import Fields, Part
-from oneshape.collators.parts.slots import Media, Values
+from oneshape.collators.parts.slots import Media
 from oneshape.collators.parts.truncation import shorten
 from oneshape.collators.spec import ArraySpec, Batch
 
@@ -22,7 +26,7 @@ Side = TypeVar("Side", bound=Composite)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Pairs(Collator):
+class Pairs(WithFields):
     """Two sequences an example, each packed as the family `side` packs it, along a new axis of 2. For two pairs:
 
         input_ids[0]      p   a   a   q   c  pad
@@ -36,6 +40,7 @@ class Pairs(Collator):
         max_pairs: Pair slots in a row.
         pad_id: The id of unused places. No mask depends on it, so it may be a real token.
         pair_fields: Fields with one number a pair, such as `ref_chosen_logps`, to give as float32 `[max_pairs]`.
+            They are `example_fields` with no `example_mask`: for a family of pairs, an example is a pair.
     """
 
     side_keys: ClassVar[tuple[str, str]]
@@ -50,8 +55,10 @@ class Pairs(Collator):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if taken := set(self.pair_fields) & {*self.side.row_spec, "pair_mask", "row_mask"}:
+        if taken := set(self.pair_fields) & {*self.side.row_spec, *self.example_fields, "pair_mask", "row_mask"}:
             raise ConfigError(f"{self.name}.pair_fields: {taken.pop()!r} is an array already. Rename the field.")
+        if missing := sorted({*self.token_fields, *[LOSS_WEIGHTS] * self.loss_weights} - self._side_spec().keys()):
+            raise ConfigError(f"{self.name}: its sides have no place for {missing[0]!r}. Leave that out.")
 
     @property
     @abstractmethod
@@ -61,14 +68,12 @@ class Pairs(Collator):
     @property
     def pair_parts(self) -> Sequence[Part]:
         """The parts that read the pair as a whole."""
-        return [
-            Values(key=key, count=self.max_pairs, value=ArraySpec((), np.float32), mask="pair_mask")
-            for key in self.pair_fields
-        ]
+        return [self._carried] if self._carried else []
 
     def side_like(self, family: type[Side], **options: Any) -> Side:
         """`family`, with this collator's options where they have the same name."""
         shared = {name: getattr(self, name) for name in option_names(family) if name in option_names(type(self))}
+        shared.pop("example_fields", None)
         return family(**shared | options)
 
     @property
@@ -80,25 +85,38 @@ class Pairs(Collator):
     def budget(self) -> dict[str, int]:
         return self.side.budget | {"pairs": self.max_pairs}
 
+    @property
+    def needs(self) -> Needs:
+        usual, side = super().needs, self.side.needs
+        fields = {
+            keys.format(key): each for keys in self.side_keys for key, each in side.fields.items() if each.per_token
+        }
+        fields |= {key: each for key, each in side.fields.items() if key == WEIGHT} | dict(usual.fields)
+        columnar = self._in_columns and side.columnar and fields.keys() >= side.fields.keys() - self._text_keys
+        return replace(usual, fields=fields, columnar=columnar and is_stock(self, "convert", "size"))
+
     def convert(self, example: Example) -> Example:
         for keys in self.side_keys:
             require(example, keys.format("input_ids"))
         sides = []
         for keys, side in zip(self.side_keys, self.sides(example), strict=True):
             with located(keys.format("*")):
-                sides.append(self.side.convert(side))
+                sides.append(self._converted(side))
                 if self.side.size(sides[-1])["segments"] > 1:
                     raise DataError("found several documents, expected one. Give each pair as an example of its own.")
         for key in self._shared_arrays & sides[0].keys():
             if sides[0][key] is not sides[1][key] and not _same_items(sides[0][key], sides[1][key]):
                 raise DataError(f"the sides differ in {key!r}, expected them to share their media. Give it once.")
         fields = {key: value for part in self.pair_parts for key, value in part.convert(example).items()}
+        fields |= {WEIGHT: sides[0][WEIGHT]} if self.loss_weights else {}
+        fields |= self._carried.read(example, np.empty(0, bool))
         return self.with_sides(side_data(example) | fields, sides)
 
     def sides(self, example: Example) -> list[Example]:
         """The two sides as examples of the family `side`."""
         own: list[Fields] = []
         shared = {key: value for key, value in example.items() if self.shares_media and key not in self._text_keys}
+        shared |= {WEIGHT: example.get(WEIGHT)} if self.loss_weights else {}
         for prefix, suffix in (keys.split("{}") for keys in self.side_keys):
             keys = [key for key in example if str(key).startswith(prefix) and str(key).endswith(suffix)]
             own.append({key.removeprefix(prefix).removesuffix(suffix): shared.pop(key, example[key]) for key in keys})
@@ -109,9 +127,11 @@ class Pairs(Collator):
         result = dict(example)
         for keys, side in zip(self.side_keys, sides, strict=True):
             for key, value in side.items():
+                if key == WEIGHT and self.loss_weights:
+                    continue
                 if key in self._text_keys or not self.shares_media:
                     result[keys.format(key)] = value
-                elif key not in side_data({key: value}) and key not in self.pair_fields:
+                elif key not in side_data({key: value}) and key not in self._carried.per_example:
                     result[key] = value
         return result
 
@@ -125,6 +145,14 @@ class Pairs(Collator):
         for part in self.pair_parts:
             part.write(row, examples)
 
+    def fill_batch(self, rows: Rows) -> Batch:
+        if not self._in_columns:
+            return super().fill_batch(rows)
+        held = np.diff(rows.offsets)
+        require_room(held, "pairs", self.max_pairs)
+        batch = self._fill_sides(self._side_examples(rows.examples), rows.offsets)
+        return batch | {"pair_mask": np.arange(self.max_pairs) < held[:, None]} | self._carried.example_arrays(rows)
+
     def to_upstream(self, batch: Mapping[str, Any]) -> Fields:
         """A batch with one sequence a row, all first sides and then all second ones, and the real media for each.
 
@@ -134,17 +162,34 @@ class Pairs(Collator):
         fields = {key: value for part in self.pair_parts for key, value in part.to_upstream(arrays).items()}
         return like(batch, self._upstream_sides(arrays) | fields)
 
+    def _converted(self, side: Example) -> Example:
+        """A weight of 0 takes no label from a side, as the labels say where its answer begins."""
+        if not self.loss_weights:
+            return self.side.convert(side)
+        converted = self.side.convert({**side, WEIGHT: None, LOSS_WEIGHTS: None})
+        return {**converted, **self.side._carried.read(side, real_tokens(side, "segment_ids", "attention_mask"))}
+
+    def _side_examples(self, examples: Examples) -> list[Examples]:
+        if examples.items is None:
+            return [Examples(examples.count, side) for side in self.sides(examples.columns)]
+        sides = [self.sides(example) for example in examples.items]
+        return [Examples.of([both[index] for both in sides]) for index in (0, 1)]
+
+    def _fill_sides(self, sides: Sequence[Examples], offsets: np.ndarray) -> Batch:
+        first, second = (self.side.fill_batch(Rows(side, offsets)) for side in sides)
+        return {key: np.stack([first[key], second[key]], axis=1) for key in first}
+
     def _side_spec(self) -> dict[str, ArraySpec]:
         shared = self._shared_arrays
         return {key: array if key in shared else array.stacked(2) for key, array in self.side.row_spec.items()}
 
     def _write_sides(self, row: Batch, pairs: Sequence[Sequence[Example]]) -> None:
-        for part in (self.side.tokens, *self.side.parts):
+        for part in self.side._all:
             if self.shares_media and isinstance(part, Media):
                 part.write(row, [sides[0] for sides in pairs])
                 continue
             for index in (0, 1):
-                arrays = {key: row[key][index, ...] for key in part.row_spec if key in row}
+                arrays = {key: row[key][index, ...] for key in self._side_arrays if key in row}
                 part.write(arrays, [sides[index] for sides in pairs])
 
     def _upstream_sides(self, batch: Batch) -> Fields:
@@ -155,9 +200,30 @@ class Pairs(Collator):
         shared, keys = self._shared_arrays, self._side_spec()
         return [{key: batch[key] if key in shared else batch[key][:, index] for key in keys} for index in (0, 1)]
 
+    @property
+    def _slots(self) -> int:
+        return self.max_pairs
+
+    @cached_property
+    def _carried(self) -> Carried:
+        """The fields of a pair as a whole. Those of its tokens belong to the sides."""
+        fields = array_specs(self.pair_fields) | array_specs(self.example_fields)
+        mask = "example_mask" if self.example_fields else None
+        return Carried(
+            length=self.length, slots=self.max_pairs, per_example=fields, per_token={}, weighted=False, mask=mask
+        )
+
+    @cached_property
+    def _in_columns(self) -> bool:
+        return self.side._in_columns and is_stock(self, "row_spec", "budget", "write", "pair_parts")
+
     @cached_property
     def _text_keys(self) -> set[str]:
-        return {*self.side.tokens.row_spec, "attention_mask"}
+        return {*self.side.tokens.row_spec, *self.side._carried.row_spec, "attention_mask"}
+
+    @cached_property
+    def _side_arrays(self) -> set[str]:
+        return self.side.row_spec.keys() - self._shared_arrays
 
     @cached_property
     def _shared_arrays(self) -> set[str]:

@@ -1,11 +1,14 @@
 """One concern of a family, such as its tokens or its images."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from oneshape.collators.base import Example
+from oneshape.collators.base import write_row
+from oneshape.collators.examples import Example, Rows
+from oneshape.collators.needs import Field
 from oneshape.collators.spec import ArraySpec, Batch
 
 Fields = dict[str, Any]
@@ -46,3 +49,19 @@ class Part:
     def to_upstream(self, batch: Batch) -> Fields:
         """The part's arrays of a NumPy batch as the family's own training code lays them out."""
         return {}
+
+
+class ColumnPart(Part, ABC):
+    """A part that fills a whole batch at a time. A family of nothing but these is filled from a store's columns."""
+
+    @property
+    @abstractmethod
+    def columns(self) -> dict[str, Field]:
+        """The columns of a record that it reads, beside the tokens."""
+
+    @abstractmethod
+    def fill_batch(self, rows: Rows, batch: Batch) -> Batch:
+        """Its arrays for these rows. `batch` has those of the earlier parts."""
+
+    def write(self, row: Batch, examples: Sequence[Example]) -> None:
+        write_row(row, self.fill_batch(Rows.of([examples]), {key: array[None] for key, array in row.items()}))

@@ -6,12 +6,11 @@ from typing import Literal
 
 import numpy as np
 
-from oneshape.collators.base import Example
 from oneshape.collators.errors import DataError
-from oneshape.collators.inputs import as_array, require
+from oneshape.collators.examples import Example
+from oneshape.collators.inputs import as_array, exactly, require
 from oneshape.collators.parts.part import Fields
 from oneshape.collators.parts.slots import Media, PixelDtype, float_dtype, is_empty
-from oneshape.collators.parts.tokens import exactly
 from oneshape.collators.spec import ArraySpec, Batch
 
 

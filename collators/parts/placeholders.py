@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from oneshape.collators.base import Example
 from oneshape.collators.errors import DataError
+from oneshape.collators.examples import Example
 from oneshape.collators.parts.part import Fields, Part
 from oneshape.collators.parts.slots import Media, is_empty
 from oneshape.collators.parts.tokens import token_spans

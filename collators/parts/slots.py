@@ -8,18 +8,19 @@ from typing import Any, Literal
 import ml_dtypes
 import numpy as np
 
-from oneshape.collators.base import Example
+from oneshape.collators.base import require_room
 from oneshape.collators.errors import DataError
-from oneshape.collators.inputs import as_array, require
-from oneshape.collators.parts.part import Fields, Part
-from oneshape.collators.parts.tokens import exactly, unbatched
+from oneshape.collators.examples import Example, Rows
+from oneshape.collators.inputs import as_array, cell_array, exactly, require, unbatched
+from oneshape.collators.needs import Field
+from oneshape.collators.parts.part import ColumnPart, Fields, Part
 from oneshape.collators.spec import ArraySpec, Batch
 
 PixelDtype = Literal["float32", "bfloat16", "float16"]
 """The dtypes in which a batch can hold pixels. The smaller two halve what a host copies to its devices."""
 
 
-def float_dtype(name: PixelDtype) -> np.dtype:
+def float_dtype(name: str) -> np.dtype:
     """The NumPy dtype of that name."""
     return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
 
@@ -126,7 +127,7 @@ class Slots(Media):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Values(Part):
+class Values(ColumnPart):
     """One value of each example, such as a class or a score, as `[count, *value.shape]` in the examples' order.
 
     Args:
@@ -146,16 +147,27 @@ class Values(Part):
         mask = {self.mask: ArraySpec((self.count,), bool)} if self.mask else {}
         return {self.key: self.value.stacked(self.count)} | mask
 
-    def convert(self, example: Example) -> Fields:
-        array = as_array(require(example, self.key), self.key)
-        if array.shape != self.value.shape:
-            raise DataError(f"{self.key!r} has shape {list(array.shape)}, expected {list(self.value.shape)}.")
-        return {self.key: exactly(array, self.value.dtype, self.key)}
+    @property
+    def columns(self) -> dict[str, Field]:
+        return {self.key: Field(self.value.dtype, self.value.shape)}
 
-    def write(self, row: Batch, examples: Sequence[Example]) -> None:
-        row[self.key][: len(examples)] = [example[self.key] for example in examples]
-        if self.mask:
-            row[self.mask][: len(examples)] = True
+    def convert(self, example: Example) -> Fields:
+        values = cell_array(require(example, self.key), self.key, self.value.shape)
+        return {self.key: exactly(values, self.value.dtype, self.key)}
+
+    def fill_batch(self, rows: Rows, batch: Batch) -> Batch:
+        values, used = in_slots(rows.examples.stacked(self.key), rows.offsets, self.count, self.value)
+        return {self.key: values} | ({self.mask: used} if self.mask else {})
 
     def to_upstream(self, batch: Batch) -> Fields:
         return {self.key: batch[self.key][batch[self.mask]]} if self.mask else {}
+
+
+def in_slots(values: np.ndarray, offsets: np.ndarray, count: int, value: ArraySpec) -> tuple[np.ndarray, np.ndarray]:
+    """The values of each row's examples in `count` slots, and which slots those are."""
+    held = offsets[1:] - offsets[:-1]
+    require_room(held, "segments", count)
+    used = np.arange(count) < held[:, None]
+    slots = np.full((*used.shape, *value.shape), value.pad, value.dtype)
+    slots[used] = values.reshape(-1, *value.shape)
+    return slots, used

@@ -5,12 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from oneshape.collators.base import Example
 from oneshape.collators.errors import DataError
-from oneshape.collators.inputs import as_array
+from oneshape.collators.examples import Example
+from oneshape.collators.inputs import as_array, exactly, unbatched
 from oneshape.collators.parts.part import Fields
 from oneshape.collators.parts.slots import Slots
-from oneshape.collators.parts.tokens import exactly, unbatched
 from oneshape.collators.spec import ArraySpec, Batch
 
 

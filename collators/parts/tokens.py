@@ -3,21 +3,24 @@
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
-from oneshape.collators.base import Example
+from oneshape.collators.base import require_room
 from oneshape.collators.errors import DataError
-from oneshape.collators.inputs import IGNORE, as_array, require, token_fields
-from oneshape.collators.parts.part import Fields, Part
+from oneshape.collators.examples import Example, Examples, Ragged, Rows, ranges, starts_of
+from oneshape.collators.inputs import IGNORE, cell_array, exactly, require, token_fields, unbatched
+from oneshape.collators.needs import Field
+from oneshape.collators.parts.part import ColumnPart, Fields
+from oneshape.collators.parts.token_kernels import fill_segments
 from oneshape.collators.spec import ArraySpec, Batch
 
 _TEXT = ("input_ids", "labels")
+PLANES = ("input_ids", "labels", "position_ids", "segment_ids")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Tokens(Part):
+class Tokens(ColumnPart):
     """Packs `input_ids` and `labels`. For `a b c` and `d e`:
 
         input_ids       a    b    c    d    e   pad
@@ -58,6 +61,10 @@ class Tokens(Part):
     def budget(self) -> dict[str, int]:
         return {"tokens": self.length} | ({"segments": self.max_segments} if self.max_segments else {})
 
+    @property
+    def columns(self) -> dict[str, Field]:
+        return {key: Field(value.dtype, value.shape, per_token=True) for key, value in self.fields.items()}
+
     def convert(self, example: Example) -> Fields:
         require(example, "input_ids")
         numbering = "attention_mask" if example.get("segment_ids") is None else "segment_ids"
@@ -67,10 +74,10 @@ class Tokens(Part):
         if self.positions and example.get("position_ids") is not None:
             specs["position_ids"] = ArraySpec((), np.int32)
         for key, spec in specs.items():
-            fields[key] = exactly(_per_token(example, key, (count, *spec.shape)), spec.dtype, key)
+            fields[key] = exactly(cell_array(require(example, key), key, (count, *spec.shape)), spec.dtype, key)
         if example.get(numbering) is None:
             return fields
-        fields["segment_ids"] = _per_token(example, numbering, (count,))
+        fields["segment_ids"] = cell_array(example[numbering], numbering, (count,))
         if not fields["segment_ids"].any():
             raise DataError(f"{numbering!r} is 0 for every token, expected at least one real token. Remove the record.")
         return self.select(fields, fields["segment_ids"] != 0)
@@ -85,20 +92,17 @@ class Tokens(Part):
             labels[[document.start for document in documents(example)]] = IGNORE
         return labels
 
-    def write(self, row: Batch, examples: Sequence[Example]) -> None:
-        segment = itertools.count(1)
-        for example, span in token_spans(examples):
-            row["input_ids"][span] = example["input_ids"]
-            if "labels" in row:
-                row["labels"][span] = self.labels(example)
-            for key in self.fields:
-                row[key][span] = example[key]
-            for document in documents(example):
-                row["segment_ids"][span][document] = next(segment)
-                if self.positions:
-                    row["position_ids"][span][document] = np.arange(document.stop - document.start)
-            if self.positions and "position_ids" in example:
-                row["position_ids"][span] = example["position_ids"]
+    def fill_batch(self, rows: Rows, batch: Batch) -> Batch:
+        examples = rows.examples
+        planes = write_tokens(rows, self.length, self.max_segments, self.pad_id, label_first=self.shifted_labels)
+        arrays = dict(zip(PLANES, planes, strict=True))
+        for key, value in self.fields.items():
+            arrays[key] = at_tokens(examples.ragged(key), planes[3] > 0, value)
+        if not self.positions:
+            del arrays["position_ids"]
+        elif own := examples.ragged("position_ids"):
+            planes[2][planes[3] > 0] = own.over(Ragged(planes[2][planes[3] > 0], examples.lengths("input_ids")))
+        return arrays
 
     def select(self, example: Example, keep: np.ndarray) -> Fields:
         fields = {key: example[key][keep] for key in self.row_spec if key in example}
@@ -113,6 +117,65 @@ class Tokens(Part):
         arrays["attention_mask"] = arrays.pop("segment_ids") > 0
         arrays.pop("position_ids", None)
         return arrays
+
+
+def write_tokens(
+    rows: Rows,
+    length: int,
+    max_segments: int | None,
+    pad_id: int,
+    *,
+    label_first: bool = False,
+    left: bool = False,
+    numbering: str | None = "segment_ids",
+    labelled: bool = True,
+    spare: int = 0,
+) -> np.ndarray:
+    """The `PLANES` of a batch, as int32 `[4 + spare, rows, length]`. Every family writes its tokens with this.
+
+    Args:
+        rows: Converted examples.
+        length: Tokens in a row.
+        max_segments: The most segments in a row.
+        pad_id: The id of unused places.
+        label_first: Whether a segment's first token keeps its label.
+        left: Whether the padding comes first.
+        numbering: The key under which an example may number several documents, each of which is a segment.
+        labelled: False to ignore the examples' labels.
+        spare: More planes, for the caller to fill. With one allocation, no pages are handed back between batches.
+    """
+    ids, labels = rows.examples.tokens("input_ids"), rows.examples.ragged("labels") if labelled else None
+    if labels and ((labels.lengths != ids.lengths) & (labels.lengths > 0)).any():
+        raise DataError("found an example whose labels and ids differ in length, expected a label for each token.")
+    lengths, offsets, limit = ids.lengths, rows.offsets, max_segments or length
+    if numbering and rows.examples.ragged(numbering):
+        lengths, firsts = segments_of(rows.examples, numbering)
+        offsets = firsts[offsets]
+    out = np.empty((4 + spare, len(rows), length), np.int32)
+    targets = labels.over(ids).astype(np.int32, copy=False) if labels else ids.values
+    if fill_segments(ids.values, targets, lengths, offsets, pad_id, limit, label_first, left, out) >= 0:
+        require_room(np.diff(starts_of(lengths)[offsets]), "tokens", length)
+        require_room(np.diff(offsets), "segments", limit)
+        raise DataError("found fewer tokens than the examples' lengths add up to.")
+    return out
+
+
+def segments_of(examples: Examples, numbering: str = "segment_ids") -> tuple[np.ndarray, np.ndarray]:
+    """The lengths of all the examples' documents, and for each example the number of documents before it."""
+    numbers, starts = examples.tokens(numbering), starts_of(examples.lengths("input_ids"))
+    changes = ranges(starts[:-1], numbers.lengths)[1:][np.diff(numbers.values) != 0]
+    bounds = np.union1d(starts, changes)
+    return np.diff(bounds), np.searchsorted(bounds, starts)
+
+
+def at_tokens(column: Ragged | None, real: np.ndarray, value: ArraySpec) -> np.ndarray:
+    """A value for each token, at the `real` places of a batch."""
+    array = np.full((*real.shape, *value.shape), value.pad, value.dtype)
+    if column:
+        if len(column.values) != np.count_nonzero(real):
+            raise DataError("found a field of tokens and ids that differ in length, expected a value for each token.")
+        array[real] = column.values
+    return array
 
 
 def documents(example: Example) -> list[slice]:
@@ -146,25 +209,3 @@ def stack_padded(pieces: Sequence[np.ndarray], item: ArraySpec) -> np.ndarray:
     for row, piece in zip(stacked, pieces, strict=True):
         row[: len(piece)] = piece
     return stacked
-
-
-def exactly(array: np.ndarray, dtype: np.dtype | type, key: str) -> np.ndarray:
-    """`array` as `dtype`. Floats may lose precision, but no value may be rounded to a whole number or wrap round."""
-    with np.errstate(invalid="ignore"):
-        cast = array.astype(dtype, copy=False)
-    if cast.dtype.kind in "biu" and not np.array_equal(cast, array):
-        raise DataError(f"{key!r} holds {array[cast != array].flat[0]}, expected values of type {cast.dtype}.")
-    return cast
-
-
-def unbatched(value: Any, key: str, ndim: int) -> np.ndarray:
-    """`value` as an array, less the batch axis of 1 that a processor puts in front of `ndim` axes."""
-    array = as_array(value, key)
-    return array[0] if array.ndim == ndim + 1 and len(array) == 1 else array
-
-
-def _per_token(example: Example, key: str, shape: tuple[int, ...]) -> np.ndarray:
-    array = unbatched(require(example, key), key, len(shape))
-    if array.shape != shape:
-        raise DataError(f"{key!r} has shape {list(array.shape)}, expected {list(shape)}: one value for each token.")
-    return array

@@ -1,14 +1,24 @@
 """Shortens an example, or both sides of a pair, without dividing a media item."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy as np
 
-from oneshape.collators.base import Example
+from oneshape.collators.examples import Example
 
-if TYPE_CHECKING:
-    from oneshape.collators.parts.composite import Composite
+
+class Side(Protocol):
+    """What shortening needs of a `Composite`."""
+
+    @property
+    def budget(self) -> dict[str, int]: ...
+
+    def size(self, example: Example) -> dict[str, int]: ...
+
+    def spans(self, example: Example) -> list[slice]: ...
+
+    def select(self, example: Example, keep: np.ndarray) -> Example: ...
 
 
 def item_spans(
@@ -30,7 +40,7 @@ def item_spans(
     return [slice(start, stop) for start, stop in bounds]
 
 
-def shorten(family: "Composite", sides: Sequence[Example], useful: Callable[[Example], bool]) -> list[Example] | None:
+def shorten(family: Side, sides: Sequence[Example], useful: Callable[[Example], bool]) -> list[Example] | None:
     """Sides that each fit a row and are `useful`, or None. They share their media, and lose the same items.
 
     Cutting the tail comes first, since every token that stays then keeps its whole context.
@@ -48,15 +58,15 @@ def shorten(family: "Composite", sides: Sequence[Example], useful: Callable[[Exa
         sides = [_without(family, side, family.spans(side)[item]) for side in sides]
 
 
-def _head(family: "Composite", example: Example) -> Example | None:
-    stop = family.length
-    if family.max_segments and "segment_ids" in example:
-        stop = min(stop, int(np.count_nonzero(example["segment_ids"] <= family.max_segments)))
+def _head(family: Side, example: Example) -> Example | None:
+    stop, segments = family.budget["tokens"], family.budget.get("segments")
+    if segments and "segment_ids" in example:
+        stop = min(stop, int(np.count_nonzero(example["segment_ids"] <= segments)))
     stop = next((span.start for span in family.spans(example) if span.start < stop < span.stop), stop)
     return family.select(example, np.arange(len(example["input_ids"])) < stop) if stop else None
 
 
-def _item_to_remove(family: "Composite", example: Example, spans: Sequence[slice]) -> int:
+def _item_to_remove(family: Side, example: Example, spans: Sequence[slice]) -> int:
     """The last item that counts against an exceeded media budget, or else the last of all."""
     size, over = family.size(example), _excess(family, example) - {"tokens", "segments"}
     for index in reversed(range(len(spans)) if over else ()):
@@ -66,12 +76,12 @@ def _item_to_remove(family: "Composite", example: Example, spans: Sequence[slice
     return len(spans) - 1
 
 
-def _without(family: "Composite", example: Example, span: slice) -> Example:
+def _without(family: Side, example: Example, span: slice) -> Example:
     keep = np.ones(len(example["input_ids"]), bool)
     keep[span] = False
     return family.select(example, keep)
 
 
-def _excess(family: "Composite", example: Example) -> set[str]:
+def _excess(family: Side, example: Example) -> set[str]:
     size = family.size(example)
     return {name for name, limit in family.budget.items() if size.get(name, 0) > limit}

@@ -8,14 +8,15 @@ from typing import Any
 import grain
 import numpy as np
 
-from oneshape.collators.base import Collator, Example
-from oneshape.collators.errors import ConfigError, PositionError, located
+from oneshape.collators.base import Collator
+from oneshape.collators.errors import ConfigError, DataError, PositionError
+from oneshape.collators.examples import Example
 from oneshape.collators.identity import collator_identity
 from oneshape.collators.options import Positive, convert
 from oneshape.collators.spec import Batch
 from oneshape.config import Overflow, RunOptions, Seed
 from oneshape.planning.permutation import derive
-from oneshape.run.live_table import LiveTable
+from oneshape.run.live_table import HeldTable, warn_of_weights
 from oneshape.run.source import Rules
 from oneshape.store.folder import fingerprint
 
@@ -24,13 +25,14 @@ logger = logging.getLogger("oneshape")
 _COUNTS = ("examples", "split", "truncated", "dropped", "lost_tokens")
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Packer:
     collator: Collator
     batch_size: Positive
     overflow: Overflow
     window_rows: Positive
     seed: Seed
+    warned: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.collator, Collator):
@@ -45,30 +47,37 @@ class _Packer:
     def next_window(self, stream: Iterator[Any], counts: dict[str, int]) -> list[list[Example]] | None:
         """Reads and packs a window, and adds to `counts`. None at the end of the stream."""
         first = counts["examples"]
-        examples = self._read(stream, first)
+        examples, sizes = self._read(stream, first)
         if not examples:
             return None
-        table = LiveTable(examples, self.collator, first_number=first)
+        table = HeldTable(examples, sizes, self.collator, first)
         rules = Rules.choose(table, RunOptions(batch_size=self.batch_size, packing="whole"), self.overflow)
         plan, cost, _ = rules.plan(table, None)
         for name in _COUNTS:
             counts[name] += cost.lost.get("tokens", 0) if name == "lost_tokens" else getattr(cost, name)
         spans = plan.spans(np.arange(len(plan)), derive(self.seed, first))
-        return [[example for example in row if example] for row in table.read(spans, self.overflow == "truncate")]
+        return list(table.read(spans, self.overflow == "truncate"))
 
-    def _read(self, stream: Iterator[Any], first: int) -> list[Example]:
-        examples: list[Example] = []
-        room = {name: limit * self.window_rows for name, limit in self.collator.budget.items() if limit}
-        for record in stream:
-            number = first + len(examples)
-            with located(f"example {number}"):
-                example = self.collator.convert(record)
-            examples.append({**example, "seed": derive(self.seed, number)} if self.collator.random else example)
-            size = self.collator.size(example)
-            room = {name: left - size.get(name, 0) for name, left in room.items()}
+    def _read(self, stream: Iterator[Any], first: int) -> tuple[list[Example], list[dict[str, int]]]:
+        """The converted examples of a window, and their sizes."""
+        collator, records, examples, sizes = self.collator, [], [], []
+        room = {name: limit * self.window_rows for name, limit in collator.budget.items() if limit}
+        for number, record in enumerate(stream, first):
+            try:
+                example = collator.convert(record)
+                if collator.random:
+                    example = collator.convert({**example, "seed": derive(self.seed, number)})
+            except DataError as error:
+                raise DataError(f"example {number}: {error}") from error.__cause__
+            records.append(record)
+            examples.append(example)
+            sizes.append(size := collator.size(example))
+            for name in room:
+                room[name] -= size.get(name, 0)
             if min(room.values()) <= 0:
                 break
-        return examples
+        self.warned = self.warned or warn_of_weights(records, collator.needs)
+        return examples, sizes
 
 
 class PackIterDataset(grain.IterDataset[Batch]):

@@ -7,14 +7,14 @@ from oneshape.adapters.export import export_rows
 from oneshape.assemble import Assembler
 from oneshape.config import load_config
 from oneshape.pipeline import Pipeline
-from oneshape.store.folder import Folder
+from oneshape.store.bucket import folder_at
 
 
 def run(arguments: argparse.Namespace) -> None:
     """Exports every epoch of the run, or the first of one that has no end."""
     config = load_config(arguments.config)
     prepared = Assembler(config).run(arguments.split)
-    timeline, folder = prepared.timeline, Folder.at(arguments.folder, os.getcwd(), config.storage_options)
+    timeline, folder = prepared.timeline, folder_at(arguments.folder, os.getcwd(), config.storage_options)
     steps = timeline.steps_per_epoch if timeline.epochs is None else len(timeline)
     written = export_rows(Pipeline(prepared), steps, folder, arguments.split)
     epochs = timeline.epochs or 1

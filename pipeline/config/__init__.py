@@ -12,7 +12,8 @@ from oneshape.collators.errors import ConfigError, suggest
 from oneshape.collators.options import Between, Positive, Probability, build
 from oneshape.config.media import MediaOptions, ProcessorOptions
 from oneshape.config.reading import ReadOptions
-from oneshape.config.text import EncodeOptions, TokenizerOptions
+from oneshape.config.text import EncodeOptions
+from oneshape.config.tokenizer import TokenizerOptions
 
 Weight = Annotated[float, Between(0)]
 Seed = Annotated[int, Between(0, 2**63 - 1)]
@@ -20,6 +21,9 @@ BatchSize = Annotated[int, Between(1, 2**24)]
 Packing = Literal["whole", "concat", "none"]
 Overflow = Literal["split", "truncate", "drop", "error"]
 OnError = Literal["stop", "skip"]
+
+NOT_STORED = ("path", "name", "weight", "overflow", "on_error", "storage_options", "media_root")
+"""The keys of a source that have no bearing on what its examples are."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +35,7 @@ class SourceConfig(ReadOptions, EncodeOptions, MediaOptions):
     weight: Weight | None = None
     overflow: Overflow | None = None
     on_error: OnError | None = None
+    keep_columns: tuple[str, ...] = ()
 
     @property
     def paths(self) -> tuple[str, ...]:
@@ -99,6 +104,7 @@ class Config(RunOptions):
     validation: ValidationConfig | None = None
     mix: MixConfig = field(default_factory=MixConfig)
     on_error: OnError = "stop"
+    source_ids: bool = False
     cache: str = ".oneshape"
     storage_options: dict[str, Any] = field(default_factory=dict, repr=False)
     base: str = field(default="", init=False)

@@ -31,26 +31,3 @@ class EncodeOptions:
     allow_unrendered: bool = False
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     template_date: str = "2025-01-01"
-
-
-@dataclass(frozen=True, kw_only=True)
-class TokenizerOptions:
-    """The long form of `tokenizer`.
-
-    Args:
-        name: A hub name, a folder, a tokenizer.json, `bytes` or `text8`; or a tokenizer of transformers itself.
-        revision: A branch, tag or commit on the hub.
-        trust_remote_code: Run the code that comes with the tokenizer.
-        chat_template: Replaces the tokenizer's: a Jinja file, Jinja text, the name of one of its own, or `plain`.
-        bos_token: A token of the vocabulary to use as BOS.
-        eos_token: Likewise for EOS.
-        pad_token: Likewise for padding.
-    """
-
-    name: str | Any
-    revision: str | None = None
-    trust_remote_code: bool = False
-    chat_template: str | None = None
-    bos_token: str | None = None
-    eos_token: str | None = None
-    pad_token: str | None = None

@@ -14,10 +14,10 @@ import optax
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-import oneshape
 from oneshape.collators.errors import DataError
 from oneshape.demo.mesh import data_mesh
 from oneshape.demo.model import Transformer
+from oneshape.pipeline import Pipeline
 from oneshape.sharding.jax import JaxLoader, packed_loss
 from oneshape.testing import Compilations
 
@@ -37,7 +37,7 @@ def run() -> None:
     with tempfile.TemporaryDirectory(prefix="oneshape-demo-") as folder:
         path = Path(folder, "stdlib.jsonl")
         path.write_text("".join(json.dumps({"text": document}) + "\n" for document in documents))
-        pipe = oneshape.Pipeline.from_config(
+        pipe = Pipeline.from_config(
             {
                 "sources": [{"path": str(path)}],
                 "tokenizer": "bytes",

@@ -1,42 +1,63 @@
-"""What an encoder is, and what it hands to the store."""
+"""What an encoder is."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from oneshape.collators.base import Example
 from oneshape.collators.errors import DataError
+from oneshape.collators.examples import Example
+
+Record = Mapping[str, Any]
 
 
-class Encoded(NamedTuple):
-    """One example as it is stored."""
+class Draft(NamedTuple):
+    """What an encoder makes of a record, before the collator has checked and measured it."""
 
     kind: str
     """The layout of its record. Only `text` is split by default, and only `text` and `tokens` may be cut at all."""
     key: int
     """A 63-bit hash of the record's content, whatever the file format and tokenizer. It decides the holdout."""
     columns: dict[str, np.ndarray]
-    """Flat arrays of integers that fit int32, such as `input_ids`. An empty one reads back as absent."""
-    payload: bytes | None = None
-    """Anything else, such as compressed media."""
-    sizes: dict[str, int] | None = None
-    """Its size against each budget, and its `loss_tokens`. If None, the collator measures the restored example."""
+    """Flat int32 arrays, such as `input_ids`. An empty one reads back as absent."""
+    payload: Any = None
+    """Anything else that is stored, such as compressed media."""
+    example: Example | None = None
+    """What the collator is given, if more than `columns`. Zeros stand in for what has not been decoded."""
+    converted: bool = False
+    """Whether `example` has been through the collator's `convert` already."""
+    weights: Mapping[str, np.ndarray] = {}
+    """The weight that its messages give each token, under the name of the field, if any is neither 0 nor 1."""
 
 
-class Encoder(Protocol):
-    """Turns the records of one source into examples. It is pickled to reach the processes that prepare and load.
+class Encoder(ABC):
+    """Reads the records of one source for one task. It is pickled to reach the processes that prepare and load.
 
-    One whose records name other files also has `referenced_files(record, path)`, which lists them, and
-    `records_at_once`, which bounds how many it is given together.
+    Attributes:
+        identity: All that decides its output besides the records, the collator and the source's keys.
     """
 
-    @property
-    def identity(self) -> dict[str, Any]:
-        """All that decides its output besides the records and the source's keys, such as the tokenizer."""
+    identity: dict[str, Any]
 
-    def encode(self, records: Sequence[dict[str, Any]], path: str) -> list[Encoded | DataError]:
+    @abstractmethod
+    def encode(self, records: Sequence[Record], path: str) -> list[Draft | DataError]:
         """One result for each of these records of the file at `path`."""
 
-    def restore(self, columns: dict[str, np.ndarray], payload: bytes | None) -> Example:
-        """The example for the collator, when a row is filled."""
+    def references(self, record: Record) -> list[Any]:
+        """Whatever the record says of each file that it names, for `MediaFiles`."""
+        return []
+
+    def decode(self, columns: Example, stored: Any) -> Example:
+        """The example for the collator, when a row is filled. This is where media is decoded."""
+        return columns
+
+
+def attempt(work: Callable[..., Any], *arguments: Any) -> Any:
+    """The result of some work on one record, or the DataError that says what is wrong with the record."""
+    try:
+        return work(*arguments)
+    except DataError as error:
+        return error
+    except RecursionError:
+        return DataError("the record is nested too deeply. Flatten or remove it.")

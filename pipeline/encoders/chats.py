@@ -8,61 +8,72 @@ A chat is rendered once, as a whole. The processor then replaces each placeholde
 """
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import xxhash
 
-from oneshape.collators.base import Collator, Example
 from oneshape.collators.errors import ConfigError, DataError, located
-from oneshape.collators.families.videoalign import VideoAlign
-from oneshape.collators.inputs import IGNORE
+from oneshape.collators.examples import Example
+from oneshape.collators.inputs import IGNORE, cell_array
+from oneshape.collators.needs import Needs
 from oneshape.config import SourceConfig
 from oneshape.config.media import KINDS, ProcessorOptions
-from oneshape.encoders.form import Draft
-from oneshape.media import payload
+from oneshape.encoders.base import Draft, Encoder, Record, attempt
+from oneshape.encoders.carried import cell_of
+from oneshape.encoders.text import require_answers
 from oneshape.media.expansion import Arrays, Expander, joined
 from oneshape.media.files import MediaFiles, frames_of
 from oneshape.media.items import Item, Items, sound_of
 from oneshape.media.markers import Slot
 from oneshape.media.processor import describe
 from oneshape.media.sides import RatedSides, Side, Sides
+from oneshape.records import payload
+from oneshape.records.cells import is_blank
 from oneshape.records.content import content_key
 from oneshape.records.conversation import Conversation
 from oneshape.text.chat import ChatFormat, Rendered
 from oneshape.text.codec import Ranges, make_codec
-from oneshape.text.sequences import Framing, labelled, paired
+from oneshape.text.sequences import SIDES, Framing, labelled, paired, weighted
 
-_SHARED_OPTIONS = ("position_id_per_seconds", "n_window")
 _EDGE = "zq0edge"
 
 
-class Chats:
+class ChatEncoder(Encoder):
     """Stores token ids and labels, already expanded, with the compressed files."""
 
     def __init__(
-        self, source: SourceConfig, processor: Any, options: ProcessorOptions, collator: Collator, files: MediaFiles
+        self,
+        source: SourceConfig,
+        processor: Any,
+        options: ProcessorOptions,
+        needs: Needs,
+        family: str,
+        files: MediaFiles,
     ) -> None:
         tokenizer = processor.tokenizer
         templates = getattr(processor, "chat_template", None) or tokenizer.chat_template
         if not templates:
             raise ConfigError("processor: it has no chat template. Set processor: {name: ..., chat_template: FILE}.")
-        self._source, self._collator, self._files = source, collator, files
-        self._rated = isinstance(collator, VideoAlign)
-        self._sides = RatedSides(source) if self._rated else Sides(source, collator)
+        self._source, self._needs, self._files, self._rated = source, needs.media, files, needs.task == "ratings"
+        if not self._rated:
+            require_answers(source, needs, family)
+        self._sides = RatedSides(source) if self._rated else Sides(source, needs, family)
+        # The payload holds these, as it always has. Other fields are stored in columns.
+        self._numbers = [
+            name for name, field in needs.fields.items() if needs.pairs and field == (np.float32, (), False)
+        ]
         self._format, self._codec = ChatFormat(templates, tokenizer.special_tokens_map, source), make_codec(tokenizer)
         self._frame = Framing(self._codec, source.add_bos)
-        shared = {name: getattr(collator, name) for name in _SHARED_OPTIONS if hasattr(collator, name)}
-        self._expander = Expander(
-            processor, options, {name: shared[name] for name in shared if hasattr(processor, name)}
-        )
+        shared = {name: value for name, value in needs.media.processor_options.items() if hasattr(processor, name)}
+        self._expander = Expander(processor, options, shared)
         extractor = getattr(processor, "feature_extractor", None)
         self._items = Items(
             source,
-            frame_multiple=getattr(collator, "temporal_patch_size", 1),
+            frame_multiple=needs.media.frame_multiple,
             rate=getattr(extractor, "sampling_rate", 0),
-            max_samples=getattr(collator, "max_audio_frames", 0) * getattr(extractor, "hop_length", 0),
+            max_samples=needs.media.max_audio_frames * getattr(extractor, "hop_length", 0),
         )
         called_with = json.dumps([options.images_kwargs, options.videos_kwargs], sort_keys=True, default=str)
         self.identity = {
@@ -72,24 +83,29 @@ class Chats:
             "chat_template": xxhash.xxh3_64_hexdigest(self._format.identity.encode()),
         }
 
-    def references(self, record: Mapping[str, Any]) -> list[Any]:
+    def references(self, record: Record) -> list[Any]:
         slots = [slot for side in self._sides.read(record)[0] for slot in side.slots]
         named = [each for slot in slots for each in (*(frames_of(slot.reference) or [slot.reference]), slot.sound)]
         return [reference for reference in named if reference is not None]
 
-    def read(self, record: Mapping[str, Any], path: str) -> Draft:
+    def encode(self, records: Sequence[Record], path: str) -> list[Draft | DataError]:
+        return [attempt(self._draft, record, path) for record in records]
+
+    def _draft(self, record: Record, path: str) -> Draft:
         sides, fields = self._sides.read(record)
-        fields |= {name: _number(record, name) for name in getattr(self._collator, "pair_fields", ())}
+        fields |= {name: _number(cell, name) for name in self._numbers if not is_blank(cell := cell_of(record, name))}
         if isinstance(record.get("id"), str | int):
             fields["id"] = record["id"]
         keys = [content_key(side.chat) for side in sides]
         # The sides of a preference pair have one group of items between them.
         groups = [[self._item(slot, record, path) for slot in side.slots] for side in sides[: 1 + self._rated]]
         stand_ins = [self._stand_ins(items) for items in groups]
-        encoded = [
+        results = [
             self._encode(side, groups[index % len(groups)], [text for text, _ in stand_ins[index % len(groups)]])
             for index, side in enumerate(sides)
         ]
+        encoded = [(ids, ranges) for ids, ranges, _ in results]
+        weights = weighted(SIDES if len(sides) == 2 else [""], encoded, [own for *_, own in results])
         if self._rated:
             columns = {f"input_ids_{name}": ids for name, (ids, _) in zip("AB", encoded, strict=True)}
         elif len(encoded) == 2:
@@ -99,13 +115,11 @@ class Chats:
         else:
             columns = labelled(*encoded[0])
         arrays = [joined([arrays for _, arrays in group], blank=True) for group in stand_ins]
-        stand_in = self._collator.convert(columns | fields | self._named(arrays))
         key = payload.key_of(keys, [item["data"] for items in groups for item in items])
-        return Draft(
-            "pair" if len(sides) == 2 else "chat", key, columns, {"groups": groups, "fields": fields}, stand_in
-        )
+        kind, example = "pair" if len(sides) == 2 else "chat", columns | fields | self._named(arrays)
+        return Draft(kind, key, columns, {"groups": groups, "fields": fields}, example, weights=weights)
 
-    def example(self, columns: dict[str, np.ndarray], stored: Any) -> Example:
+    def decode(self, columns: Example, stored: Any) -> Example:
         arrays = []
         for items in stored["groups"]:
             parts = []
@@ -115,15 +129,15 @@ class Chats:
                     parts.append(self._expander.process(item, *decoded, _longest(items)))
             arrays.append(joined(parts, blank=False))
         files = [item["file"] for items in stored["groups"] for item in items]
-        return columns | stored["fields"] | self._named(arrays) | {"files": files}
+        return {**columns, **stored["fields"], **self._named(arrays), "files": files}
 
-    def _item(self, slot: Slot, record: Mapping[str, Any], path: str) -> Item:
+    def _item(self, slot: Slot, record: Record, path: str) -> Item:
         self._expander.require(slot.kind)
         if slot.kind == "video" and (frames := frames_of(slot.reference)):
             item = self._items.read_frames([self._files.read(frame, record, path) for frame in frames])
         else:
             item = self._items.read(slot.kind, self._files.read(slot.reference, record, path))
-        if slot.kind == "video" and getattr(self._collator, "use_audio_in_video", False):
+        if slot.kind == "video" and self._needs.sound_in_video:
             self._expander.require("audio")
             if slot.sound is None:
                 return item | {"sound": self._items.own_sound(item)}
@@ -142,13 +156,11 @@ class Chats:
         if self._rated:
             return {f"{key}_{name}": group[key] for name, group in zip("AB", arrays, strict=True) for key in group}
         (named,) = arrays
-        spec = self._collator.row_spec
-        renamed = "images" in spec and "pixel_values" not in spec
-        return {"images" if renamed and key == "pixel_values" else key: array for key, array in named.items()}
+        return {self._needs.pixel_key if key == "pixel_values" else key: array for key, array in named.items()}
 
-    def _encode(self, side: Side, items: list[Item], replacements: list[str]) -> tuple[np.ndarray, Ranges]:
-        """The side's ids, and the ranges of them that have a loss."""
-        text, spans = self._render(side)
+    def _encode(self, side: Side, items: list[Item], replacements: list[str]) -> tuple[np.ndarray, Ranges, list[float]]:
+        """The side's ids, the ranges of them that have a loss, and any weights of those."""
+        text, spans, weights = self._render(side)
         for kind in KINDS:
             token, expected = self._expander.token(kind), sum(item["kind"] == kind for item in items)
             if token is not None and text.count(token) != expected:
@@ -158,6 +170,7 @@ class Chats:
                 )
         text, places = self._expander.expand(text, items, replacements)
         ids, ranges = self._codec.encode_spans([Rendered(text, _around(spans, places))])[0]
+        moved_weights = [weight for span, weight in zip(spans, weights, strict=False) for _ in _around([span], places)]
         if side.templated:
             # As apply_chat_template does, the tokenizer adds its BOS unless the template has written it.
             adds = self._source.add_bos is not False and ids[:1].tolist() != [self._codec.bos_id]
@@ -166,7 +179,7 @@ class Chats:
         else:
             ids, moved = self._frame(ids, close=not self._source.generation_prompt)
             ranges.append((len(ids) - 1 - moved, len(ids) - moved))
-        return ids, [(max(start + moved, 0), stop + moved) for start, stop in ranges]
+        return ids, [(max(start + moved, 0), stop + moved) for start, stop in ranges], moved_weights
 
     def _render(self, side: Side) -> Rendered:
         conversation, first_answer = side.chat
@@ -218,9 +231,5 @@ def _around(spans: list[tuple[int, int]], places: list[dict[str, Any]]) -> list[
     return [(start, stop) for start, stop in moved if start < stop]
 
 
-def _number(record: Mapping[str, Any], name: str) -> float:
-    try:
-        return np.array(record[name], np.float64).item()
-    except (KeyError, TypeError, ValueError):
-        found = record.get(name)
-        raise DataError(f"{name}: found {found!r}, expected a number, as pair_fields names this column.") from None
+def _number(cell: Any, name: str) -> float:
+    return float(cell_array(cell, name, ()))

@@ -1,17 +1,21 @@
 """Video or image files and their captions, for open_sora_plan."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, cast
 
 import numpy as np
 
+from oneshape.collators.base import Collator
 from oneshape.collators.errors import ConfigError, DataError, located
-from oneshape.collators.families.open_sora_plan import OpenSoraPlan
+from oneshape.collators.examples import Example
+from oneshape.collators.needs import ClipNeeds
+from oneshape.collators.signals import zeros
 from oneshape.config import SourceConfig
-from oneshape.encoders.form import Draft, zeros
-from oneshape.media import images, payload, video
+from oneshape.encoders.base import Draft, Encoder, Record, attempt
+from oneshape.media import images, video
 from oneshape.media.columns import Columns
 from oneshape.media.files import MediaFiles
+from oneshape.records import payload
 from oneshape.records.cells import as_text
 from oneshape.text.codec import make_codec
 
@@ -21,27 +25,29 @@ _COLUMNS = {
 }
 
 
-class Clips:
+class ClipEncoder(Encoder):
     """Gives pixels from -1 to 1, and the caption as each tokenizer encodes it, with its special tokens."""
 
-    def __init__(
-        self, source: SourceConfig, tokenizers: Sequence[Any], collator: OpenSoraPlan, files: MediaFiles
-    ) -> None:
-        if len(tokenizers) != len(collator.prompts):
+    def __init__(self, source: SourceConfig, tokenizers: Sequence[Any], collator: Collator, files: MediaFiles) -> None:
+        self._slot = cast(ClipNeeds, collator.needs.clips)
+        if len(tokenizers) != len(self._slot.captions):
             raise ConfigError(
-                f"tokenizer: found {len(tokenizers)}, expected {len(collator.prompts)}: a list with one for each value "
-                "of collator.prompt_length."
+                f"tokenizer: found {len(tokenizers)}, expected {len(self._slot.captions)}: a list with one for each "
+                "value of collator.prompt_length."
             )
         self._source, self._collator, self._files = source, collator, files
         self._codecs, self._columns = [make_codec(each) for each in tokenizers], Columns(_COLUMNS, source.columns)
-        self.identity: dict[str, Any] = {"tokenizer": [codec.fingerprint for codec in self._codecs]}
+        self.identity = {"tokenizer": [codec.fingerprint for codec in self._codecs]}
 
-    def references(self, record: Mapping[str, Any]) -> list[Any]:
+    def references(self, record: Record) -> list[Any]:
         return [self._columns.file(record, "video", "video", "image")]
 
-    def read(self, record: Mapping[str, Any], path: str) -> Draft:
+    def encode(self, records: Sequence[Record], path: str) -> list[Draft | DataError]:
+        return [attempt(self._draft, record, path) for record in records]
+
+    def _draft(self, record: Record, path: str) -> Draft:
         source = self._source
-        if self._collator.latent_channels or self._collator.prompt_dim:
+        if self._slot.latents:
             raise DataError(
                 "found a file and a caption, but latent_channels or prompt_dim asks for what a model makes of them. "
                 "Remove those options, or give `video` and `prompt_ids` as arrays."
@@ -58,18 +64,18 @@ class Clips:
                 count = min(count, source.max_video_frames or count)
                 frames = list(range(count)) if count == len(timeline.ticks) else timeline.spread(count)
         prompts = {
-            prompt.key: np.array([*codec.prefix, *codec.encode([caption])[0], *codec.suffix], np.int32)
-            for prompt, codec in zip(self._collator.prompts, self._codecs, strict=True)
+            name: np.array([*codec.prefix, *codec.encode([caption])[0], *codec.suffix], np.int32)
+            for name, codec in zip(self._slot.captions, self._codecs, strict=True)
         }
         size = self._scaled(*size)
         # Converting looks at every value, so the clip gets its true shape afterwards.
-        channels = 7 if self._collator.image_to_video else 3
+        channels = 7 if self._slot.image_to_video else 3
         converted = self._collator.convert({"video": zeros(channels, 1, 1, 1), **prompts})
         stand_in = {**converted, "video": zeros(channels, len(frames or [0]), *self._cropped(*size))}
         stored = {"file": file.name, "data": file.data, "frames": frames, "size": size, "prompts": prompts}
-        return Draft("clip", key, {}, stored, stand_in)
+        return Draft("clip", key, {}, stored, stand_in, converted=True)
 
-    def example(self, columns: dict[str, np.ndarray], stored: Any) -> dict[str, Any]:
+    def decode(self, columns: Example, stored: Any) -> Example:
         height, width = stored["size"]
         box = self._cropped(height, width)
         with located(stored["file"]):
@@ -77,7 +83,7 @@ class Clips:
         top, left = (height - box[0]) // 2, (width - box[1]) // 2
         pixels = pixels[:, top : top + box[0], left : left + box[1]]
         clip = pixels.transpose(3, 0, 1, 2).astype(np.float32) / 127.5 - 1
-        clip = self._with_given_frames(clip) if self._collator.image_to_video else clip
+        clip = self._with_given_frames(clip) if self._slot.image_to_video else clip
         return {"video": clip, "file": stored["file"], **stored["prompts"]}
 
     def _decode(self, stored: Any) -> np.ndarray:
@@ -85,22 +91,22 @@ class Clips:
         if stored["frames"] is None:
             return np.asarray(images.decode_image(stored["data"], limit).resize(size[::-1]))[None]
         # One frame too many shows that the clip is over its budget. No batch will hold those after it.
-        return video.decode_frames(stored["data"], stored["frames"][: self._collator.max_frames + 1], size, limit)
+        return video.decode_frames(stored["data"], stored["frames"][: self._slot.max_frames + 1], size, limit)
 
     def _scaled(self, height: int, width: int) -> tuple[int, int]:
         """The size of a frame before any crop. Nothing is enlarged."""
-        ratios = self._collator.max_height / height, self._collator.max_width / width
+        ratios = self._slot.max_height / height, self._slot.max_width / width
         scale = min(1, {"fit": min(ratios), "crop": max(ratios), None: 1}[self._source.resize])
         return max(1, round(height * scale)), max(1, round(width * scale))
 
     def _cropped(self, height: int, width: int) -> tuple[int, int]:
         if self._source.resize != "crop":
             return height, width
-        return min(height, self._collator.max_height), min(width, self._collator.max_width)
+        return min(height, self._slot.max_height), min(width, self._slot.max_width)
 
     def _with_given_frames(self, clip: np.ndarray) -> np.ndarray:
         """Seven channels. A clip that would be given whole, as an image would, is not given at all."""
-        count = min(clip.shape[1], self._collator.max_frames)
+        count = min(clip.shape[1], self._slot.max_frames)
         given = {frame % count for frame in self._source.given_frames if -count <= frame < count}
         mask = np.ones_like(clip[:1])
         if len(given) < count:

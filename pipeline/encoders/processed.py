@@ -1,16 +1,16 @@
 """Examples that are processed already: token ids with whatever further arrays their family takes."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from oneshape.collators.base import Collator, Example
-from oneshape.collators.errors import located
+from oneshape.collators.base import Collator
+from oneshape.collators.errors import DataError, located
 from oneshape.config import SourceConfig
-from oneshape.encoders.form import Draft
-from oneshape.media import payload
+from oneshape.encoders.base import Draft, Encoder, Record, attempt
 from oneshape.media.files import MediaFiles, members
+from oneshape.records import payload
 from oneshape.records.cells import as_structure, without_nulls
 
 _NPY = b"\x93NUMPY"
@@ -20,25 +20,28 @@ _TELLING = ("input_ids", "chosen_input_ids", "input_ids_A", "prompt_ids", "input
 _ARRAYS = ("image_tensor_list", "image_indices", "audio_indices", "pixel_values", "image_grid_thw")
 
 
-class Processed:
+class ProcessedEncoder(Encoder):
     """Stores what the collator converts a record to. An array may be a .npy file, by its path or by its bytes."""
 
     def __init__(self, source: SourceConfig, collator: Collator, files: MediaFiles) -> None:
         self._collator, self._files, self._columns = collator, files, source.columns
-        self._arrays = {*collator.row_spec, *_ARRAYS}
-        self.identity: dict[str, Any] = {}
+        self._arrays = {*collator.needs.arrays, *_ARRAYS}
+        self.identity = {}
 
-    def takes(self, record: Mapping[str, Any]) -> bool:
+    def takes(self, record: Record) -> bool:
         """Whether a record is of this form, where the source could hold files and text too."""
         fields = self._fields(record)
         side = fields.get("A_data")
         return any(key in fields for key in _TELLING) or (isinstance(side, dict) and "input_ids" in side)
 
-    def references(self, record: Mapping[str, Any]) -> list[Any]:
+    def references(self, record: Record) -> list[Any]:
         values = [value for key, value in self._fields(record).items() if self._is_array(key)]
         return [each for value in values for each in (value if _lists_files(value) else [value]) if _is_file(each)]
 
-    def read(self, record: Mapping[str, Any], path: str) -> Draft:
+    def encode(self, records: Sequence[Record], path: str) -> list[Draft | DataError]:
+        return [attempt(self._draft, record, path) for record in records]
+
+    def _draft(self, record: Record, path: str) -> Draft:
         fields = self._fields(record)
         for key, value in fields.items():
             with located(key):
@@ -49,12 +52,9 @@ class Processed:
         converted = self._collator.convert(fields)
         stored = {key: _compact(converted[key]) for key in sorted(converted)}
         arrays = {key: value for key, value in stored.items() if isinstance(value, np.ndarray | list)}
-        return Draft("processed", payload.key_of(arrays), {}, stored, converted)
+        return Draft("processed", payload.key_of(arrays), {}, stored, converted, converted=True)
 
-    def example(self, columns: dict[str, np.ndarray], stored: Any) -> Example:
-        return stored
-
-    def _fields(self, record: Mapping[str, Any]) -> dict[str, Any]:
+    def _fields(self, record: Record) -> dict[str, Any]:
         fields = {key: value for key, value in record.items() if value is not None}
         # In a WebDataset sample, the member 007.pixel_values.npy is the field pixel_values.
         for name, data in members(record).items():
@@ -66,7 +66,7 @@ class Processed:
     def _is_array(self, key: str) -> bool:
         return key.removesuffix("_A").removesuffix("_B") in self._arrays
 
-    def _loaded(self, key: str, value: Any, record: Mapping[str, Any], path: str) -> Any:
+    def _loaded(self, key: str, value: Any, record: Record, path: str) -> Any:
         if self._is_array(key) and _is_file(value):
             return payload.read_array(self._files.read(value, record, path).data)
         if self._is_array(key) and _lists_files(value):

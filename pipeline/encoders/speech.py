@@ -1,19 +1,21 @@
 """Audio files and their transcripts, for whisper."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from oneshape.collators.base import Collator
 from oneshape.collators.errors import ConfigError, DataError, located
+from oneshape.collators.examples import Example
+from oneshape.collators.signals import zeros
 from oneshape.config import SourceConfig
-from oneshape.encoders.form import Draft, zeros
-from oneshape.media import audio, payload
+from oneshape.encoders.base import Draft, Encoder, Record, attempt
+from oneshape.media import audio
 from oneshape.media.columns import Columns
 from oneshape.media.files import MediaFiles, require_whole
 from oneshape.media.processor import describe
+from oneshape.records import payload
 from oneshape.records.cells import as_text, is_blank
 from oneshape.text.codec import make_codec
 
@@ -29,14 +31,14 @@ _TASKS = ("transcribe", "translate")
 _ENGLISH_ONLY_START = 50257
 
 
-class Speech:
+class SpeechEncoder(Encoder):
     """Labels are `SOT language task notimestamps text EOT`. An English-only model has no language and no task."""
 
-    def __init__(self, source: SourceConfig, processor: Any, collator: Collator, files: MediaFiles) -> None:
+    def __init__(self, source: SourceConfig, processor: Any, files: MediaFiles) -> None:
         from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
 
         tokenizer = processor.tokenizer
-        self._collator, self._files = collator, files
+        self._files = files
         self._extractor: Any = getattr(processor, "feature_extractor", None)
         self._special = tokenizer.get_added_vocab()
         if self._extractor is None or "<|startoftranscript|>" not in self._special:
@@ -60,10 +62,13 @@ class Speech:
             "task": self._task,
         }
 
-    def references(self, record: Mapping[str, Any]) -> list[Any]:
+    def references(self, record: Record) -> list[Any]:
         return [self._columns.file(record, "audio", "audio", "video")]
 
-    def read(self, record: Mapping[str, Any], path: str) -> Draft:
+    def encode(self, records: Sequence[Record], path: str) -> list[Draft | DataError]:
+        return [attempt(self._draft, record, path) for record in records]
+
+    def _draft(self, record: Record, path: str) -> Draft:
         require_whole(record, "offset")
         file = self._files.read(self.references(record)[0], record, path)
         text = as_text(self._columns.require(record, "text"), "text")
@@ -72,10 +77,10 @@ class Speech:
             count = audio.count_samples(file.data, self._extractor.sampling_rate)
         columns = {"labels": self._labels(record, text)}
         blank = {"input_features": zeros(self._extractor.feature_size, self._extractor.nb_max_frames)}
-        stand_in = self._collator.convert(columns | blank | {"num_samples": count})
-        return Draft("speech", key, columns, {"file": file.name, "data": file.data, "num_samples": count}, stand_in)
+        stored = {"file": file.name, "data": file.data, "num_samples": count}
+        return Draft("speech", key, columns, stored, columns | blank | {"num_samples": count})
 
-    def example(self, columns: dict[str, np.ndarray], stored: Any) -> dict[str, Any]:
+    def decode(self, columns: Example, stored: Any) -> Example:
         extractor, rate = self._extractor, self._extractor.sampling_rate
         # `num_samples` keeps a longer clip out of every batch, so its end need not be decoded.
         with located(stored["file"]):
@@ -83,7 +88,7 @@ class Speech:
         features = extractor(samples, sampling_rate=rate, return_tensors="np")["input_features"]
         return {**columns, "input_features": features, "num_samples": stored["num_samples"], "file": stored["file"]}
 
-    def _labels(self, record: Mapping[str, Any], text: str) -> np.ndarray:
+    def _labels(self, record: Record, text: str) -> np.ndarray:
         ids = self._codec.encode([text])[0].tolist()
         if self._special["<|startoftranscript|>"] not in ids:
             own = {role: self._columns.get(record, role) for role in ("language", "task")}

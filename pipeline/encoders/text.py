@@ -1,26 +1,26 @@
 """The encoder of documents, prompts, chats, pairs and token ids."""
 
 import dataclasses
-import json
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
-from oneshape.collators.base import Collator, Example
 from oneshape.collators.errors import ConfigError, DataError, located
+from oneshape.collators.examples import Example
 from oneshape.collators.inputs import IGNORE
+from oneshape.collators.needs import Needs
 from oneshape.config.roles import MEDIA_ROLES
 from oneshape.config.text import EncodeOptions
-from oneshape.encoders.base import Encoded
-from oneshape.records.cells import is_blank, plain_name, unwrapped
+from oneshape.encoders.base import Draft, Encoder, Record, attempt
+from oneshape.records.cells import is_blank
 from oneshape.records.content import Chat, Completion, Content, Document, Pair, Tokens, content_key, read_content
 from oneshape.records.conversation import media_of, texts_of
 from oneshape.records.layouts import Recogniser
 from oneshape.text.chat import ChatFormat, Rendered
 from oneshape.text.codec import Codec, Ranges, make_codec
-from oneshape.text.sequences import Columns, Framing, labelled, paired
+from oneshape.text.sequences import SIDES, Columns, Framing, labelled, paired, weighted
 
 _VERSION = 1
 """Raised whenever the same records and options come to give other ids or labels."""
@@ -34,21 +34,17 @@ class _Work(NamedTuple):
     texts: tuple[str, ...] = ()
     targets: tuple[str, ...] = ()
     rendered: tuple[Rendered, ...] = ()
+    example: Example | None = None
 
 
-class TextEncoder:
+class TextEncoder(Encoder):
     """Encodes the records of one source that hold no media."""
 
-    def __init__(self, options: EncodeOptions, tokenizer: Any, collator: Collator) -> None:
+    def __init__(self, options: EncodeOptions, tokenizer: Any, needs: Needs, family: str) -> None:
         options = EncodeOptions(**{key.name: getattr(options, key.name) for key in dataclasses.fields(EncodeOptions)})
-        self._options, self._family = options, collator.name
-        self._takes_pairs = "pair_mask" in collator.row_spec
-        self._pair_fields: tuple[str, ...] = getattr(collator, "pair_fields", ())
-        self._seq2seq = bool(getattr(collator, "target_length", None))
-        self._wrap = bool(getattr(collator, "wrap", False))
-        if self._takes_pairs and (options.generation_prompt or options.loss_on == "all"):
-            setting = "generation_prompt" if options.generation_prompt else "loss_on: all"
-            raise ConfigError(f"{setting} does not go with {collator.name}, which compares two answers. Leave it out.")
+        self._options, self._family, self._has_fields = options, family, bool(needs.fields)
+        self._takes_pairs, self._seq2seq = needs.pairs, needs.target
+        require_answers(options, needs, family)
         self._recognise = Recogniser(options.columns, prompts=options.generation_prompt, prefer_ids=tokenizer is None)
         self._codec = None if tokenizer is None else make_codec(tokenizer)
         templates = getattr(tokenizer, "chat_template", None)
@@ -56,55 +52,31 @@ class TextEncoder:
         # Such a tokenizer would encode these as plain text inside a message.
         self._escaped = tokenizer.all_special_tokens if getattr(tokenizer, "sanitize_control_tokens", False) else []
         if self._codec is not None:
-            self._frame = Framing(self._codec, False if self._wrap else options.add_bos)
+            self._frame = Framing(self._codec, False if needs.wrapped else options.add_bos)
             self._frame_target = Framing(self._codec, options.add_bos, target=True)
             for option in ("bos_id", "eos_id"):
-                if (found := getattr(collator, option, None) or 0) >= self._codec.size:
+                if (found := needs.token_ids.get(option, 0)) >= self._codec.size:
                     raise ConfigError(
                         f"collator.{option}: found {found}, but the tokenizer has {self._codec.size} tokens. Lower it."
                     )
-
-    @property
-    def identity(self) -> dict[str, Any]:
-        """All that decides its output besides the records and the source's keys."""
-        return {
+        self.identity = {
             "version": _VERSION,
             "tokenizer": self._codec and self._codec.fingerprint,
             "chat_template": self._chats
             and xxhash.xxh3_64_hexdigest(f"{self._chats.identity}{self._escaped}".encode()),
-            "special_tokens": not self._wrap,
+            "special_tokens": not needs.wrapped,
         }
 
-    def encode(self, records: Sequence[dict[str, Any]], path: str) -> list[Encoded | DataError]:
-        """One result for each record."""
-        planned: list[tuple[int, _Work] | DataError] = []
-        for record in records:
-            try:
-                content = self._read(record)
-                planned.append((content_key(content), self._plan(content, path)))
-            except DataError as error:
-                planned.append(error)
-            except RecursionError:
-                planned.append(DataError("the record is nested too deeply. Flatten or remove it."))
+    def encode(self, records: Sequence[Record], path: str) -> list[Draft | DataError]:
+        planned = [attempt(self._begin, record, path) for record in records]
         tokenized = self._tokenize([item[1] for item in planned if not isinstance(item, DataError)])
-        results: list[Encoded | DataError] = []
-        for record, item in zip(records, planned, strict=True):
-            if isinstance(item, DataError):
-                results.append(item)
-                continue
-            key, work = item
-            try:
-                columns = work.finish(*next(tokenized))
-                results.append(Encoded(work.kind, key, columns | self._numbers(record)))
-            except DataError as error:
-                results.append(error)
-        return results
+        return [item if isinstance(item, DataError) else attempt(_draft, *item, next(tokenized)) for item in planned]
 
-    def restore(self, columns: Columns, payload: bytes | None) -> Example:
-        """The example for the collator."""
-        return columns | {name: columns[name].view(np.float32)[0] for name in self._pair_fields}
+    def _begin(self, record: Record, path: str) -> tuple[int, _Work]:
+        content = self._read(record)
+        return content_key(content), self._plan(content, path)
 
-    def _read(self, record: dict[str, Any]) -> Content:
+    def _read(self, record: Record) -> Content:
         layout, fields = self._recognise(record)
         as_chat = self._options.as_chat
         if as_chat is None and self._seq2seq and self._chats is None:
@@ -129,7 +101,11 @@ class TextEncoder:
     def _plan(self, content: Content, path: str) -> _Work:
         if isinstance(content, Tokens):
             self._require_known_ids(content.columns)
-            return _Work("pair" if self._takes_pairs else "tokens", lambda: content.columns)
+            return _Work(
+                "pair" if self._takes_pairs else "tokens",
+                lambda: content.columns,
+                example=content.padded if self._has_fields else None,
+            )
         if self._codec is None:
             raise ConfigError(
                 f"{path} holds text, but no tokenizer is set. Set `tokenizer`, as to bytes or a hub name."
@@ -233,26 +209,24 @@ class TextEncoder:
                     "Set the tokenizer that made these ids, or none."
                 )
 
-    def _numbers(self, record: dict[str, Any]) -> Columns:
-        """The collator's `pair_fields`. A column holds int32, so each float goes in as its bits."""
-        numbers = {}
-        for name in self._pair_fields:
-            value = next((value for key, value in record.items() if plain_name(key) == plain_name(name)), None)
-            try:
-                number = np.array(unwrapped(value, name), np.float32).reshape(1)
-            except (TypeError, ValueError):
-                number = np.array([np.nan])
-            if not np.isfinite(number[0]):
-                found = json.dumps(value, default=str)[:40]
-                raise DataError(f"{name}: found {found}, expected a number, as pair_fields names this column.")
-            numbers[name] = number.view(np.int32)
-        return numbers
-
     def _media_error(self, found: str, way_out: str) -> DataError:
         return DataError(
             f"found {found}, but {self._family} takes only text. Use the collator of a model that takes media, "
             f"or {way_out}."
         )
+
+
+def require_answers(options: EncodeOptions, needs: Needs, family: str) -> None:
+    """Raises if a source's keys leave a family of pairs no answers to compare."""
+    if needs.pairs and (options.generation_prompt or options.loss_on == "all"):
+        setting = "generation_prompt" if options.generation_prompt else "loss_on: all"
+        raise ConfigError(f"{setting} does not go with {family}, which compares two answers. Leave it out.")
+
+
+def _draft(key: int, work: _Work, tokenized: list[Any]) -> Draft:
+    weights = [each.weights for each in work.rendered]
+    found = weighted(SIDES if len(weights) == 2 else [""], tokenized, weights) if any(weights) else {}
+    return Draft(work.kind, key, work.finish(*tokenized), example=work.example, weights=found)
 
 
 def _joined(content: Completion) -> Rendered:

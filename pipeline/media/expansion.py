@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 
 from oneshape.collators.errors import ConfigError, DataError
+from oneshape.collators.signals import zeros
 from oneshape.config.media import ProcessorOptions
-from oneshape.encoders.form import zeros
-from oneshape.media import payload
 from oneshape.media.extra import load
 from oneshape.media.items import Item, sound_of
+from oneshape.records import payload
 
 Arrays = dict[str, np.ndarray]
 

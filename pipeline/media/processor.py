@@ -8,7 +8,7 @@ from typing import Any
 
 import xxhash
 
-from oneshape.collators.base import Collator, option_names
+from oneshape.collators.defaults import ProcessorFacts
 from oneshape.collators.errors import ConfigError, DataError
 from oneshape.config.media import ProcessorOptions
 from oneshape.media.expansion import Expander
@@ -53,35 +53,27 @@ def describe(processor: Any) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps(_portable(processor.to_dict()), sort_keys=True, default=str).encode())
 
 
-def collator_options(
-    processor: Any, options: ProcessorOptions, family: type[Collator], given: dict[str, Any]
-) -> dict[str, Any]:
-    """The options of the family that the processor knows. Those that the user has `given` will replace them."""
-    added, wanted = processor.tokenizer.get_added_vocab(), option_names(family)
+def processor_facts(processor: Any, options: ProcessorOptions) -> ProcessorFacts:
+    """What the processor knows of a collator's options."""
+    added = processor.tokenizer.get_added_vocab()
     found = {name: next((added[each] for each in tokens if each in added), None) for name, tokens in _TOKENS.items()}
     found |= {name: getattr(processor, name, None) for name in _OWN}
     images = getattr(processor, "image_processor", None)
-    if "spatial_merge_size" in wanted:
-        found |= {name: options.images_kwargs.get(key, getattr(images, key, None)) for name, key in _PATCHES.items()}
+    patches = {name: options.images_kwargs.get(key, getattr(images, key, None)) for name, key in _PATCHES.items()}
     if (extractor := getattr(processor, "feature_extractor", None)) is not None:
         found["num_mel_bins"] = getattr(extractor, "feature_size", None)
         found["max_source_positions"] = getattr(extractor, "nb_max_frames", 0) // 2 or None
-    if images is not None:
-        text, arrays = _trial(processor, options, "image")
-        if "image_seq_length" in wanted and "image_grid_thw" not in arrays:
-            tiles, _, height, width = arrays["pixel_values"].shape
-            found["image_size"] = height if height == width else (height, width)
-            found["image_seq_length"] = each = text.count(processor.image_token) // tiles
-            if "max_doclm_images" in wanted and "max_images" not in given and isinstance(given.get("length"), int):
-                found["max_tiles"] = max(1, given["length"] // max(each, 1))
-        elif ("image_grid_thw" in arrays) != ("spatial_merge_size" in wanted) and family.name != Collator.name:
-            raise ConfigError(
-                f"processor: a {type(processor).__name__} does not make the examples of {family.name}. Choose the "
-                "family of your model; or give processed examples, and no processor."
-            )
+    text, arrays = ("", {}) if images is None else _trial(processor, options, "image")
     if options.videos_kwargs:
         _trial(processor, options, "video")
-    return {name: value for name, value in found.items() if name in wanted and value is not None}
+
+    def tiles() -> dict[str, Any]:
+        count, _, height, width = arrays["pixel_values"].shape
+        size = height if height == width else (height, width)
+        return {"image_size": size, "image_seq_length": text.count(processor.image_token) // count}
+
+    grids = None if images is None else "image_grid_thw" in arrays
+    return ProcessorFacts(type(processor).__name__, found, patches, grids, tiles)
 
 
 def _trial(processor: Any, options: ProcessorOptions, kind: str) -> tuple[str, dict[str, Any]]:

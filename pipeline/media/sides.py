@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from oneshape.collators.base import Collator
-from oneshape.collators.errors import ConfigError, DataError, located
+from oneshape.collators.errors import DataError, located
+from oneshape.collators.needs import Needs
 from oneshape.config import SourceConfig
 from oneshape.config.media import KINDS, Kind
 from oneshape.media.columns import Columns
@@ -38,14 +38,10 @@ class Side(NamedTuple):
 class Sides:
     """Reads chats, prompts, documents and preference pairs, in the layouts of text."""
 
-    def __init__(self, source: SourceConfig, collator: Collator) -> None:
-        self._source, self._family = source, collator.name
-        self._takes_pairs = "pair_mask" in collator.row_spec
-        if self._takes_pairs and (source.generation_prompt or source.loss_on == "all"):
-            setting = "generation_prompt" if source.generation_prompt else "loss_on: all"
-            raise ConfigError(f"{setting} does not go with {collator.name}, which compares two answers. Leave it out.")
+    def __init__(self, source: SourceConfig, needs: Needs, family: str) -> None:
+        self._source, self._family, self._takes_pairs = source, family, needs.pairs
         self._recognise = Recogniser(source.columns, prompts=source.generation_prompt)
-        self._markers = Markers(source, sound_in_video=getattr(collator, "use_audio_in_video", False))
+        self._markers = Markers(source, sound_in_video=needs.media.sound_in_video)
         self._left_out = {plain_name(role).removesuffix("s") for role, name in source.columns.items() if name is None}
 
     def read(self, record: Mapping[str, Any]) -> tuple[list[Side], dict[str, Any]]:

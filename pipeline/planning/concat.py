@@ -5,9 +5,10 @@ from functools import cached_property
 import numba
 import numpy as np
 
+from oneshape.collators.examples import ranges, starts_of
 from oneshape.planning.overflow import Items
 from oneshape.planning.permutation import derive, epoch_key, permutation, shuffled_rows
-from oneshape.planning.plan import Plan, Spans, ranges, starts_of
+from oneshape.planning.plan import Plan, Spans
 
 _MOST_BLOCKS = 2**16
 """Laying out an epoch takes a step for each block, so their number is bounded and the blocks grow with the data."""

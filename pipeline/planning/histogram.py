@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numba
 import numpy as np
 
-from oneshape.planning.plan import starts_of
+from oneshape.collators.examples import starts_of
 
 
 class Histogram(NamedTuple):

@@ -7,8 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from oneshape.collators.errors import OversizeError
+from oneshape.collators.examples import ranges
 from oneshape.config import Overflow
-from oneshape.planning.plan import WHOLE, ranges
+from oneshape.planning.plan import WHOLE
 
 
 class Items(NamedTuple):

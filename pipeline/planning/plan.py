@@ -71,16 +71,3 @@ def _cut(items: np.ndarray, pieces: int, length: int) -> tuple[np.ndarray, np.nd
     examples = items // pieces if pieces > 1 else items
     start = (items - examples * pieces) * length
     return examples, start, start + length
-
-
-def starts_of(counts: np.ndarray) -> np.ndarray:
-    """Where each run begins if runs of these lengths stand end to end, and then where the last one ends."""
-    starts = np.zeros(len(counts) + 1, np.int64)
-    np.cumsum(counts, out=starts[1:])
-    return starts
-
-
-def ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """`range(start, start + count)` for each pair, end to end."""
-    bounds = starts_of(counts)
-    return np.arange(bounds[-1]) + np.repeat(starts - bounds[:-1], counts)

@@ -5,11 +5,12 @@ from functools import cached_property
 import numba
 import numpy as np
 
+from oneshape.collators.examples import ranges, starts_of
 from oneshape.planning.histogram import Histogram, histogram
 from oneshape.planning.overflow import Items
 from oneshape.planning.patterns import Patterns
 from oneshape.planning.permutation import derive, epoch_key, permute_all, shuffled_rows
-from oneshape.planning.plan import Plan, Spans, ranges, starts_of
+from oneshape.planning.plan import Plan, Spans
 from oneshape.planning.solver import pack_histogram
 
 _PATTERN_ARRAYS = ("row_starts", "entry_starts", "classes", "copies", "ranks", "class_starts")

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from oneshape.collators.errors import ConfigError, OneshapeError, StoreError
+from oneshape.prepare.job import ShardJob, Task
 from oneshape.prepare.workers import WORKER_ENVIRONMENT, Pool
-from oneshape.store.shard import ShardJob, Task
 
 try:
     import ray

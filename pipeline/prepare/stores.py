@@ -9,31 +9,32 @@ from tqdm import tqdm
 from oneshape import readers
 from oneshape.collators import Collator
 from oneshape.collators.errors import DataError
-from oneshape.collators.families.causal_lm import CausalLM
-from oneshape.collators.identity import collator_identity
+from oneshape.collators.identity import collator_identity, store_identity
 from oneshape.collators.options import changed_fields
-from oneshape.config import SourceConfig
-from oneshape.encoders.base import Encoder
+from oneshape.config import NOT_STORED, SourceConfig
+from oneshape.encoders.source import SourceEncoder
 from oneshape.prepare import contents
 from oneshape.prepare.contents import Signature
+from oneshape.prepare.job import ShardJob, Task
 from oneshape.prepare.references import referenced_digest
 from oneshape.prepare.workers import Workers, in_order, local_workers
+from oneshape.printable import one_line
 from oneshape.readers import storage
 from oneshape.readers.chunk import InputFile
 from oneshape.store.digest import Digest
-from oneshape.store.folder import FORMAT, Folder, fingerprint
+from oneshape.store.folder import FORMAT, MANIFEST, Folder, fingerprint
 from oneshape.store.reader import Store
-from oneshape.store.shard import ShardJob, Task, shard_file
+from oneshape.store.shard import shard_file
 
-_NOT_STORED = ("path", "name", "weight", "overflow", "on_error", "storage_options", "media_root")
-"""The keys of a source that have no bearing on what its examples are."""
+REVISION = 1
+"""Marks a store whose columnar examples are converted, and whose shards have notes. The first release wrote no mark."""
 
 SMALLEST_SHARD, LARGEST_SHARD = 2**21, 2**28
 
 
 def prepare_store(
     source: SourceConfig,
-    encoder: Encoder,
+    encoder: SourceEncoder,
     collator: Collator,
     *,
     base: str,
@@ -50,18 +51,18 @@ def prepare_store(
     recipe = {
         "format": FORMAT,
         "inputs": fingerprint([[digests[path] for path in paths], [file.format for file in files]]),
-        "options": {key: value for key, value in changed_fields(source).items() if key not in _NOT_STORED},
+        "options": {key: value for key, value in changed_fields(source).items() if key not in NOT_STORED},
         "encoder": encoder.identity,
-        "collator": None if isinstance(collator, CausalLM) else collator_identity(collator),
+        "collator": store_identity(collator),
     }
-    # An encoder whose records point to other files says which: `referenced_files(record, path of the record's file)`.
     references, referenced_bytes = None, 0
-    if referenced_files := getattr(encoder, "referenced_files", None):
-        key = [dict(recipe), base, getattr(source, "media_root", None)]
-        references = functools.partial(referenced_digest, files, source, referenced_files, cache, key)
+    if encoder.takes_files:
+        key = [{**recipe, "collator": collator_identity(collator)}, base, source.media_root]
+        references = functools.partial(referenced_digest, files, source, encoder.referenced_files, cache, key)
         recipe["references"], referenced_bytes = references()
+    recipe = _released_recipe(recipe, collator, cache) or recipe
     folder = cache / "stores" / fingerprint(recipe)
-    job = ShardJob(folder, encoder, collator, source.on_error == "skip", source.storage_options)
+    job = ShardJob(folder, encoder, source.on_error == "skip", source.storage_options)
 
     def require_same_inputs() -> None:
         now = contents.signatures(paths, source.storage_options)
@@ -93,6 +94,15 @@ def prepare_store(
     return store
 
 
+def _released_recipe(recipe: dict[str, Any], collator: Collator, cache: Folder) -> dict[str, Any] | None:
+    """The recipe of a store that an earlier version wrote for this very collator, if the cache has one."""
+    earlier = {**recipe, "collator": collator_identity(collator)}
+    if collator.needs.cuttable or earlier == recipe:
+        return None
+    manifest = (cache / "stores" / fingerprint(earlier)).read_json(MANIFEST)
+    return earlier if manifest and "revision" not in manifest else None
+
+
 def _write_shards(
     job: ShardJob,
     files: Sequence[InputFile],
@@ -111,7 +121,7 @@ def _write_shards(
     base = [0, 0]
     with (
         workers(job, work) as pool,
-        tqdm(total=total, desc=f"Preparing {source.label}"[:60], unit="B", unit_scale=True, delay=1) as bar,
+        tqdm(total=total, desc=one_line(f"Preparing {source.label}")[:60], unit="B", unit_scale=True, delay=1) as bar,
     ):
         for task, shard in in_order(pool, _tasks(files, signatures, source, target)):
             file, number, *reason = shard.get("error") or shard["end"]
@@ -122,7 +132,7 @@ def _write_shards(
             base = [file, number]
             bar.update(min(total - bar.n, sum(chunk.size for *_, chunk in task.chunks)))
     digest = functools.reduce(Digest.then, (Digest(int(s["digest"]), s["examples"]) for s in shards), Digest())
-    return {"data": str(digest), "shards": shards}
+    return {"data": str(digest), "shards": shards, "revision": REVISION}
 
 
 def _tasks(

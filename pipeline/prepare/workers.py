@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import loky
 
 from oneshape.collators.errors import StoreError
-from oneshape.store.shard import ShardJob, Task
+from oneshape.prepare.job import ShardJob, Task
 
 _WORTH_PROCESSES = 8 * 2**20
 """Below this many bytes, starting processes costs more than it saves; the tokenizer's own threads use the cores."""

@@ -1,6 +1,5 @@
 """Reads a value however its file format held it: as bytes, in a list of one, as JSON in a string, or as an array."""
 
-import json
 import re
 import reprlib
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from oneshape.collators.errors import DataError
+from oneshape.readers import typed_numbers
 
 _SEPARATORS = re.compile(r"[\s_-]+")
 
@@ -47,7 +47,7 @@ def as_structure(value: Any, what: str, expected: str) -> Any:
     if not isinstance(value, str):
         return value
     try:
-        return json.loads(value) if value.strip() else None
+        return typed_numbers.loads(value) if value.strip() else None
     except (ValueError, RecursionError) as error:
         reason = getattr(error, "msg", "past the parser's limits")
         raise DataError(

@@ -31,6 +31,8 @@ class Tokens(NamedTuple):
     """Ids that are taken as they are, of one sequence or of a pair."""
 
     columns: dict[str, np.ndarray]
+    padded: dict[str, Any] | None = None
+    """The lists as they came, if they have an attention mask. A field of tokens is as long as these."""
 
 
 class Completion(NamedTuple):
@@ -104,13 +106,14 @@ def _tokens(fields: dict[str, Any], target: bool) -> Tokens:
         for role, value in fields.items()
         if role not in MEDIA_ROLES
     }
+    padded = dict(lists) if any(role.endswith("attention_mask") for role in lists) else None
     if "input_ids" in lists:
         if target and lists.get("labels") is not None:
             labels = token_ids(lists.pop("labels"), "labels", labels=True)
             if token_ids(lists["input_ids"], "input_ids").shape != labels.shape or IGNORE not in labels[:1]:
-                return Tokens(token_fields(lists) | {"labels": labels})
+                return Tokens(token_fields(lists) | {"labels": labels}, padded)
             lists["labels"] = labels
-        return Tokens(token_fields(lists))
+        return Tokens(token_fields(lists), padded)
     columns: dict[str, np.ndarray] = {}
     for side in ("chosen_", "rejected_"):
         if "prompt_ids" in lists:
@@ -118,7 +121,7 @@ def _tokens(fields: dict[str, Any], target: bool) -> Tokens:
             lists[f"{side}input_ids"] = np.concatenate([prompt, answer])
             lists[f"{side}labels"] = np.concatenate([np.full_like(prompt, IGNORE), answer])
         columns |= {side + name: ids for name, ids in token_fields(lists, side).items()}
-    return Tokens(columns)
+    return Tokens(columns, padded)
 
 
 def _text_or_messages(value: Any, what: str) -> str | list[Message]:

@@ -124,8 +124,9 @@ def _message(item: dict[str, Any], what: str, padded: bool) -> Message:
     message = {"role": role, "content": _content(content, role, what), **without_nulls(fields)}
     if "reasoning_content" in message:
         message["reasoning_content"] = as_text(message["reasoning_content"], f"{what}.reasoning_content")
-    if message.get("weight", 1) not in (0, 1):
-        raise DataError(f"{what}.weight: found {message['weight']!r}, expected 0 for no loss, or 1.")
+    weight = message.get("weight", 1)
+    if not isinstance(weight, int | float) or not 0 <= weight < 1e38:
+        raise DataError(f"{what}.weight: found {weight!r}, expected 0 for no loss, or a number above 0.")
     return message | {"tool_calls": calls} if calls else message
 
 

@@ -5,17 +5,32 @@ keeps anything between records.
 """
 
 import copy
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 import grain
+import numpy as np
 
 from oneshape.collators.errors import ConfigError
+from oneshape.collators.examples import Example, Rows
 from oneshape.collators.spec import Batch
-from oneshape.pipeline import Pipeline
-from oneshape.run.filling import ReadResult, collate, read_rows
+from oneshape.run.filling import SOURCE_IDS, collate, fill_step, read_examples, source_ids
 from oneshape.run.lookahead import Lookahead
-from oneshape.run.run import PlannedStep
+from oneshape.run.run import PlannedStep, Run
 from oneshape.store.folder import fingerprint
+
+ReadResult = Sequence[Sequence[Example | None]]
+
+
+class Steps(Protocol):
+    """What Grain's parts need of a `Pipeline`."""
+
+    _run: Run
+    _places: np.ndarray
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, step: int) -> Batch: ...
 
 
 class StepSource:
@@ -24,7 +39,7 @@ class StepSource:
     Read it in order and unsharded; for one host's rows, make it from `pipe.shard(index, count)`.
     """
 
-    def __init__(self, pipe: Pipeline) -> None:
+    def __init__(self, pipe: Steps) -> None:
         self._run, self._lookahead = pipe._run, Lookahead(pipe._run, pipe._places)
 
     def __len__(self) -> int:
@@ -41,34 +56,42 @@ class StepSource:
         return f"StepSource(batch_size={run.timeline.batch_size}, fingerprint={fingerprint(identity)})"
 
 
-class _ReadRows(grain.transforms.Map):
-    """What this gives may be views of a store or of the user's own examples, so only `Collate` may follow."""
+class _Fill(grain.transforms.Map):
+    """`ReadRows` and `Collate` in one, with nothing between them that could change an example."""
 
-    def __init__(self, pipe: Pipeline) -> None:
+    def __init__(self, pipe: Steps) -> None:
+        self._run = pipe._run
+
+    def map(self, element: PlannedStep) -> Batch:
+        return fill_step(self._run, element)
+
+
+class ReadRows(grain.transforms.Map):
+    """Reads a `StepSource` record's examples: a list of rows, each a list of examples.
+
+    Your own transforms may follow. They may change, shorten or remove examples, in place too, but a row must still fit
+    its budget. Under `source_ids: true` each example has that key, and must keep it.
+    """
+
+    def __init__(self, pipe: Steps) -> None:
         self._run = pipe._run
 
     def map(self, element: PlannedStep) -> ReadResult:
         if not isinstance(element, PlannedStep):
             raise ConfigError(f"ReadRows found a {type(element).__name__}. Put it first, after a oneshape.StepSource.")
-        return read_rows(self._run, element)
-
-
-class ReadRows(_ReadRows):
-    """Reads a `StepSource` record's examples: a list of rows, each a list of examples.
-
-    Your own transforms may follow. They may change, shorten or remove examples, in place too, but a row must still fit
-    its budget.
-    """
-
-    def map(self, element: PlannedStep) -> ReadResult:
-        return [[copy.deepcopy(example) for example in row] for row in super().map(element)]
+        # What is read may be a view of a store, or of the user's own examples.
+        rows = [[copy.deepcopy(example) for example in row] for row in read_examples(self._run, element)]
+        if not self._run.source_ids:
+            return rows
+        numbered = zip(rows, source_ids(self._run, element).tolist(), strict=True)
+        return [[example and {**example, SOURCE_IDS: number} for example in row] for row, number in numbered]
 
 
 class Collate(grain.transforms.Map):
     """Fills the batch from what `ReadRows` gave."""
 
-    def __init__(self, pipe: Pipeline) -> None:
-        self._collator, self._rows, self._count_skipped = pipe.collator, len(pipe._places), pipe._run.masks_failures
+    def __init__(self, pipe: Steps) -> None:
+        self._run, self._rows = pipe._run, len(pipe._places)
 
     def map(self, element: ReadResult) -> Batch:
         if isinstance(element, PlannedStep):
@@ -77,13 +100,25 @@ class Collate(grain.transforms.Map):
             raise ConfigError(
                 f"Collate found {len(element)} rows, expected {self._rows}. Empty a row instead of removing it."
             )
-        return collate(self._collator, element, self._count_skipped)
+        convert = self._run.collator.convert
+        rows = Rows.of([[None if example is None else convert(example) for example in row] for row in element])
+        return collate(self._run, rows, np.array([*map(_source_id, element)]) if self._run.source_ids else None)
+
+
+def _source_id(row: Sequence[Example | None]) -> int:
+    found = {example.get(SOURCE_IDS) for example in row if example is not None}
+    if None in found or len(found) > 1:
+        raise ConfigError(
+            f"Collate found a row whose examples have the {SOURCE_IDS} {found}, expected one. A transform must keep "
+            "that key of each example, and move no example to a row of another source."
+        )
+    return found.pop() if found else -1  # type: ignore[return-value]
 
 
 class BatchDataset(grain.MapDataset[Batch]):
     """What `Pipeline.dataset` returns. `MapDataset.source` would do, but it weighs every element for its statistics."""
 
-    def __init__(self, pipe: Pipeline) -> None:
+    def __init__(self, pipe: Steps) -> None:
         super().__init__()
         self._pipe, self._steps = pipe, len(pipe)
 
@@ -134,14 +169,14 @@ class _SendByValue(grain.transforms.Map):
 
 
 def data_loader(
-    pipe: Pipeline, worker_count: int | None, worker_buffer_size: int, shared_memory: bool
+    pipe: Steps, worker_count: int | None, worker_buffer_size: int, shared_memory: bool
 ) -> grain.DataLoader:
     """What `Pipeline.data_loader` returns."""
     by_value = [] if shared_memory or worker_count == 0 else [_SendByValue()]
     return grain.DataLoader(
         data_source=StepSource(pipe),
         sampler=_StepSampler(len(pipe)),
-        operations=[_ReadRows(pipe), Collate(pipe), *by_value],
+        operations=[_Fill(pipe), *by_value],
         worker_count=worker_count,
         worker_buffer_size=worker_buffer_size,
         shard_options=grain.sharding.NoSharding(),

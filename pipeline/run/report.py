@@ -2,6 +2,8 @@
 
 from dataclasses import asdict, dataclass
 
+from oneshape.encoders.reading import Reading
+from oneshape.printable import printable
 from oneshape.run.run import Run
 
 
@@ -22,6 +24,7 @@ class SourceReport:
         lost: What truncation and dropping cost of each budget.
         share: Its share of the run's rows; of the first epoch's, if the run has no end.
         repeats: How many passes over it those rows are.
+        reading: How its records were read.
     """
 
     name: str
@@ -37,6 +40,7 @@ class SourceReport:
     lost: dict[str, int]
     share: float
     repeats: float
+    reading: Reading
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,13 +61,14 @@ class Report:
                 f"{source.name}: {source.examples:,} examples in {source.rows:,} rows (no fewer than "
                 f"{source.lower_bound:,} are possible); {source.share:.1%} of the rows, {source.repeats:.2f} passes"
             )
+            lines += [f"  {line}" for line in source.reading.lines()]
             fates = {name: getattr(source, name) for name in ("split", "truncated", "dropped", "skipped")}
             if any(fates.values()):
                 lost = ", ".join(f"{count:,} {name}" for name, count in source.lost.items() if count) or "nothing"
                 lines.append(
                     f"  {', '.join(f'{n:,} {fate}' for fate, n in fates.items() if n)}; lost to overflow: {lost}"
                 )
-        return "\n".join(lines)
+        return printable("\n".join(lines))
 
 
 def report_of(run: Run) -> Report:
@@ -79,6 +84,7 @@ def report_of(run: Run) -> Report:
                 name: source.planned.counts.used[name] / (len(source) * limit or 1) for name, limit in budget.items()
             },
             skipped=source.table.skipped,
+            reading=source.table.reading,
             share=drawn / total,
             repeats=drawn / len(source),
             **asdict(source.planned.counts),

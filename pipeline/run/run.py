@@ -13,7 +13,7 @@ import numpy as np
 from oneshape.collators import Collator
 from oneshape.collators.errors import ConfigError, DataError, PositionError
 from oneshape.collators.identity import collator_identity
-from oneshape.config import MixConfig, RunOptions
+from oneshape.config import Config, MixConfig, RunOptions
 from oneshape.planning.mixture import Mixture, Stage, quotas
 from oneshape.planning.permutation import derive
 from oneshape.planning.plan import Spans
@@ -49,6 +49,7 @@ class Run:
     timeline: Timeline
     options: RunOptions
     mix: MixConfig
+    source_ids: bool = False
 
     @classmethod
     def of(
@@ -81,8 +82,9 @@ class Run:
             count for count, quota in zip(rows, mixture.stages[0].quotas, strict=True) if quota
         )
         plain = RunOptions(**{field.name: getattr(options, field.name) for field in dataclasses.fields(RunOptions)})
+        timeline = Timeline(epoch_rows, options.batch_size, options.epochs)
         return cls(
-            collator, tuple(sources), mixture, Timeline(epoch_rows, options.batch_size, options.epochs), plain, mix
+            collator, tuple(sources), mixture, timeline, plain, mix, isinstance(options, Config) and options.source_ids
         )
 
     @cached_property

@@ -29,7 +29,7 @@ class Rules:
     def choose(cls, table: Table, run: RunOptions, overflow: Overflow | None, kinds: Sequence[str] = ()) -> "Rules":
         """Fills in the defaults for records of these kinds, and refuses to cut what would lose its meaning."""
         collator = table.collator
-        packing = run.packing or ("concat" if getattr(collator, "wrap", False) else "whole")
+        packing = run.packing or ("concat" if table.needs.wrapped else "whole")
         plain = packing == "concat" or (table.cuttable and set(kinds) == {"text"})
         overflow = overflow or run.overflow or ("split" if plain else "error")
         if packing == "concat" or overflow == "split":
@@ -61,6 +61,7 @@ class Source:
     Attributes:
         options: What a position must agree on, besides the data, the rules and the plan.
         encoding: What made the data, to explain a refused position.
+        number: Its place among the configuration's sources.
     """
 
     name: str
@@ -69,6 +70,7 @@ class Source:
     planned: Planned
     options: dict[str, Any] = field(default_factory=dict)
     encoding: dict[str, Any] = field(default_factory=dict)
+    number: int = 0
 
     def __len__(self) -> int:
         return len(self.planned.plan)

@@ -2,28 +2,32 @@
 
 from collections.abc import Sequence
 from fractions import Fraction
+from typing import Any
 
 import numpy as np
 
-from oneshape.collators.base import Collator, Example
-from oneshape.collators.families.causal_lm import CausalLM
+from oneshape.collators.base import Collator
+from oneshape.collators.examples import Column, Example, Examples, Rows, starts_of
 from oneshape.collators.inputs import IGNORE
-from oneshape.collators.token_rows import TokenRows
-from oneshape.encoders.base import Encoder
-from oneshape.planning.plan import Spans, ranges, starts_of
+from oneshape.encoders.carried import KEPT, from_words, words_each
+from oneshape.encoders.reading import Reading
+from oneshape.encoders.source import Decoder
+from oneshape.planning.plan import WHOLE, Spans
 from oneshape.run.table import Table
 from oneshape.store.reader import Store
 
 
 class StoredTable(Table):
-    """Examples of any family, which the encoder restores one at a time."""
+    """Examples of any family. Those of a columnar one go from the store to the collator with no work for each."""
 
-    def __init__(self, store: Store, collator: Collator, encoder: Encoder | None, skip_errors: bool = False) -> None:
+    def __init__(self, store: Store, collator: Collator, decoder: Decoder, reading: Reading, skip_errors: bool) -> None:
         super().__init__(collator)
-        self.store, self._encoder = store, encoder
+        self.store, self._decoder, self.reading = store, decoder, reading
         self.data, self.skipped = store.manifest["data"], store.skipped
         # Only payloads are decoded during training; all else was checked when the store was written.
         self.masks_failures = skip_errors and bool(store.payloads)
+        self._converted = self.cuttable or (self.needs.columnar and "revision" in store.manifest)
+        self._filled = [name for name in store.columns if name != KEPT]
 
     def __len__(self) -> int:
         return len(self.store)
@@ -32,23 +36,54 @@ class StoredTable(Table):
         columns = [self._size(name, examples) for name in names]
         return columns[0][:, None] if len(columns) == 1 else np.stack(columns, axis=1)
 
-    def example(self, index: int) -> Example:
-        shard, local = self.store.locate(np.array([index]))
-        columns = {
-            name: self.store.tokens(name, shard, *self.store.spans(name, shard, local)) for name in self.store.columns
-        }
-        stored = {name: array for name, array in columns.items() if len(array)}
-        payload = self.store.payloads.read(int(shard[0]), int(local[0]))
-        example = self.collator.convert(self._encoder.restore(stored, payload) if self._encoder else stored)
-        if payload is not None:
-            self.require_planned_size(
-                example, index, "The media decodes to more than its header says; encode it again."
-            )
-        return example
+    def read(self, spans: Spans, truncate: bool) -> Rows:
+        if not self._converted:
+            return self.examples(spans, truncate)
+        examples = self._columns(self._filled, spans)
+        if truncate and not self.cuttable:
+            budget = self.collator.budget
+            over = np.flatnonzero((self.sizes(list(budget), spans.example) > list(budget.values())).any(axis=1))
+            if len(over):
+                items = list(examples.each)
+                for at in over.tolist():
+                    items[at] = self._piece((items[at], None), spans.example[at], 0, WHOLE, truncate=True)
+                examples = Examples.of(items)
+        return Rows(examples, spans.offsets)
 
-    def read(self, spans: Spans, truncate: bool) -> Sequence[Sequence[Example | None]]:
-        self.store.prefetch(spans.example)
-        return super().read(spans, truncate)
+    def fetch(self, spans: Spans) -> Sequence[Any]:
+        if self.store.payloads:
+            self.store.prefetch(spans.example)
+        places = zip(*(array.tolist() for array in self.store.locate(spans.example)), strict=True)
+        return list(zip(self._columns(self.store.columns, spans).each, places, strict=True))
+
+    def restore(self, fetched: Any, index: int, start: int, stop: int) -> Example:
+        columns, place = fetched
+        payload = place and self.store.payloads.read(*place)
+        example, kept = self._decoder.example(columns, payload)
+        if not self.cuttable:
+            example = self.collator.convert(example if self.needs.columns is None else {**kept, **example})
+        if payload is not None:
+            advice = "The media decodes to more than its header says; encode it again."
+            self.require_planned_size(example, index, advice)
+        return {**kept, **example}
+
+    def _columns(self, names: Sequence[str], spans: Spans) -> Examples:
+        if self.store.folder.remote:
+            found = self.store.folder.each(lambda name: self._column(name, spans), names)
+            columns = dict(zip(names, found, strict=True))
+        else:
+            columns = {name: self._column(name, spans) for name in names}
+        return Examples(len(spans.example), columns)
+
+    def _column(self, name: str, spans: Spans) -> Column:
+        _, examples, start, stop = spans
+        field = self.needs.fields.get(name)
+        if name == KEPT or (field and not field.per_token):
+            start, stop = np.zeros_like(start), np.full_like(stop, WHOLE)
+        elif field:
+            start, stop = start * (words := words_each(field)), np.minimum(stop, WHOLE // words) * words
+        column = self.store.pieces(name, examples, start, stop)
+        return from_words(column, field) if field else column
 
     def place(self, index: int) -> str:
         return self.store.place(index)
@@ -66,30 +101,16 @@ class StoredTable(Table):
 
 
 class TokenTable(StoredTable):
-    """Examples of `causal_lm`, read a whole batch at a time."""
+    """Examples that are plain runs of tokens. Their sizes are their lengths, and any piece can be counted."""
 
-    collator: CausalLM
-
-    def __init__(self, store: Store, collator: CausalLM) -> None:
-        super().__init__(store, collator, None)
-        self._labelled = "labels" in store.columns
-
-    def read(self, spans: Spans, truncate: bool) -> TokenRows:
-        (tokens, counts), labels = self.store.pieces("input_ids", spans), None
-        if self._labelled:
-            shard, local = self.store.locate(spans.example)
-            first, length = self.store.spans("labels", shard, local)
-            has = length > 0
-            labels = self.store.tokens("labels", shard[has], (first + spans.start)[has], counts[has])
-            if not has.all():
-                given, labels = labels, tokens.copy()
-                labels[ranges(starts_of(counts)[:-1][has], counts[has])] = given
-        return TokenRows(tokens, labels, counts, spans.offsets)
+    @property
+    def _labelled(self) -> bool:
+        return "labels" in self.store.columns
 
     def loss_tokens(self, spans: Spans, truncate: bool) -> np.ndarray:
         shard, local = self.store.locate(spans.example)
         length = self.store.spans("input_ids", shard, local)[1]
-        stop, skip = np.minimum(spans.stop, length), 0 if self.collator.predicts_first_token else 1
+        stop, skip = np.minimum(spans.stop, length), 0 if self.needs.trains_first_token else 1
         counts = stop - spans.start - skip
         if self._labelled:
             first, labelled = self.store.spans("labels", shard, local)

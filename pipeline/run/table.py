@@ -3,16 +3,20 @@
 import itertools
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
-from oneshape.collators.base import Collator, Example
+from oneshape.collators.base import Collator
 from oneshape.collators.errors import DataError, located
-from oneshape.collators.families.causal_lm import CausalLM
+from oneshape.collators.examples import Example, Examples, Rows, starts_of
+from oneshape.encoders.reading import Reading
 from oneshape.planning.plan import WHOLE, Spans
 
 logger = logging.getLogger("oneshape")
+
+_AT_ONCE = 64
 
 
 class Table(ABC):
@@ -21,18 +25,20 @@ class Table(ABC):
     Attributes:
         data: A digest of the examples.
         skipped: How many records were left out before planning.
+        reading: How its records were read.
         exact_sizes: False where they are only upper bounds.
         masks_failures: Whether an example that fails while a row is filled is left out, rather than an error.
     """
 
     data: str
     skipped = 0
+    reading = Reading()
     exact_sizes = True
     masks_failures = False
 
     def __init__(self, collator: Collator) -> None:
-        self.collator = collator
-        self.cuttable = isinstance(collator, CausalLM)
+        self.collator, self.needs = collator, collator.needs
+        self.cuttable = self.needs.cuttable
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -42,8 +48,12 @@ class Table(ABC):
         """The sizes of these examples, or of all, as int64 with a column for each name."""
 
     @abstractmethod
-    def example(self, index: int) -> Example:
-        """One whole, converted example. It is empty where a filtered source turns out to have none."""
+    def fetch(self, spans: Spans) -> Sequence[Any]:
+        """What the table holds for each span."""
+
+    @abstractmethod
+    def restore(self, fetched: Any, index: int, start: int, stop: int) -> Example:
+        """The converted example of a span, or its piece. It is empty where there turns out to be none."""
 
     @abstractmethod
     def place(self, index: int) -> str:
@@ -57,13 +67,28 @@ class Table(ABC):
         """The loss tokens of whole examples, if the table has them without reading."""
         return self.sizes(["loss_tokens"], examples)[:, 0]
 
-    def read(self, spans: Spans, truncate: bool) -> Sequence[Sequence[Example | None]]:
-        """The rows that the spans describe. None stands for an example that failed and is masked."""
-        wanted = zip(spans.example.tolist(), spans.start.tolist(), spans.stop.tolist(), strict=True)
-        found = [self._piece(index, start, stop, truncate) for index, start, stop in wanted]
-        rows = (found[first:last] for first, last in itertools.pairwise(spans.offsets.tolist()))
+    def read(self, spans: Spans, truncate: bool) -> Rows:
+        """The rows that the spans describe, with no more than it takes to fill them."""
+        return self.examples(spans, truncate)
+
+    def examples(self, spans: Spans, truncate: bool, fetched: Sequence[Any] | None = None) -> Rows:
+        """The same rows, with each example in full. None stands for one that failed and is masked."""
+        found = self.pieces(spans, truncate, fetched)
         # Sizes may be upper bounds, and then a planned piece can lie past the end of its example.
-        return [[piece for piece in row if piece != {}] for row in rows]
+        real = np.array([piece != {} for piece in found], bool)
+        return Rows(Examples.of(list(itertools.compress(found, real))), starts_of(real)[spans.offsets])
+
+    def pieces(self, spans: Spans, truncate: bool, fetched: Sequence[Any] | None = None) -> list[Example | None]:
+        """The example of each span."""
+        wanted = zip(fetched or self.fetch(spans), *(array.tolist() for array in spans[1:]), strict=True)
+        return [self._piece(*span, truncate=truncate) for span in wanted]
+
+    def whole(self, examples: np.ndarray) -> Iterator[tuple[int, Example | None]]:
+        """Each of these examples with its number, read in bounded memory."""
+        for start in range(0, len(examples), _AT_ONCE):
+            chosen = examples[start : start + _AT_ONCE]
+            for index, fetched in zip(chosen.tolist(), self.fetch(whole_spans(chosen)), strict=True):
+                yield index, self._piece(fetched, index, 0, WHOLE, truncate=False)
 
     def loss_tokens(self, spans: Spans, truncate: bool) -> np.ndarray:
         """The loss tokens of each span. Only examples that were cut are read."""
@@ -74,32 +99,38 @@ class Table(ABC):
             budget = self.collator.budget
             sizes = self.sizes(list(budget), spans.example)
             cut = (spans.start > 0) | (spans.stop < sizes[:, 0]) | (sizes > list(budget.values())).any(axis=1)
-        for i in np.flatnonzero(cut):
-            piece = self._piece(int(spans.example[i]), int(spans.start[i]), int(spans.stop[i]), truncate)
-            counts[i] = self.collator.loss_tokens(piece) if piece else 0
+        pieces = self.pieces(Spans(spans.offsets, *(array[cut] for array in spans[1:])), truncate) if cut.any() else []
+        counts[cut] = [self.collator.loss_tokens(piece) if piece else 0 for piece in pieces]
         return counts
 
     def shortened_sizes(self, examples: np.ndarray) -> np.ndarray:
         """The sizes of these examples after truncation; zeros where nothing useful is left, or a failure is masked."""
         sizes = np.zeros((len(examples), len(self.collator.budget)), np.int64)
-        for row, index in enumerate(examples.tolist()):
-            example = self._piece(index, 0, WHOLE, truncate=False)
+        for row, (index, example) in enumerate(self.whole(examples)):
             with located(self.place(index)):
                 if example and (shorter := self.collator.truncate(example)) is not None:
                     size = self.collator.size(shorter)
                     sizes[row] = [size.get(name, 0) for name in self.collator.budget]
         return sizes
 
-    def _piece(self, index: int, start: int, stop: int, truncate: bool) -> Example | None:
-        try:
-            if not (example := self.example(index)):
-                return {}
-            if self.cuttable:
-                piece = {key: array[start:stop] for key, array in example.items()}
-                return piece if len(piece["input_ids"]) else {}
-            if truncate and not self._fits(example):
-                return self.collator.truncate(example) or {}
+    def cut(self, example: Example, start: int, stop: int) -> Example:
+        """A piece of a converted example, if the family's examples are cut. Each piece has the example's own fields."""
+        if not self.cuttable or (start == 0 and stop >= len(example["input_ids"])):
             return example
+        fields = self.needs.fields
+        piece = {
+            key: value if key in fields and not fields[key].per_token else value[start:stop]
+            for key, value in example.items()
+        }
+        return piece if len(piece["input_ids"]) else {}
+
+    def _piece(self, fetched: Any, index: int, start: int, stop: int, *, truncate: bool) -> Example | None:
+        try:
+            example = self.restore(fetched, index, start, stop)
+            if self.cuttable or not (truncate and example) or self._fits(example):
+                return example
+            shorter = self.collator.truncate(example)
+            return {**shorter, **self.collator.convert(shorter)} if shorter else {}
         except DataError as error:
             if not self.masks_failures:
                 raise DataError(f"{self.place(index)}: {error}") from error.__cause__
@@ -116,3 +147,8 @@ class Table(ABC):
         for name, planned in zip(names, self.sizes(names, np.array([index]))[0].tolist(), strict=True):
             if size.get(name, 0) > planned:
                 raise DataError(f"found {size[name]} {name}, but the plan allows for {planned}. {advice}")
+
+
+def whole_spans(examples: np.ndarray) -> Spans:
+    """One row that holds all of these examples."""
+    return Spans(np.array([0, len(examples)]), examples, np.zeros_like(examples), np.full_like(examples, WHOLE))

@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 
 from oneshape.collators.errors import ConfigError, StoreError
 from oneshape.readers import storage
+from oneshape.readers.storage import is_url
 from oneshape.store.folder import Folder, Item, Result, using_temporary_files
 from oneshape.store.lease import leased
 
@@ -144,3 +145,11 @@ def without_secrets(message: object, options: Any) -> str:
     elif isinstance(options, str) and len(options) > 4:
         text = text.replace(options, "...")
     return text
+
+
+def folder_at(path: str, base: str, storage_options: dict[str, Any]) -> Folder:
+    """The folder that a configuration names: a URL, or a path relative to `base`."""
+    path = path.removeprefix("file://")
+    if is_url(path):
+        return BucketFolder(path.rstrip("/"), options=storage_options)
+    return Folder(os.path.normpath(os.path.join(base, os.path.expanduser(path))))

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from oneshape.collators.errors import StoreError
-from oneshape.planning.plan import starts_of
+from oneshape.collators.examples import starts_of
 from oneshape.store import kernels
 from oneshape.store.array_file import ArrayInfo
 from oneshape.store.folder import Folder

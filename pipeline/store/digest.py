@@ -1,10 +1,13 @@
 """A digest of a sequence of examples that does not depend on how they were cut into shards or files."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
+
+from oneshape.collators.examples import Examples, starts_of
 
 _PRIME = 2**89 - 1
 _BASE = 0x1B873593CC9E2D51F3A5
@@ -21,14 +24,36 @@ class Digest(NamedTuple):
         value = (self.value * pow(_BASE, other.examples, _PRIME) + other.value) % _PRIME
         return Digest(value, self.examples + other.examples)
 
-    def add(self, example: Mapping[str, Any]) -> "Digest":
-        """The digest with one more example."""
-        state = xxhash.xxh3_64()
-        _feed(state, example)
-        return Digest((self.value * _BASE + state.intdigest()) % _PRIME, self.examples + 1)
+    def extend(self, hashes: Sequence[int]) -> "Digest":
+        """The digest with the examples that have these hashes too."""
+        value = self.value
+        for each in hashes:
+            value = (value * _BASE + each) % _PRIME
+        return Digest(value, self.examples + len(hashes))
 
     def __str__(self) -> str:
         return f"{self.examples} examples ({self.value:023x})"
+
+
+def example_hash(example: Mapping[str, Any]) -> int:
+    """The 64-bit hash of an example."""
+    state = xxhash.xxh3_64()
+    _feed(state, example)
+    return state.intdigest()
+
+
+def example_hashes(examples: Examples) -> list[int]:
+    """`example_hash` of each example. Columns must hold a flat int32 array for every one."""
+    if examples.items is not None:
+        return [example_hash(example) for example in examples.items]
+    parts = []
+    for key in sorted(examples.columns):
+        column = examples.tokens(key)
+        lengths, data = column.lengths.tolist(), column.values.tobytes()
+        headers = {length: f"{key}<i4({length},)".encode() for length in set(lengths)}
+        bounds = itertools.pairwise((4 * starts_of(column.lengths)).tolist())
+        parts.append([headers[length] + data[a:b] for length, (a, b) in zip(lengths, bounds, strict=True)])
+    return list(map(xxhash.xxh3_64_intdigest, parts[0] if len(parts) == 1 else map(b"".join, zip(*parts, strict=True))))
 
 
 def _feed(state: xxhash.xxh3_64, value: Any) -> None:

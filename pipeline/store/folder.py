@@ -15,7 +15,6 @@ import xxhash
 from filelock import FileLock, Timeout
 
 from oneshape.collators.errors import StoreError
-from oneshape.readers.storage import is_url
 
 FORMAT = 1
 """The version of stores and plans."""
@@ -40,16 +39,6 @@ class Folder:
         default="set `cache` to another folder, and prepare again; finished shards are kept", repr=False, compare=False
     )
     remote: ClassVar[bool] = False
-
-    @staticmethod
-    def at(path: str, base: str, storage_options: dict[str, Any]) -> "Folder":
-        """The folder that a configuration names: a URL, or a path relative to `base`."""
-        path = path.removeprefix("file://")
-        if is_url(path):
-            from oneshape.store.bucket import BucketFolder
-
-            return BucketFolder(path.rstrip("/"), options=storage_options)
-        return Folder(os.path.normpath(os.path.join(base, os.path.expanduser(path))))
 
     def __truediv__(self, name: str) -> "Folder":
         return replace(self, path=self.file(name))

@@ -174,8 +174,10 @@ def pieces(
     bounds, first, counts = np.empty(2 * len(shard), np.int64), np.empty_like(shard), np.full_like(shard, 2)
     fault, total = gather(end_files, end_verified, shard, index, counts, bounds)[0], 0
     for i in range(0 if fault else len(shard)):
-        first[i] = bounds[2 * i] + start[i]
-        counts[i] = min(stop[i], bounds[2 * i + 1] - bounds[2 * i]) - start[i]
+        length = bounds[2 * i + 1] - bounds[2 * i]
+        # An example that lacks the column has no piece of it either.
+        first[i] = bounds[2 * i] + (start[i] if length else 0)
+        counts[i] = min(stop[i], length) - start[i] if length else 0
         total += max(counts[i], 0)
     out = np.empty(total, np.int32)
     return fault or gather(files, verified, shard, first, counts, out)[0], out, counts

@@ -1,12 +1,13 @@
 """A finished store, read by example number."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from oneshape import readers
-from oneshape.planning.plan import Spans, starts_of
+from oneshape.collators.examples import Ragged, starts_of
 from oneshape.readers.chunk import InputFile
 from oneshape.store import kernels
 from oneshape.store.array_file import ArrayInfo
@@ -30,6 +31,7 @@ class Store:
         self.columns = [name.removeprefix("column.") for name in self.names if name.startswith("column.")]
         self.kinds = set().union(*(shard["kinds"] for shard in self._shards))
         self.skipped = sum(ArrayInfo(*shard["arrays"].get("skipped", ())).length // 2 for shard in self._shards)
+        self.notes: Counter[str] = sum((Counter(shard.get("notes")) for shard in self._shards), Counter())
         with_payloads = {i: PayloadFile(*shard["payload"]) for i, shard in enumerate(self._shards) if shard["payload"]}
         self.payloads = Payloads(
             folder, with_payloads, self._open(ENDS, range(len(self._shards) if with_payloads else 0))
@@ -54,28 +56,26 @@ class Store:
         """Stretches of a column, end to end, as int32."""
         return self._array(f"column.{column}").gather(shard, start, count, np.int32)
 
-    def pieces(self, column: str, spans: Spans) -> tuple[np.ndarray, np.ndarray]:
-        """These spans of a column, end to end as int32, and the length of each."""
+    def pieces(self, column: str, examples: np.ndarray, start: np.ndarray, stop: np.ndarray) -> Ragged:
+        """The values from `start` up to `stop` of each example's array, or to its end, as int32."""
         ends, values = self._array(f"ends.{column}"), self._array(f"column.{column}")
-        fault, tokens, counts = kernels.pieces(self._starts, *ends.mapped, *values.mapped, *spans[1:])
+        fault, tokens, counts = kernels.pieces(self._starts, *ends.mapped, *values.mapped, examples, start, stop)
         if fault:
-            shard, index = self.locate(spans.example)
+            shard, index = self.locate(examples)
             first, length = self.spans(column, shard, index)
-            counts = np.minimum(spans.stop, length) - spans.start
-            tokens = self.tokens(column, shard, first + spans.start, counts)
-        return tokens, counts
+            counts = np.where(length > 0, np.minimum(stop, length) - start, 0)
+            tokens = self.tokens(column, shard, first + np.where(length > 0, start, 0), counts)
+        return Ragged(tokens, counts)
 
     def prefetch(self, examples: np.ndarray) -> None:
-        """Readies examples that will be read one by one. From an object store, that takes two round trips in all."""
+        """Readies the sizes and payloads that will be read one by one."""
         if not self.folder.remote:
             return
         shard, index = self.locate(np.unique(examples))
 
         def fetch(name: str) -> None:
-            kind, _, column = name.partition(".")
-            if kind == "column":
-                self.tokens(column, shard, *self.spans(column, shard, index))
-            elif kind == "size":
+            kind = name.partition(".")[0]
+            if kind == "size":
                 self._values(name, shard, index, 1)
             elif kind == ENDS:
                 self.payloads.prefetch(shard, index)

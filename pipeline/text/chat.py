@@ -23,10 +23,11 @@ _REMEMBERED = 64
 
 
 class Rendered(NamedTuple):
-    """A text, and the ranges of its characters that have a loss."""
+    """A text, and the ranges of its characters that have a loss. `weights` has one for each, unless all are 1."""
 
     text: str
     spans: list[tuple[int, int]]
+    weights: tuple[float, ...] = ()
 
 
 class _Prepared(NamedTuple):
@@ -77,6 +78,8 @@ class ChatFormat:
         chat = self._prepare(conversation)
         text = chat.template.render(chat.messages, chat.tools)
         if self._options.loss_on == "all":
+            if any(message.get("weight", 1) not in (0, 1) for message in chat.messages):
+                raise DataError("found a message with a weight, but loss_on: all treats all alike. Leave one out.")
             self._require_rendered(chat, text, [text], None)
             return Rendered(text, [(0, len(text))])
         wanted = [
@@ -95,7 +98,8 @@ class ChatFormat:
         spans = find_spans(chat.dialect, chat.messages, text, places, tagged=tagged)
         # This also proves that no span stops short of its answer. Generation blocks may leave out what they like.
         self._require_rendered(chat, text, [text] if tagged else [text[a:b] for a, b, _ in spans], places)
-        return Rendered(text, _chosen(spans, wanted[-1:] if self._options.loss_on == "last" else wanted))
+        chosen = _chosen(spans, wanted[-1:] if self._options.loss_on == "last" else wanted)
+        return Rendered(text, [(span.start, span.stop) for span in chosen], _weights(chosen, chat.messages))
 
     def prompt(self, conversation: Conversation) -> str:
         """The chat, followed by the opening of an answer."""
@@ -202,9 +206,16 @@ def _appears(words: str, text: str) -> bool:
     return words in text or any(json.dumps(words, ensure_ascii=only)[1:-1] in text for only in (False, True))
 
 
-def _chosen(spans: list[Span], messages: list[int]) -> list[tuple[int, int]]:
+def _chosen(spans: list[Span], messages: list[int]) -> list[Span]:
     wanted = set(messages)
     chosen = [span for span in spans if wanted.intersection(span.messages)]
     if not all(wanted.issuperset(span.messages) for span in chosen):
         raise DataError("the chat template runs an answer with a loss into one without. Make them one message.")
-    return [(span.start, span.stop) for span in chosen]
+    return chosen
+
+
+def _weights(spans: list[Span], messages: list[Message]) -> tuple[float, ...]:
+    weights = [{messages[index].get("weight", 1) for index in span.messages} for span in spans]
+    if any(len(found) > 1 for found in weights):
+        raise DataError("the chat template runs answers of different weights together. Make them one message.")
+    return () if all(found == {1} for found in weights) else tuple(float(min(found)) for found in weights)

@@ -54,7 +54,7 @@ class Codec(ABC):
     def encode_spans(self, rendered: Sequence[Rendered]) -> list[tuple[np.ndarray, Ranges]]:
         """The ids of each whole text, and the range of tokens that each of its spans touches."""
         results = []
-        for text, spans in rendered:
+        for text, spans, _ in rendered:
             ids, *heads = self.encode([text, *(text[:edge] for span in spans for edge in span)])
             # A token that reaches across an edge is where a head's ids part from the whole text's.
             starts = [shared_length(ids, head) for head in heads[::2]]
@@ -127,7 +127,7 @@ class _RustCodec(Codec):
 
     def encode_spans(self, rendered: Sequence[Rendered]) -> list[tuple[np.ndarray, Ranges]]:
         landmarks = Landmarks(self._backend)
-        marked = {index: marks for index, item in enumerate(rendered) if (marks := landmarks.before(*item))}
+        marked = {index: marks for index, item in enumerate(rendered) if (marks := landmarks.before(*item[:2]))}
         results = {}
         for (index, marks), ids in zip(marked.items(), self.encode([rendered[i].text for i in marked]), strict=True):
             if ranges := ranges_after(marks, ids):
@@ -137,10 +137,10 @@ class _RustCodec(Codec):
         return [results[index] for index in range(len(rendered))]
 
     def _by_offsets(self, rendered: Sequence[Rendered]) -> list[tuple[np.ndarray, Ranges]]:
-        encodings = self._backend.encode_batch([text for text, _ in rendered], add_special_tokens=False)
+        encodings = self._backend.encode_batch([each.text for each in rendered], add_special_tokens=False)
         return [
             (np.array(encoding.ids, np.int32), [_touched(encoding, text, *span) for span in spans])
-            for encoding, (text, spans) in zip(encodings, rendered, strict=True)
+            for encoding, (text, spans, _) in zip(encodings, rendered, strict=True)
         ]
 
 

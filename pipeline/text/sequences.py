@@ -1,12 +1,16 @@
 """Puts special tokens around ids, and gives them their labels."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from oneshape.collators.errors import ConfigError, DataError
 from oneshape.collators.inputs import IGNORE
+from oneshape.collators.layouts import LOSS_WEIGHTS
 from oneshape.text.codec import Codec, Ranges, shared_length
 
 Columns = dict[str, np.ndarray]
+SIDES = ("chosen_", "rejected_")
 
 
 class Framing:
@@ -64,4 +68,17 @@ def paired(chosen: tuple[np.ndarray, Ranges], rejected: tuple[np.ndarray, Ranges
     for side, (ids, ranges) in (("chosen", chosen), ("rejected", rejected)):
         own = labelled(ids, [(boundary, ranges[0][1]), *ranges[1:]])
         columns |= {f"{side}_{name}": array for name, array in own.items()}
+    return columns
+
+
+def weighted(
+    prefixes: Sequence[str], sides: Sequence[tuple[np.ndarray, Ranges]], weights: Sequence[Sequence[float]]
+) -> Columns:
+    """The `loss_weights` of each side whose ranges have weights. Tokens in no range take that of the next."""
+    columns = {}
+    for prefix, (ids, ranges), own in zip(prefixes, sides, weights, strict=True):
+        if own:
+            values = columns[prefix + LOSS_WEIGHTS] = np.ones(len(ids), np.float32)
+            for (_, stop), weight in reversed(list(zip(ranges, own, strict=True))):
+                values[:stop] = weight
     return columns

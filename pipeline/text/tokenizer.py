@@ -6,7 +6,7 @@ import reprlib
 from typing import Any
 
 from oneshape.collators.errors import ConfigError
-from oneshape.config.text import TokenizerOptions
+from oneshape.config.tokenizer import TokenizerOptions
 from oneshape.text.builtin import BUILTINS, BuiltinTokenizer
 from oneshape.text.template import PLAIN_TEMPLATE
 

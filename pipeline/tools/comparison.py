@@ -51,7 +51,7 @@ def sample_sizes(source: Source) -> np.ndarray:
 def compare(run: Run, samples: Sequence[np.ndarray], wanted: Mapping[str, Sequence[int]] | None) -> list[Alternative]:
     """The alternatives for each budget, of which one is suggested."""
     budget = run.collator.budget
-    if wanted is None and (run.collator.grouped or getattr(run.collator, "wrap", False)):
+    if wanted is None and (run.collator.grouped or run.collator.needs.wrapped):
         # Sizes alone do not give the rows of grouped steps, and wrapped rows are full at any length.
         return []
     if wanted is None:

@@ -2,18 +2,16 @@
 
 import itertools
 import os
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from oneshape.collators.base import Collator, Example
-from oneshape.collators.families.causal_lm import CausalLM
-from oneshape.collators.inputs import IGNORE
+from oneshape.collators.examples import Example
+from oneshape.collators.reading import sequences
 from oneshape.pipeline import Pipeline
 from oneshape.planning.plan import Spans
-from oneshape.run.filling import read_rows
+from oneshape.run.filling import read_examples
 from oneshape.run.run import PlannedStep
 
 _REPEATS = 8
@@ -60,53 +58,22 @@ def decode_step(pipe: Pipeline, step: int, tokenizer: Any) -> list[list[Segment]
         alone = part._replace(
             rows=np.repeat(part.rows, counts), spans=Spans(np.arange(len(spans.example) + 1), *spans[1:])
         )
-        found = read_rows(run, PlannedStep(step, len(spans.example), (alone,)))
+        found = read_examples(run, PlannedStep(step, len(spans.example), (alone,)))
         for span, row in enumerate(np.repeat(np.arange(len(counts)), counts).tolist()):
             for example in found[span]:
                 size = {} if example is None else collator.size(example)
-                sequences = {} if example is None else dict(_sequences(collator, example))
+                texts = {} if example is None else dict(sequences(collator, example))
                 segment = Segment(
                     source=source.name,
                     place=source.table.place(int(spans.example[span])).removeprefix(os.path.join(os.getcwd(), "")),
                     start=int(spans.start[span]),
                     size={name: size[name] for name in collator.budget if size.get(name)},
                     loss_tokens=0 if example is None else collator.loss_tokens(example),
-                    texts={name: _stretches(*sequence, tokenizer) for name, sequence in sequences.items()},
+                    texts={name: _stretches(*sequence, tokenizer) for name, sequence in texts.items()},
                     example=example,
                 )
                 rows[row].append(segment)
     return rows
-
-
-def _sequences(collator: Collator, example: Example) -> Iterator[tuple[str, tuple[np.ndarray, np.ndarray]]]:
-    """The token sequences of an example, each as ids and whether they are predicted, read from the arrays it fills."""
-    if isinstance(collator, CausalLM):
-        loss = example.get("labels", example["input_ids"]) != IGNORE
-        loss[0] &= collator.predicts_first_token
-        yield "", (example["input_ids"], loss)
-        return
-    row = {key: array[0] for key, array in collator.fill([[example]]).items()}
-    apart = "decoder_attention_mask" in row
-    if "input_ids" in row and "segment_ids" in row:
-        # A family with loss tokens but no labels trains on every token.
-        unlabelled = np.full(row["input_ids"].shape, not apart and collator.loss_tokens(example) > 0)
-        loss = row["labels"] != IGNORE if "labels" in row and not apart else unlabelled
-        if "ce_weights" in row:
-            # These labels stand at the token before the one that they predict.
-            loss = np.roll(loss, 1)
-        sides = zip(*(np.atleast_2d(array) for array in (row["input_ids"], loss, row["segment_ids"])), strict=True)
-        found = [(ids[at == s], has[at == s]) for ids, has, at in sides for s in range(1, at.max() + 1)]
-        names: Sequence[str] = [""] if len(found) == 1 else [str(number + 1) for number in range(len(found))]
-        if "pair_mask" in row and len(found) == 2:
-            names = ["chosen", "rejected"] if "labels" in row else ["A", "B"]
-        yield from zip(names, found, strict=True)
-    if apart:
-        target = row["labels"][row["labels"] != IGNORE]
-        yield "target", (target, np.ones(len(target), bool))
-    for key in row:
-        if key.startswith("prompt_ids") and row[key].dtype.kind == "i":
-            ids = row[key][row[key.replace("_ids", "_mask")]]
-            yield key, (ids, np.zeros(len(ids), bool))
 
 
 def _stretches(ids: np.ndarray, loss: np.ndarray, tokenizer: Any) -> list[Stretch]:

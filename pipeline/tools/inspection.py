@@ -53,7 +53,9 @@ class Inspection:
         return page(self._pipe, self._headline(), self._tables(), self._samples, step, tokenizer)
 
     def __str__(self) -> str:
-        sections = ("\n".join([title, *table(rows)]) for title, rows in self._tables().items())
+        # A table of two columns holds words alone, which are aligned to the left.
+        tables = {title: table(rows, 2 if len(rows[0]) == 2 else 1) for title, rows in self._tables().items()}
+        sections = ("\n".join([title, *lines]) for title, lines in tables.items())
         return "\n\n".join([self._headline(), *sections])
 
     def _headline(self) -> str:
@@ -81,6 +83,8 @@ class Inspection:
             "Fill": [["budget", "a row", "filled", "no packing beats"], *fills],
             "Sources": [["source", "share", "passes", "examples", "rows", *fates, "lost in a pass"], *shares],
         }
+        if read := [[s.name, line] for s in sources for line in s.reading.lines()]:
+            tables["How the records were read"] = [["source", "finding"], *read]
         if self.alternatives:
             names = [name for name in self.alternatives[0].fill if any(one.fill[name] for one in self.alternatives)]
             sampled = f", from {SAMPLE:,} examples a source" if any(s.examples > SAMPLE for s in sources) else ""

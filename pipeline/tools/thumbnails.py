@@ -3,50 +3,21 @@
 import base64
 import struct
 import zlib
-from collections.abc import Iterator
 
 import numpy as np
 
-from oneshape.collators.base import Collator, Example
+from oneshape.collators.base import Collator
+from oneshape.collators.examples import Example
+from oneshape.collators.reading import pictures
 
 _SIDE = 160
 _MOST = 12
-_PICTURES = ("images", "doclm_images", "pixel_values", "image_tensor_list")
-_SPECTRA = ("input_features", "audios")
 
 
 def thumbnails(collator: Collator, example: Example) -> list[str]:
     """PNG data URLs: images and tiles, the first frame of each video, and the features of each sound."""
-    pictures = (picture for key in example for picture in _pictures(collator, example, key) if picture.size)
-    return [_data_url(picture) for picture, _ in zip(pictures, range(_MOST), strict=False)]
-
-
-def _pictures(collator: Collator, example: Example, key: str) -> Iterator[np.ndarray]:
-    """Arrays of shape [channels, height, width]."""
-    value = example[key]
-    grids = key.replace("pixel_values_videos", "video_grid_thw").replace("pixel_values", "image_grid_thw")
-    if not isinstance(value, np.ndarray | list):
-        return
-    if grids != key and grids in example:
-        yield from _from_patches(value, example[grids], collator)
-    elif key in _PICTURES:
-        yield from (item for item in value if np.ndim(item) == 3)
-    elif key == "video":
-        yield np.asarray(value)[:3, 0]
-    elif key in _SPECTRA:
-        clips = [value] if isinstance(value, np.ndarray) and value.ndim == 2 else value
-        yield from (clip.T[None, ::-1] if key == "audios" else clip[None, ::-1] for clip in clips if np.ndim(clip) == 2)
-
-
-def _from_patches(patches: np.ndarray | list, grids: np.ndarray, collator: Collator) -> Iterator[np.ndarray]:
-    side, merge = getattr(collator, "patch_size", 14), getattr(collator, "spatial_merge_size", 2)
-    start = 0
-    for slices, height, width in grids.tolist():
-        first = np.reshape(
-            patches[start : start + height * width], (height // merge, width // merge, merge, merge, 3, -1, side, side)
-        )
-        yield first[:, :, :, :, :, 0].transpose(4, 0, 2, 5, 1, 3, 6).reshape(3, height * side, width * side)
-        start += slices * height * width
+    found = (picture for picture in pictures(collator, example) if picture.size)
+    return [_data_url(picture) for picture, _ in zip(found, range(_MOST), strict=False)]
 
 
 def _data_url(picture: np.ndarray) -> str:

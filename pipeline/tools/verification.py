@@ -13,10 +13,10 @@ import cloudpickle
 import numpy as np
 
 from oneshape.collators.errors import OneshapeError
+from oneshape.collators.examples import starts_of
 from oneshape.collators.options import Positive, convert
 from oneshape.collators.spec import Batch, spec_mismatch
 from oneshape.pipeline import Pipeline
-from oneshape.planning.plan import starts_of
 from oneshape.printable import one_line
 from oneshape.run.run import Run
 from oneshape.run.stored_table import StoredTable

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import oneshape
 from oneshape import collators
-from oneshape.collators.families import causal_kernels
+from oneshape.collators.parts import token_kernels
 from oneshape.collators.spec import spec_mismatch
 
 X = -100
@@ -148,7 +148,7 @@ def test_it_serves_as_torchs_collate_fn():
 
 
 def test_the_kernel_releases_the_gil():
-    assert causal_kernels.fill_segments.targetoptions["nogil"]
+    assert token_kernels.fill_segments.targetoptions["nogil"]
 
 
 @pytest.mark.xla

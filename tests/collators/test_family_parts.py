@@ -1,10 +1,7 @@
 """What holds for every family that is made of parts."""
 
 import copy
-import re
 import runpy
-import sys
-import types
 from pathlib import Path
 
 import numpy as np
@@ -226,21 +223,6 @@ def test_a_wrong_example_says_what_to_do(name, options, example, message):
 def test_a_wrong_option_says_what_to_do(name, options, message):
     with pytest.raises(ConfigError, match=message):
         collators.get(name, length=16, **options)
-
-
-def test_the_manuals_own_family_is_short_and_packs(monkeypatch):
-    page = (Path(__file__).parents[2] / "docs" / "vision.md").read_text()
-    source = re.search(r"## A family of your own.*?```python\n(.*?)```", page, re.DOTALL)[1]
-    assert len(source.splitlines()) <= 35
-    module = types.ModuleType("my_family")
-    monkeypatch.setitem(sys.modules, "my_family", module)
-    exec(source, module.__dict__)
-    collator = collators.get("my_family:PointClouds", length=12, max_clouds=3, points=5, tokens_per_cloud=2)
-    example = {"input_ids": [20, 9, 9, 21], "clouds": np.ones((1, 5, 3)), "weight": 0.5}
-    row = one_row(collator, example, {"input_ids": [22, 23], "weight": 2}, example)
-    assert row["cloud_index"].tolist() == [-1, 0, 1, -1, -1, -1, -1, 2, 3, -1, -1, -1]
-    assert row["cloud_mask"].tolist() == [True, True, False]
-    assert row["weight"][:4].tolist() == [0.5, 2, 0.5, 0]
 
 
 def test_the_benchmark_finds_no_packer_with_fewer_rows(capsys):

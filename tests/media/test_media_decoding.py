@@ -12,8 +12,8 @@ from PIL import Image, ImageOps
 from oneshape import ConfigError, DataError
 from oneshape.media.audio import count_samples, decode_audio
 from oneshape.media.images import decode_image, image_size, is_still_image
-from oneshape.media.payload import pack, read_array, unpack
 from oneshape.media.video import decode_frames, read_timeline
+from oneshape.records.payload import pack, read_array, unpack
 
 LIMIT = 10**6
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from oneshape import ConfigError, DataError
 from oneshape.config.roles import KNOWN_COLUMNS
-from oneshape.encoders.base import Encoded
+from oneshape.encoders.base import Draft
 
 PAIRS = {"name": "preference"}
 CHAT = [system("s"), user("q"), assistant("a"), user("r\ni"), assistant("b")]
@@ -206,4 +206,4 @@ def test_any_record_gives_an_example_or_a_data_error(shape, others, data):
     records = [{name: data.draw(VALUES) for name in (*shape, *others)} for _ in range(4)]
     for collator in (None, PAIRS, {"name": "llama", "target_length": 8}):
         results = encoder_of(collator=collator).encode(records, "")
-        assert [isinstance(result, Encoded | DataError) for result in results] == [True] * 4
+        assert [isinstance(result, Draft | DataError) for result in results] == [True] * 4

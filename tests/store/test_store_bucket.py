@@ -29,8 +29,8 @@ from oneshape import cli
 from oneshape.collators.errors import StoreError
 from oneshape.readers import storage
 from oneshape.store import array_file, bucket, lease
+from oneshape.store.bucket import folder_at
 from oneshape.store.fetched import recent
-from oneshape.store.folder import Folder
 from oneshape.store.remote_column import open_column
 
 
@@ -148,12 +148,12 @@ def test_a_lasting_failure_names_the_file_but_no_option(s3, corpus):
     assert store_s3.SECRET not in str(caught.value)
     wrong = s3.options | {"client_kwargs": {"endpoint_url": f"{store_s3.SECRET} is no address", "region_name": "x"}}
     with pytest.raises(ValueError, match=r"s3://bucket.*Invalid endpoint") as caught:
-        Folder.at("s3://bucket", "", wrong).read("manifest.json")
+        folder_at("s3://bucket", "", wrong).read("manifest.json")
     assert store_s3.SECRET not in str(caught.value)
 
 
 def test_ranges_across_blocks_pages_and_files_of_different_widths(s3):
-    folder, random = Folder.at(s3.new_bucket(), "", s3.options), np.random.default_rng(0)
+    folder, random = folder_at(s3.new_bucket(), "", s3.options), np.random.default_rng(0)
     arrays = [random.integers(0, 2**16, 5000), random.integers(-(2**40), 2**40, 300_000), np.array([-1, 70_000])]
     infos = [array_file.write_array(folder, f"{n}.npy", array) for n, array in enumerate(arrays)]
     # The first block ends at element 1,984 of the first file, and the first page of checksums at 262,128 of the second.

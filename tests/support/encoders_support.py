@@ -6,8 +6,9 @@ import numpy as np
 
 import oneshape
 from oneshape.collators.errors import DataError
-from oneshape.config.text import EncodeOptions, TokenizerOptions
-from oneshape.encoders import make_encoder
+from oneshape.config.text import EncodeOptions
+from oneshape.config.tokenizer import TokenizerOptions
+from oneshape.encoders.text import TextEncoder
 from oneshape.text.tokenizer import load_tokenizer
 
 SCHEMA = {"type": "object", "properties": {"port": {"type": "string", "description": "Where."}}, "required": ["port"]}
@@ -47,7 +48,8 @@ BYTES = tokenizer_of("bytes")
 
 def encoder_of(tokenizer=BYTES, collator=None, **options):
     family = {"name": "causal_lm", "length": 64} | (collator or {})
-    return make_encoder(EncodeOptions(**options), tokenizer, oneshape.collators.get(family.pop("name"), **family), "")
+    made = oneshape.collators.get(family.pop("name"), **family)
+    return TextEncoder(EncodeOptions(**options), tokenizer, made.needs, made.name)
 
 
 def encode(record, tokenizer=BYTES, collator=None, **options):

@@ -9,10 +9,12 @@ import numpy as np
 import pytest
 
 import oneshape
+from oneshape.collators.examples import Ragged
 from oneshape.config import SourceConfig
-from oneshape.encoders.base import Encoded
 from oneshape.prepare import stores
-from oneshape.store.folder import Folder
+from oneshape.store.bucket import folder_at
+from oneshape.store.digest import example_hash
+from oneshape.store.shard import Encoded
 
 SHARD_BYTES = 4096
 
@@ -75,6 +77,8 @@ def blob(size):
 class BlobEncoder:
     """Gives a record `{"size": N}` a payload of N bytes. One that names a `file` has that file's bytes."""
 
+    takes_files, records_at_once = True, 512
+
     @property
     def identity(self):
         return {"name": "blobs"}
@@ -84,16 +88,15 @@ class BlobEncoder:
 
     def encode(self, records, path):
         payloads = [Path(r["file"]).read_bytes() if "file" in r else blob(r["size"]) for r in records]
-        tokens = {"input_ids": np.array([1, 2], np.int32)}
-        return [Encoded("blob", 0, tokens, payload or None, {"tokens": 2}) for payload in payloads]
-
-    def restore(self, columns, payload):
-        return columns
+        numbers, hashes = np.zeros(len(records), np.int64), [example_hash({"payload": each}) for each in payloads]
+        columns = {"input_ids": Ragged(np.tile([1, 2], len(records)), numbers + 2)}
+        stored = [each or None for each in payloads]
+        return Encoded(numbers, hashes, columns, {"tokens": numbers + 2}, stored, {"blob"}, {}), {}
 
 
 def blob_store(path, cache, storage_options=None):
     collator = oneshape.collators.get("causal_lm", length=8)
-    folder = Folder.at(str(cache), "", storage_options or {})
+    folder = folder_at(str(cache), "", storage_options or {})
     return stores.prepare_store(SourceConfig(path=str(path)), BlobEncoder(), collator, base="", cache=folder)
 
 

@@ -1,4 +1,4 @@
-"""The loops that write a `causal_lm` batch. They release the GIL, so that threads fill batches side by side."""
+"""The loops that write the tokens of a batch. They release the GIL, so that threads fill batches side by side."""
 
 import numba
 import numpy as np
@@ -15,8 +15,8 @@ def fill_segments(
     pad_id: int,
     max_segments: int,
     label_first: bool,
+    left: bool,
     out: np.ndarray,
-    row_mask: np.ndarray,
 ) -> int:
     """Writes ids, labels, positions and segment ids to `out[0:4]`. Returns the first row that does not fit, or -1."""
     width = out.shape[2]
@@ -26,31 +26,34 @@ def fill_segments(
         used = lengths[first:last].sum()
         if used > width or last - first > max_segments or read + used > min(len(tokens), len(labels)):
             return row
-        _copy(tokens[read : read + used], out[0, row], pad_id)
-        _copy(labels[read : read + used], out[1, row], IGNORE)
+        at = width - used if left else 0
+        _copy(tokens[read : read + used], out[0, row], at, pad_id)
+        _copy(labels[read : read + used], out[1, row], at, IGNORE)
+        out[2, row, :at] = 0
+        out[3, row, :at] = 0
         read += used
-        at = 0
+        row_labels, positions, segments = out[1, row], out[2, row], out[3, row]
         for example in range(first, last):
-            stop = at + lengths[example]
-            if stop > at and not label_first:
-                out[1, row, at] = IGNORE
-            # Loops over slices that start at 0 need no check for negative indices, and so are vectorised.
-            positions, segments = out[2, row, at:stop], out[3, row, at:stop]
-            for index in range(len(positions)):
-                positions[index] = index
-            segments[:] = example - first + 1
-            at = stop
+            if lengths[example] and not label_first:
+                row_labels[at] = IGNORE
+            # An unsigned index needs no check for a negative value, and so the loop is vectorised.
+            start, number = np.uint64(at), np.int32(example - first + 1)
+            for index in range(np.uint64(lengths[example])):
+                positions[start + index] = index
+                segments[start + index] = number
+            at += lengths[example]
         out[2, row, at:] = 0
         out[3, row, at:] = 0
-        row_mask[row] = used > 0
     return -1
 
 
 @numba.njit(cache=True, nogil=True)
-def _copy(values: np.ndarray, row: np.ndarray, pad: int) -> None:
+def _copy(values: np.ndarray, row: np.ndarray, start: int, pad: int) -> None:
+    row[:start] = pad
+    rest = row[start:]
     for index in range(len(values)):
-        row[index] = values[index]
-    row[len(values) :] = pad
+        rest[index] = values[index]
+    rest[len(values) :] = pad
 
 
 @numba.njit(cache=True, nogil=True)

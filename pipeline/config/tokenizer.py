@@ -1,0 +1,27 @@
+"""The keys of `tokenizer`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenizerOptions:
+    """The long form of `tokenizer`.
+
+    Args:
+        name: A hub name, a folder, a tokenizer.json, `bytes` or `text8`; or a tokenizer of transformers itself.
+        revision: A branch, tag or commit on the hub.
+        trust_remote_code: Run the code that comes with the tokenizer.
+        chat_template: Replaces the tokenizer's: a Jinja file, Jinja text, the name of one of its own, or `plain`.
+        bos_token: A token of the vocabulary to use as BOS.
+        eos_token: Likewise for EOS.
+        pad_token: Likewise for padding.
+    """
+
+    name: str | Any
+    revision: str | None = None
+    trust_remote_code: bool = False
+    chat_template: str | None = None
+    bos_token: str | None = None
+    eos_token: str | None = None
+    pad_token: str | None = None

@@ -1,0 +1,154 @@
+"""Runs the encoders of one source: from records to what a store takes, and from that back to examples."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from oneshape.collators.base import Collator
+from oneshape.collators.errors import DataError
+from oneshape.collators.examples import Example, Ragged
+from oneshape.collators.inputs import IGNORE
+from oneshape.config import Config, SourceConfig
+from oneshape.encoders.base import Draft, Encoder, Record, attempt
+from oneshape.encoders.carried import KEPT, CarriedColumns, as_words, kept_of, kept_words
+from oneshape.encoders.text import TextEncoder
+from oneshape.records import payload
+from oneshape.store.digest import example_hash
+from oneshape.store.shard import Encoded
+
+_MEDIA_VERSION = 1
+"""Raised whenever the same records and options come to be stored in another way."""
+
+
+class _Finished(NamedTuple):
+    draft: Draft
+    hash: int
+    columns: dict[str, np.ndarray]
+    payload: bytes | None
+    sizes: dict[str, int]
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """The way back from a store. It holds no tokenizer or processor unless payloads need one."""
+
+    raw: Encoder | None
+
+    def example(self, columns: Example, data: bytes | None) -> tuple[Example, dict[str, Any]]:
+        """One example for the collator to convert, and its kept columns."""
+        example = dict(columns)
+        kept = kept_of(example.pop(KEPT)) if KEPT in example else {}
+        if not data:
+            return example, kept
+        raw, stored = payload.unpack(data)
+        return self.raw.decode(example, stored) if raw and self.raw else stored | example, kept
+
+
+class SourceEncoder:
+    """Gives each record to the encoder of the family's task or, if it is an example already, to that of those.
+
+    Attributes:
+        identity: All that decides its output besides the records, the collator and the source's keys.
+        records_at_once: How many `encode` should get in one call. A short record can bring a large file into memory.
+    """
+
+    def __init__(
+        self, source: SourceConfig, config: Config, collator: Collator, tokenizers: Sequence[Any], processor: Any
+    ) -> None:
+        self._collator, self._needs = collator, (needs := collator.needs)
+        self._carried = CarriedColumns(needs, source.keep_columns, source.columns)
+        self._raw: Encoder | None = None
+        self.takes_files = needs.task != "text"
+        if self.takes_files:
+            # Text alone does not wait for these imports.
+            from oneshape.encoders.media import media_encoder
+            from oneshape.encoders.processed import ProcessedEncoder
+            from oneshape.media.files import MediaFiles
+
+            self._files = MediaFiles(source, config.base)
+            self._processed = ProcessedEncoder(source, collator, self._files)
+            self._raw = media_encoder(source, config, collator, tokenizers, processor, self._files)
+        self._lacks_processor = self.takes_files and self._raw is None
+        if not self.takes_files or (self._lacks_processor and tokenizers and needs.text_alone):
+            self._raw = TextEncoder(source, tokenizers[0] if tokenizers else None, needs, collator.name)
+        self.identity = {"media_version": _MEDIA_VERSION} if self.takes_files else {}
+        self.identity |= self._raw.identity if self._raw else {}
+        self.records_at_once = 8 if self.takes_files and not needs.columnar else 512
+
+    def decoder(self, payloads: bool) -> Decoder:
+        """What reads the examples of a store, with or without payloads."""
+        return Decoder(self._raw if payloads and not self._lacks_processor else None)
+
+    def referenced_files(self, record: Record, path: str) -> list[str]:
+        """The local files that `encode` would read, or look for."""
+        found = attempt(lambda: (self._raw if self._is_raw(record) else self._processed).references(record))  # type: ignore[union-attr]
+        paths = (self._files.local_path(each, record, path) for each in ([] if isinstance(found, DataError) else found))
+        return [each for each in paths if each]
+
+    def encode(self, records: Sequence[Record], path: str) -> tuple[Encoded, dict[int, DataError]]:
+        """The examples of these records of the file at `path`, and by its index the fault of each that gives none."""
+        raw = [self._is_raw(record) for record in records]
+        contents = [self._carried.content(record) for record, is_raw in zip(records, raw, strict=True) if is_raw]
+        drafts = iter(self._raw.encode(contents, path) if self._raw else ())
+        done: list[_Finished] = []
+        errors, notes = {}, Counter[str]()
+        for index, (record, is_raw) in enumerate(zip(records, raw, strict=True)):
+            draft = next(drafts) if is_raw else self._processed.encode([record], path)[0]
+            if isinstance(draft, DataError):
+                errors[index] = self._advised(draft, record)
+            elif isinstance(result := attempt(self._finish, record, draft), DataError):
+                errors[index] = result
+            else:
+                self._carried.note(record, draft, notes)
+                done.append(result)
+        return _in_columns(done, notes), errors
+
+    def _is_raw(self, record: Record) -> bool:
+        return not self.takes_files or (self._raw is not None and not self._processed.takes(record))
+
+    def _advised(self, error: DataError, record: Record) -> DataError:
+        """Adds to an error that files need a processor, where the record may have been meant for one."""
+        if not self._lacks_processor or self._processed.takes(record):
+            return error
+        key = "tokenizer" if self._needs.task == "clips" else "processor"
+        return DataError(f"{error} To start from media files, set the configuration's `{key}`.")
+
+    def _finish(self, record: Record, draft: Draft) -> _Finished:
+        """Has the collator check and measure a draft, with the record's fields, and says what is stored of it."""
+        needs, collator, example = self._needs, self._collator, draft.example or draft.columns
+        fields = {} if draft.converted else self._carried.fields(record, draft)
+        kept = self._carried.kept(record)
+        seen = kept if needs.columns is not None and not draft.converted else {}
+        if not draft.converted and (needs.fields or not needs.cuttable):
+            example = collator.convert({**seen, **fields, **example})
+        added = [name for name, cell in fields.items() if cell is not None and name not in (draft.example or ())]
+        own = draft.columns | {name: as_words(example[name], needs.fields[name]) for name in added}
+        data = None if draft.payload is None else payload.pack([draft.kind != "processed", draft.payload])
+        # Positions hold a digest of these hashes, which therefore must not depend on how a version stores an example.
+        hashed = example_hash({"columns": own | ({KEPT: kept_words(seen)} if seen else {}), "payload": data})
+        if needs.columnar:
+            arrays = {key: value for key, value in example.items() if isinstance(value, np.ndarray)}
+            own = {key: as_words(a, needs.fields[key]) if key in needs.fields else a for key, a in arrays.items()}
+            data = data and payload.pack([False, {key: draft.payload[key] for key in draft.payload if key not in own}])
+        if not needs.cuttable:
+            sizes = collator.size(example) | {"loss_tokens": collator.loss_tokens(example)}
+        else:
+            # Lengths say the rest, so one store serves every layout too.
+            sizes = {"loss_tokens": int(np.count_nonzero(own["labels"][1:] != IGNORE))} if "labels" in own else {}
+        return _Finished(draft, hashed, own | ({KEPT: kept_words(kept)} if kept else {}), data, sizes)
+
+
+def _in_columns(done: list[_Finished], notes: Counter[str]) -> Encoded:
+    columns, sizes = ({key for each in done for key in part(each)} for part in (lambda f: f.columns, lambda f: f.sizes))
+    return Encoded(
+        keys=np.array([each.draft.key for each in done], np.int64),
+        hashes=[each.hash for each in done],
+        columns={key: Ragged.of([each.columns.get(key) for each in done]) for key in sorted(columns)},
+        sizes={key: np.array([each.sizes.get(key, 0) for each in done], np.int64) for key in sorted(sizes)},
+        payloads=[each.payload for each in done],
+        kinds={each.draft.kind for each in done},
+        notes=notes,
+    )
