@@ -15,6 +15,7 @@ from oneshape.config.media import ProcessorOptions
 from oneshape.encoders.reading import Reading
 from oneshape.encoders.source import SourceEncoder
 from oneshape.planning.build import Planned
+from oneshape.prepare.overlap import warn_of_validation_files
 from oneshape.prepare.plans import stored_plan
 from oneshape.prepare.stores import prepare_store
 from oneshape.prepare.workers import Workers, local_workers
@@ -60,6 +61,7 @@ class Assembler:
             for number, source in enumerate(config.sources_of(split))
         ]
         if split == "train" or config.validation is None:
+            warn_of_validation_files(config)
             return Run.of(sources, config, config.stages(), config.mix)
         if config.validation.holdout:
             # A small source may have nothing in the holdout.
