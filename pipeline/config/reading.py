@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from oneshape.collators.errors import ConfigError
 from oneshape.collators.options import Positive
+from oneshape.config.where import checked
 
 Format = Literal[
     "jsonl", "json", "csv", "tsv", "text", "parquet", "arrow", "array_record", "megatron", "webdataset", "datasets"
@@ -38,8 +39,11 @@ class ReadOptions:
     subset: str | None = None
     revision: str | None = None
     """These three pick from a Hugging Face dataset. `subset` is what `load_dataset` calls `name`."""
+    where: dict[str, Any] = field(default_factory=dict)
+    """Keeps only the records whose columns have a value, one of a list of values, or one within `{min, max}`."""
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "where", checked(self.where))
         if self.delimiter is not None and (
             len(self.delimiter) != 1 or not self.delimiter.isascii() or self.delimiter in '"\r\n'
         ):

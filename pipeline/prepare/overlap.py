@@ -7,22 +7,29 @@ from dataclasses import replace
 
 from oneshape import readers
 from oneshape.collators.errors import OneshapeError
-from oneshape.config import Config
+from oneshape.config import Config, SourceConfig
+from oneshape.config.where import exclusive
 from oneshape.readers import storage
 
 logger = logging.getLogger("oneshape")
 
 
 def warn_of_validation_files(config: Config) -> None:
-    """Warns if training reads a file of `validation.sources` too.
+    """Warns if training reads a file of `validation.sources` too, unless their `where` keep them apart.
 
     The file is not left out, as that would change the batches of a run in progress.
     """
     if not (config.validation and config.validation.sources):
         return
     held_out, trained = _files(config, "validation"), _files(config, "train")
-    if both := [trained[file] for file in trained if file in held_out]:
-        label, path = both[0]
+    both = {
+        file: (source.label, path)
+        for file in trained
+        for source, path in trained[file]
+        if not all(exclusive(source.where, other.where) for other, _ in held_out.get(file, ()))
+    }
+    if both:
+        label, path = next(iter(both.values()))
         logger.warning(
             "%s is a validation file, but the training source %s reads it too (%d such in all). To keep it out of "
             "training, narrow that source's path or move the file.",
@@ -30,13 +37,13 @@ def warn_of_validation_files(config: Config) -> None:
         )
 
 
-def _files(config: Config, split: str) -> dict[Hashable, tuple[str, str]]:
-    """The source and the path of each file."""
-    found = {}
+def _files(config: Config, split: str) -> dict[Hashable, list[tuple[SourceConfig, str]]]:
+    """The sources that read each file, and the path by which they do."""
+    found: dict[Hashable, list[tuple[SourceConfig, str]]] = {}
     for source in config.sources_of(split):
         source = replace(source, storage_options=source.storage_options or config.storage_options)
         # Whatever is wrong with a source is said when it is prepared.
         with suppress(OneshapeError, OSError):
             for file in readers.list_files(source.paths, config.base, source):
-                found[storage.identity(file.path, source.storage_options)] = source.label, file.path
+                found.setdefault(storage.identity(file.path, source.storage_options), []).append((source, file.path))
     return found

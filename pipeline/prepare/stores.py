@@ -62,7 +62,7 @@ def prepare_store(
         recipe["references"], referenced_bytes = references()
     recipe = _released_recipe(recipe, collator, cache) or recipe
     folder = cache / "stores" / fingerprint(recipe)
-    job = ShardJob(folder, encoder, source.on_error == "skip", source.storage_options)
+    job = ShardJob(folder, encoder, source.on_error == "skip", source.storage_options, source.where)
 
     def require_same_inputs() -> None:
         now = contents.signatures(paths, source.storage_options)
@@ -86,9 +86,14 @@ def prepare_store(
     store = Store(folder, manifest, files)
     if store.skipped and not job.skip_errors:
         raise _bad_record(*next(store.skips()))
+    found = {name for shard in manifest["shards"] for name in shard.get("where_found", ())}
+    if (len(store) or store.filtered) and (missing := [name for name in source.where if name not in found]):
+        raise DataError(f"{source.label}: where.{missing[0]}: no record has this column. Check its spelling.")
     if not len(store):
         advice = "Check `path`."
-        if store.skipped:
+        if store.filtered:
+            advice = f"`where` leaves out {store.filtered:,} records. Check its values."
+        elif store.skipped:
             advice = "All {:,} records are broken; the first is {}: {}".format(store.skipped, *next(store.skips()))
         raise DataError(f"{source.label}: found no example, expected at least one. {advice}")
     return store

@@ -7,8 +7,8 @@ import oneshape
     ("train", "validation", "warns"),
     [
         ("data/*.jsonl", "data/val.jsonl", True),
-        ("data", "data/../data/val.jsonl", True),
-        ("data", "link.jsonl", True),
+        ("data/**", "data/../data/val.jsonl", True),
+        ("data/**", "link.jsonl", True),
         ("data/train.jsonl", "data/val.jsonl", False),
         ("data/train.jsonl", "missing.jsonl", False),
     ],
