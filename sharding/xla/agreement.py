@@ -1,6 +1,7 @@
 """The start-up check that all hosts are about to read the same batches."""
 
 from contextlib import suppress
+from importlib.util import find_spec
 
 import numpy as np
 import torch
@@ -18,9 +19,12 @@ def check_hosts_agree(pipe_or_loader: BatchSource | XlaLoader) -> None:
 
     The error names those that differ, and in what. Of a DataLoader, the length and the sampler's state are compared.
     This is one collective, so every replica must call it; the best place is after a checkpoint has been restored. It
-    goes through torch.distributed's default group if that is gloo's, and otherwise through the XLA devices.
+    goes through torch.distributed's default group if that is gloo's or the job is plain torch, and otherwise
+    through the XLA devices.
     """
-    kind, records = _gather(torch.from_numpy(encode(_facts(pipe_or_loader)).astype(np.int32))[None])
+    mine = torch.from_numpy(encode(_facts(pipe_or_loader)).astype(np.int32))[None]
+    xla = pipe_or_loader.device.type == "xla" if isinstance(pipe_or_loader, XlaLoader) else find_spec("torch_xla")
+    kind, records = _gather(mine, bool(xla))
     require_agreement(records.numpy().astype(np.uint8), kind)
 
 
@@ -40,12 +44,16 @@ def _facts(subject: BatchSource | XlaLoader) -> Facts:
     return pipeline_facts(source, now, len(subject))
 
 
-def _gather(mine: torch.Tensor) -> tuple[str, torch.Tensor]:
+def _gather(mine: torch.Tensor, xla: bool) -> tuple[str, torch.Tensor]:
     """What those who take part are called, and the tensor of each, stacked in their order."""
-    if has_process_group() and "gloo" in torch.distributed.get_backend_config():
+    has_gloo = has_process_group() and "gloo" in torch.distributed.get_backend_config()
+    if has_gloo or (has_process_group() and not xla):
+        mine = mine if has_gloo else mine.to(torch.accelerator.current_accelerator())
         parts = [torch.empty_like(mine) for _ in range(torch.distributed.get_world_size())]
         torch.distributed.all_gather(parts, mine)
-        return "rank", torch.stack(parts)
+        return "rank", torch.stack(parts).cpu()
+    if not xla:
+        return "rank", mine[None]
 
     import torch_xla
     import torch_xla.core.xla_model as xm

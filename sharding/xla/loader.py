@@ -1,6 +1,7 @@
-"""Batches on an XLA device, for one replica a device and under SPMD."""
+"""Batches on a torch device: on XLA, for one replica a device and under SPMD, or on any other."""
 
 from collections.abc import Generator, Iterator, Mapping, Sequence
+from importlib.util import find_spec
 from typing import Any, Self
 
 import torch
@@ -19,20 +20,22 @@ from oneshape.sharding.xla.transfer import Tensors, to_device
 
 
 class XlaLoader:
-    """Yields this replica's rows of each batch on its device, through torch_xla's MpDeviceLoader.
+    """Yields this replica's rows of each batch on its device, which may be any that torch has.
 
-    Asking for a batch ends the step before it. The state counts the batches yielded, not those read ahead. An error in
-    the data is raised in the loop, at its own step. Leaving the loop stops the threads, and the next loop goes on.
+    On XLA it runs torch_xla's MpDeviceLoader, so asking for a batch ends the step before it. The state counts the
+    batches yielded, not those read ahead. An error in the data is raised in the loop, at its own step. Leaving the loop
+    stops the threads, and the next loop goes on.
 
     Args:
         source: A whole Pipeline, not a shard; one loop gives all its epochs. Or a torch DataLoader, of which one loop
             gives one epoch; each of its batches must have the keys, shapes and dtypes of the first.
-        device: By default `torch_xla.device()`.
-        rank: Which share of the rows to load; by default `global_ordinal()`. Equal ranks get equal rows.
-        num_replicas: How many shares there are; by default `world_size()`.
+        device: By default `torch_xla.device()`; without torch_xla, torch's accelerator or else the CPU.
+        rank: Which share of the rows to load; by default `global_ordinal()`, or off XLA the rank in
+            torch.distributed. Equal ranks get equal rows.
+        num_replicas: How many shares there are; by default the size of the same world.
         mesh: Under SPMD, the mesh; by default the global one, or else one axis over all devices.
         partition_spec: Under SPMD, the mesh axes that split the rows and, optionally, the tokens: `("data",)`.
-        prefetch: How many batches to hold ready on the device.
+        prefetch: How many batches to hold ready.
         thread_count: Threads that fill a Pipeline's batches, in this process or in each worker.
         worker_count: Grain worker processes that fill a Pipeline's batches in place of this process.
     """
@@ -50,18 +53,17 @@ class XlaLoader:
         thread_count: int = 1,
         worker_count: int = 0,
     ) -> None:
-        import torch_xla.runtime as xr
-
         if not isinstance(source, DataLoader) and not hasattr(source, "position"):
             raise ConfigError(f"found a {type(source).__name__}, expected a Pipeline or a torch DataLoader.")
-        if not xr.is_spmd() and (mesh is not None or partition_spec is not None):
+        device, prefetch = _device(device), convert(Positive, prefetch, "prefetch")
+        is_spmd = device.type == "xla" and _is_spmd()
+        if not is_spmd and (mesh is not None or partition_spec is not None):
             raise ConfigError("mesh and partition_spec need SPMD. Call torch_xla.runtime.use_spmd() first.")
-        device, prefetch = _xla_device(device), convert(Positive, prefetch, "prefetch")
-        spmd = Spmd(mesh, partition_spec) if xr.is_spmd() else None
+        spmd = Spmd(mesh, partition_spec) if is_spmd else None
         has_rank = rank is not None or num_replicas is not None
-        num_replicas, rank = data_rank(num_replicas, rank)
+        num_replicas, rank = data_rank(num_replicas, rank, xla=device.type == "xla")
 
-        self.source = source
+        self.source, self._device = source, device
         self._feed: TorchFeed | _PipelineFeed
         if isinstance(source, DataLoader):
             if (thread_count, worker_count) != (1, 0):
@@ -84,6 +86,11 @@ class XlaLoader:
     def __len__(self) -> int:
         """The steps of the whole Pipeline, or of one epoch of the DataLoader, consumed ones included."""
         return len(self._feed)
+
+    @property
+    def device(self) -> torch.device:
+        """Where the batches are put, and so where the model belongs."""
+        return self._device
 
     @property
     def step(self) -> int:
@@ -140,11 +147,12 @@ class _PipelineFeed(Progress[Tensors]):
             self._sharding = {key: spmd.sharding(key, a.shape, a.sequence_axis) for key, a in pipe.spec.items()}
 
     def __iter__(self) -> Iterator[Tensors]:
-        import torch_xla
-
         yield from super().__iter__()
-        # The length is known, so MpDeviceLoader is never asked for the batch after the last, which would end the step.
-        torch_xla.sync()
+        if self._device.type == "xla":
+            import torch_xla
+
+            # The length is known, so MpDeviceLoader is never asked for one more batch, which would end the last step.
+            torch_xla.sync()
 
     @property
     def epoch(self) -> int:
@@ -159,10 +167,21 @@ class _PipelineFeed(Progress[Tensors]):
         return to_tensors(batch)
 
 
-def _xla_device(device: torch.device | str | None) -> torch.device:
+def _device(device: torch.device | str | None) -> torch.device:
+    has_xla = find_spec("torch_xla") is not None
+    if device is None and not has_xla:
+        device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
+    if device is not None and torch.device(device).type != "xla":
+        return torch.device(device)
+    if not has_xla:
+        raise ConfigError(f"device: found {str(device)!r}, but torch_xla is not installed. Install it, or pass 'cpu'.")
     import torch_xla
 
-    if device is not None and torch.device(device).type != "xla":
-        raise ConfigError(f"device: found {str(device)!r}, expected an XLA device. Pass torch_xla.device().")
     # Plain "xla" means the calling thread's device, and the loader's threads have another default.
     return torch_xla.device() if device is None or torch.device(device).index is None else torch.device(device)
+
+
+def _is_spmd() -> bool:
+    import torch_xla.runtime as xr
+
+    return bool(xr.is_spmd())

@@ -70,6 +70,21 @@ assert len(DistributedSampler(range(3))) == 3
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
+@pytest.mark.xla
+def test_a_script_that_ends_in_the_middle_of_an_epoch_prints_no_traceback():
+    script = """
+import oneshape, torch
+from oneshape.sharding.xla import XlaLoader
+documents, collator = [{"input_ids": [1] * 8}] * 99, oneshape.collators.get("causal_lm", length=8)
+pipe = oneshape.Pipeline.from_source(documents, collator, batch_size=1)
+own = torch.utils.data.DataLoader(documents, 2, collate_fn=collator.collate_fn(2))
+loops = [iter(XlaLoader(source, device)) for source in (pipe, own) for device in ("cpu", "xla")]
+print([next(loop)["input_ids"].device.type for loop in loops])
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert "['cpu', 'xla', 'cpu', 'xla']" in result.stdout and "Traceback" not in result.stderr, result.stderr
+
+
 @in_xla_process()
 def test_batches_arrive_on_the_device_and_jax_stays_unstarted():
     import jax
@@ -238,7 +253,6 @@ def test_bad_arguments_are_refused_before_the_first_step():
     for source, options, message in [
         (pipeline(batch_size=6), {"rank": 0, "num_replicas": 4}, "6 rows does not divide among 4 replicas.*such as 8"),
         (pipeline(), {"rank": 1}, "rank: found 1, expected 0 to 0"),
-        (pipeline(), {"device": "cpu"}, "expected an XLA device"),
         (pipeline(), {"partition_spec": ("data",)}, "use_spmd"),
         (pipeline(), {"prefetch": 0}, "prefetch"),
         (documents(3), {}, "found a list, expected a Pipeline or a torch DataLoader"),
