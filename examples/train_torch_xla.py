@@ -14,7 +14,7 @@ import torch_xla.runtime as xr
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import oneshape
-from oneshape.sharding.xla import XlaLoader, check_hosts_agree, model_inputs, packed_loss
+from oneshape.sharding.xla import XlaLoader, check_hosts_agree, packed_forward, packed_loss
 
 
 def train(index, config, overrides):
@@ -33,7 +33,7 @@ def train(index, config, overrides):
     metrics.clear_counters()
     for batch in loader:
         optimizer.zero_grad()
-        logits = model(**model_inputs(batch, model)).logits
+        logits = packed_forward(model, batch).logits
         # optimizer_step averages the replicas' gradients, so each divides by an equal share of the step's tokens.
         loss = packed_loss(logits, batch, loss_tokens=loader.loss_tokens / xr.world_size())
         del logits  # or the step would have to return them

@@ -9,6 +9,7 @@ from typing import Any, Self, TypeVar
 import jax
 import numpy as np
 
+from oneshape.collators.base import Collator, to_tensors
 from oneshape.collators.errors import ConfigError
 from oneshape.collators.examples import Example
 from oneshape.collators.inputs import as_array
@@ -23,45 +24,60 @@ T = TypeVar("T")
 
 
 def assert_packing_is_invisible(
-    model: Callable[[Batch], Any], pipe: Pipeline, *, step: int = 0, rtol: float = 1e-3, atol: float = 1e-4
+    model: Callable[..., Any],
+    pipe: Pipeline,
+    *,
+    step: int = 0,
+    rtol: float = 1e-3,
+    atol: float = 1e-4,
+    forward: Callable[[Any, Any], Any] | None = None,
 ) -> None:
-    """Runs a model on a packed batch and on its examples one to a row, and compares the outputs token by token.
+    """Runs a model on a packed batch and on each of its examples alone, and compares the outputs token by token.
 
-    This catches an attention kernel that ignores segment ids, and positions that do not restart. Every batch that the
-    model gets has the pipeline's one shape.
+    A transformers model is held against its stock forward pass, which gets an example's ids and media and nothing
+    else. That catches wrong masks, wrong positions and media that are lost. Any other model is held against itself, on
+    batches of the pipeline's shape with one example a row. That catches only what leaks from one example to another.
 
     Args:
-        model: From a batch of NumPy arrays to an output for each token, such as logits `[B, L, ...]`, in any framework.
-            It must be deterministic, so switch dropout off.
+        model: A transformers model, bare or wrapped. Or a function from a batch of NumPy arrays to an output for each
+            token, such as logits `[B, L, ...]`, in any framework; it must be deterministic, so switch dropout off.
         pipe: The pipeline, or a shard of it.
-        step: The batch to use. Some row of it must hold two examples.
+        step: The batch to use. For a function, some row of it must hold two examples.
         rtol: The tolerance, as in `numpy.allclose`. The defaults suit float32.
         atol: Likewise.
+        forward: How your loop runs a transformers model, if not by `packed_forward`: a function from the model and a
+            batch of tensors to its output or its logits.
     """
     collator, batch, rows = pipe.collator, pipe[step], pipe.examples(step)
-    key = layout_of(batch).segments
+    layout, is_stock = layout_of(batch), forward is not None or _is_transformers(model)
+    key = layout.decoder_mask if is_stock and layout.decoder_mask else layout.segments
     if key not in batch or collator.needs.wrapped:
         raise ConfigError(
             f"{collator.name} does not keep examples apart by segment ids here, so there is nothing to compare."
         )
-    if max(map(len, rows)) < 2:
+    if max(map(len, rows)) < (1 if is_stock else 2):
         raise ConfigError(f"no row of step {step} holds two examples, so the check could not fail. Pick another step.")
-    outputs = _outputs(model, batch, key)
-    packed = [_real(outputs[row], batch[key][row]) for row in range(len(rows))]
-    read = [[0] * len(sides) for sides in packed]
-    places = [(row, number, example) for row, examples in enumerate(rows) for number, example in enumerate(examples)]
-    for start in range(0, len(places), len(rows)):
-        chosen = places[start : start + len(rows)]
-        alone: list[list[Example]] = [[example] for *_, example in chosen]
-        unpacked = {name: np.zeros_like(array) for name, array in batch.items()}
-        unpacked |= collator.fill(alone + [[]] * (len(rows) - len(alone)))
-        outputs = _outputs(model, unpacked, key)
-        for index, (row, number, _) in enumerate(chosen):
-            for side, expected in enumerate(_real(outputs[index], unpacked[key][index])):
-                found = packed[row][side][read[row][side] :][: len(expected)]
-                read[row][side] += len(expected)
+    indexes = [batch[name] for name in ("image_index", "video_index", "audio_index") if name in batch]
+    if is_stock and indexes and all((index < 0).all() for index in indexes):
+        raise ConfigError(f"step {step} holds no media, so their check could not fail. Pick another step.")
+    examples = [example for row in rows for example in row]
+    if is_stock:
+        outputs, alone = _against_stock(model, forward, collator, batch, examples, key)
+        advice = "the model's own mask and positions are used, and that it gets all of the media"
+    else:
+        outputs, alone = _outputs(model, batch, key), _one_to_a_row(model, collator, batch, examples, key)
+        advice = f"attention is masked by {key}, that the model takes the batch's positions, and that dropout is off"
+    for row, held in enumerate(rows):
+        sides = _real(outputs[row], batch[key][row])
+        for number in range(len(held)):
+            for side, expected in enumerate(next(alone)):
+                found, sides[side] = np.split(sides[side], [len(expected)])
                 if not np.allclose(found, expected, rtol, atol):
-                    raise AssertionError(_difference(found, expected, f"step {step}, row {row}, example {number}", key))
+                    gaps = np.abs(found - expected).reshape(len(found), -1).max(axis=1)
+                    raise AssertionError(
+                        f"step {step}, row {row}, example {number}: packed and alone, the outputs differ by "
+                        f"{gaps.max():.3g} at token {gaps.argmax()}. Check that {advice}."
+                    )
 
 
 def guard_compilations(batches: Iterable[T], *, warmup: int = 1) -> Iterator[T]:
@@ -125,6 +141,52 @@ def _jax_events() -> Counter[str]:
     return events
 
 
+def _is_transformers(model: Any) -> bool:
+    """Whether this is a transformers model, bare or wrapped by torch or PEFT. A user's module is a function."""
+    wraps = type(model).__module__.startswith(("torch.nn.parallel", "torch._dynamo", "torch.distributed", "peft."))
+    return any(hasattr(type(module), "config_class") for module in (model.modules() if wraps else [model]))
+
+
+def _one_to_a_row(
+    model: Callable[[Batch], Any], collator: Collator, batch: Batch, examples: list[Example], key: str
+) -> Iterator[list[np.ndarray]]:
+    """A function's outputs for each example, from batches of the same shape."""
+    count = len(batch[key])
+    for start in range(0, len(examples), count):
+        rows: list[list[Example]] = [[example] for example in examples[start : start + count]]
+        unpacked = {name: np.zeros_like(array) for name, array in batch.items()}
+        unpacked |= collator.fill(rows + [[]] * (count - len(rows)))
+        outputs = _outputs(model, unpacked, key)
+        yield from (_real(outputs[row], unpacked[key][row]) for row in range(len(rows)))
+
+
+def _against_stock(
+    model: Any, forward: Any, collator: Collator, batch: Batch, examples: list[Example], key: str
+) -> tuple[np.ndarray, Iterator[list[np.ndarray]]]:
+    """A transformers model's outputs for the batch, and those of its stock forward pass for each example."""
+    import torch
+
+    from oneshape.sharding.xla.alone import stock_outputs, token_outputs
+    from oneshape.sharding.xla.forward import packed_forward
+    from oneshape.sharding.xla.model import stock_model
+
+    def tensors(arrays: Batch) -> dict[str, Any]:
+        return {name: tensor.to(device) for name, tensor in to_tensors(arrays).items()}
+
+    device, modes = stock_model(model).device, {module: module.training for module in model.modules()}
+    try:
+        with torch.no_grad():
+            model.eval()
+            packed = _outputs(
+                lambda arrays: token_outputs((forward or packed_forward)(model, tensors(arrays))), batch, key
+            )
+            alone = [stock_outputs(model, tensors(collator.fill([[example]]))) for example in examples]
+    finally:
+        for module, training in modes.items():
+            module.training = training
+    return packed, ([side.float().cpu().numpy() for side in sides] for sides in alone)
+
+
 def _outputs(model: Callable[[Batch], Any], batch: Batch, key: str) -> np.ndarray:
     output = model({name: array.copy() for name, array in batch.items()})
     found = as_array(output, "the output") if hasattr(output, "detach") else np.asarray(output)
@@ -141,11 +203,3 @@ def _real(outputs: np.ndarray, segments: np.ndarray) -> list[np.ndarray]:
     if segments.ndim == 1:
         return [outputs[segments > 0].astype(np.float32)]
     return [real for side in zip(outputs, segments, strict=True) for real in _real(*side)]
-
-
-def _difference(found: np.ndarray, expected: np.ndarray, place: str, key: str) -> str:
-    gaps = np.abs(found - expected).reshape(len(found), -1).max(axis=1)
-    return (
-        f"{place}: packed and alone, the outputs differ by {gaps.max():.3g} at token {gaps.argmax()}. "
-        f"Check that attention is masked by {key}, that the model takes the batch's positions, and that dropout is off."
-    )

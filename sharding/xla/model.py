@@ -1,6 +1,5 @@
-"""Attention masks, losses and model arguments for packed batches. All run on the device, with static shapes."""
+"""Attention masks and losses for packed batches. All run on the device, with static shapes."""
 
-import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,7 +8,7 @@ from torch.nn import functional
 
 from oneshape.collators.errors import ConfigError, DataError
 from oneshape.collators.inputs import IGNORE
-from oneshape.collators.layouts import LOSS_WEIGHTS, layout_of, layout_with_targets
+from oneshape.collators.layouts import LOSS_WEIGHTS, layout_with_targets
 from oneshape.collators.options import Positive, convert
 
 Tensors = Mapping[str, torch.Tensor]
@@ -33,7 +32,7 @@ def attention_mask(
     """
     if segment_ids.ndim != 2:
         raise DataError(f"segment_ids has shape {list(segment_ids.shape)}, expected [rows, length].")
-    allowed = _same(segment_ids)
+    allowed = same(segment_ids)
     places = torch.arange(segment_ids.shape[1], dtype=torch.int32, device=segment_ids.device)
     distance = places[:, None] - places[None, :]
     if causal:
@@ -85,42 +84,8 @@ def count_loss_tokens(batch: Tensors) -> torch.Tensor:
     return (loss_targets(batch) != IGNORE).sum()
 
 
-def model_inputs(batch: Tensors, model: torch.nn.Module) -> dict[str, Any]:
-    """The arguments with which a stock transformers language model treats each packed example as if it were alone.
-
-    They are `input_ids`, `position_ids`, `use_cache=False` and the `attention_mask` that this model needs: bool for
-    sdpa, additive for eager attention, with its sliding window, and one for each kind of layer where it has several.
-    There are no `labels`: pass the logits to `packed_loss`.
-
-    Args:
-        batch: In any `causal_lm` layout.
-        model: The model, bare or wrapped. One whose examples a mask cannot keep apart is refused.
-    """
-    layout = layout_of(batch)
-    if not all(key in batch for key in (layout.ids, layout.positions, layout.segments)):
-        raise DataError(
-            f"the batch has the keys {sorted(batch)}, expected input_ids, position_ids, segment_ids or another "
-            "causal_lm layout. Pass the whole batch."
-        )
-    positions, segments = batch[layout.positions], batch[layout.segments]
-    stock = stock_model(model)
-    config = stock.config.get_text_config()
-    dtype = stock.dtype if config._attn_implementation == "eager" else torch.bool
-    masks = {}
-    for kind in _layer_kinds(stock):
-        allowed = attention_mask(segments, window=config.sliding_window if kind == "sliding_attention" else None)
-        if kind == "chunked_attention":
-            allowed = allowed & _same(positions // config.attention_chunk_size)
-        masks[kind] = mask_as(allowed, dtype)
-    return {
-        "input_ids": batch[layout.ids],
-        "position_ids": positions,
-        "attention_mask": masks if len(masks) > 1 else masks.popitem()[1],
-        "use_cache": False,
-    }
-
-
-def _same(values: torch.Tensor) -> torch.Tensor:
+def same(values: torch.Tensor) -> torch.Tensor:
+    """`[B, 1, L, L]`: whether two tokens have the same value."""
     return values[:, None, :, None] == values[:, None, None, :]
 
 
@@ -154,34 +119,3 @@ def stock_model(model: torch.nn.Module) -> Any:
             f"model: found a {type(model).__name__}, expected a transformers model. For others, use attention_mask."
         )
     return stock
-
-
-def _layer_kinds(model: Any) -> list[str]:
-    """The kinds of attention in the model, under transformers' names. Raises if masks are not enough."""
-    name, config = type(model).__name__, model.config.get_text_config()
-    if config._attn_implementation not in ("sdpa", "eager"):
-        raise ConfigError(
-            f"{name} uses {config._attn_implementation} attention, which takes no dense mask. "
-            "Load it with attn_implementation='sdpa' or 'eager', or give your kernel the segment ids."
-        )
-    if getattr(config, "layer_types", None):
-        kinds = sorted(set(config.layer_types))
-    else:
-        # A checkpoint's configuration may hold a window that its class, and so its model, knows nothing of.
-        slides = hasattr(type(config), "sliding_window") and config.sliding_window
-        kinds = ["sliding_attention" if slides else "full_attention"]
-    others = [kind for kind in kinds if kind not in ("full_attention", "sliding_attention", "chunked_attention")]
-    if others:
-        reason = f"has {others[0]} layers, which a mask does not stop"
-    elif "position_ids" not in inspect.signature(model.forward).parameters:
-        reason = "takes no position_ids"
-    elif any(hasattr(type(module), "create_position_ids_from_input_ids") for module in model.modules()):
-        reason = "counts positions from its pad id"
-    elif getattr(config, "alibi", False):
-        reason = "takes its positions from a 2-D attention_mask"
-    else:
-        return kinds
-    raise ConfigError(
-        f"{name} {reason}, so a packed example would not be treated as if it were alone. "
-        "Use packing: none, and pass it input_ids and attention_mask=segment_ids > 0."
-    )

@@ -8,7 +8,6 @@ import transformers
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from transformers import vision_utils
 from vision_rows import draw, inference, packed, segments, tiny
-from xla_process import in_xla_process
 
 from oneshape.collators.base import to_tensors
 from oneshape.collators.errors import ConfigError, DataError
@@ -109,29 +108,6 @@ def test_a_packed_internvl_batch_gives_the_logits_of_its_examples():
     mask = on_torch.attention_mask(batch["segment_ids"])
     logits = model(inputs_embeds=embeddings, position_ids=batch["position_ids"], attention_mask=mask).logits
     assert_as_if_alone(model, collator, examples, batch, logits)
-
-
-@in_xla_process()
-def test_a_stock_qwen_trains_on_xla_with_one_compilation():
-    import torch_xla
-    from torch_xla.debug import metrics
-
-    device = torch_xla.device()
-    model, collator = qwen("qwen2_5vl").to(device), tiny("qwen2_5vl", length=64)
-    examples = draw("qwen2_5vl", 20)
-    images, videos = ([one for one in examples if key in one][:2] for key in ("image_grid_thw", "video_grid_thw"))
-    torch_xla.sync()
-    metrics.clear_counters()
-    losses = []
-    for rows in (images, videos, [{"input_ids": [20, 21]}], []):
-        batch = {key: tensor.to(device) for key, tensor in collator.collate_fn(2)(rows).items()}
-        model.zero_grad()
-        loss = on_torch.packed_loss(qwen_logits(model, batch), batch)
-        loss.backward()
-        torch_xla.sync()
-        losses.append(loss.item())
-    assert metrics.counter_value("UncachedCompile") == 1
-    assert min(losses[:3]) > 0 == losses[3]
 
 
 @pytest.mark.parametrize("window_size", [4, 8])

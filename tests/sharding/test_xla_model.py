@@ -127,7 +127,7 @@ def test_the_mask_is_its_definition(segments, causal, window):
     [
         ("bloom", {}, "takes no position_ids"),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, "has conv layers"),
-        ("roberta", {"is_decoder": True}, "counts positions from its pad id"),
+        ("data2vec-text", {"is_decoder": True}, "counts positions from its pad id"),
         ("falcon", {"alibi": True}, "2-D attention_mask"),
     ],
 )

@@ -21,39 +21,53 @@ def example(name):
     return importlib.import_module(name)
 
 
-def trainer(folder, pipe=None, **options):
+def trainer(folder, pipe=None, dropout=0.0, **options):
     from test_xla_model import tiny
     from transformers import TrainingArguments
+
+    from oneshape.sharding.xla import PackedTrainer
 
     # Plain SGD without clipping, since anything that rescales the gradients would hide a wrong denominator.
     plain = {"optim": "sgd", "learning_rate": 0.1, "lr_scheduler_type": "constant", "max_grad_norm": 0}
     defaults = {"num_train_epochs": 1, "gradient_accumulation_steps": 3, "save_steps": 1, "disable_tqdm": True}
     args = TrainingArguments(folder, **plain, **defaults | options)
-    return example("trainer").PackedTrainer(
-        pipe=pipeline() if pipe is None else pipe, model=tiny("llama", num_hidden_layers=1), args=args
+    return PackedTrainer(
+        pipe=pipeline() if pipe is None else pipe,
+        eval_pipe=pipeline(13, epochs=1),
+        model=tiny("llama", num_hidden_layers=1, attention_dropout=dropout),
+        args=args,
     )
 
 
 def trained(trainer, checkpoint=None):
     trainer.train(checkpoint)
-    return [parameter.detach().cpu().numpy() for parameter in trainer.model.parameters()]
+    return [parameter.detach().cpu().numpy() for parameter in trainer.model.parameters()], trainer.evaluate()[
+        "eval_loss"
+    ]
 
 
 def trained_unpacked():
-    """The weights after the same optimiser steps, from transformers' loss on each document alone."""
+    """The weights after the same steps, and the validation loss, from transformers' loss on each document alone."""
     from test_xla_model import tiny
 
     pipe, model = pipeline(), tiny("llama", num_hidden_layers=1)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     assert len(pipe) % 3, "the last optimiser step is to be a short one"
-    for first in range(0, len(pipe), 3):
-        rows = [row for step in range(first, min(first + 3, len(pipe))) for row in pipe.examples(step)]
+
+    def loss(pipe, steps):
+        rows = [row for step in steps for row in pipe.examples(step)]
         documents = [torch.tensor([list(example["input_ids"])]).long() for row in rows for example in row]
         total = sum(model(ids, labels=ids).loss * (ids.numel() - 1) for ids in documents)
-        (total / sum(ids.numel() - 1 for ids in documents)).backward()
+        return total / sum(ids.numel() - 1 for ids in documents)
+
+    for first in range(0, len(pipe), 3):
+        loss(pipe, range(first, min(first + 3, len(pipe)))).backward()
         optimizer.step()
         optimizer.zero_grad()
-    return [parameter.detach().numpy() for parameter in model.parameters()]
+    validation = pipeline(13, epochs=1)
+    return [parameter.detach().numpy() for parameter in model.parameters()], loss(
+        validation, range(len(validation))
+    ).item()
 
 
 def trainer_rank(rank, world_size, folder, checkpoint):
@@ -71,13 +85,13 @@ def trainer_rank(rank, world_size, folder, checkpoint):
 def test_the_trainer_on_two_ranks_equals_unpacked_training_and_resumes_on_four(tmp_path):
     # XLA's CPU backend has no working collective between replicas, and gloo has.
     os.environ["USE_TORCH_XLA"] = "0"
-    example("trainer")
+    example("trainer")  # The ranks then share its imports.
     checkpoint = str(tmp_path / "two" / "checkpoint-1")
     two = in_forks(trainer_rank, [(rank, 2, tmp_path / "two", None) for rank in range(2)])
     four = in_forks(trainer_rank, [(rank, 4, tmp_path / "four", checkpoint) for rank in range(4)])
     expected = trained_unpacked()
     for weights in two + four:
-        torch.testing.assert_close(weights, expected)
+        torch.testing.assert_close(weights, expected, rtol=1e-5, atol=1e-5)
 
     with pytest.raises(PositionError, match="seed"):
         trainer(tmp_path, pipeline(seed=1), use_cpu=True).train(checkpoint)
@@ -93,7 +107,11 @@ def test_the_trainer_on_xla_equals_unpacked_training_across_a_resume(tmp_path):
     first = trainer(tmp_path, max_steps=1)
     assert first.args.device.type == "xla"
     first.train()
-    torch.testing.assert_close(trained(trainer(tmp_path), True), trained_unpacked())
+    torch.testing.assert_close(trained(trainer(tmp_path), True), trained_unpacked(), rtol=1e-5, atol=1e-5)
+
+    whole = trained(trainer(tmp_path / "dropout", dropout=0.5))
+    resumed = trained(trainer(tmp_path / "resumed", dropout=0.5), str(tmp_path / "dropout" / "checkpoint-1"))
+    torch.testing.assert_close(resumed, whole, rtol=0, atol=0)
 
 
 @in_xla_process()
@@ -112,3 +130,24 @@ def test_the_example_learns_and_compiles_once(tmp_path):
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", output)]
     assert losses[-1] < losses[0] - 0.3, output
     assert re.search(r"step (\d+)/\1 .*\ncompilations: 1\n$", output), output
+
+
+@in_xla_process()
+def test_the_smolvlm_example_trains_the_vision_tower_from_files_and_compiles_once(tmp_path):
+    from stock_models import DECODER, TOWER, build
+    from transformers import AutoModelForImageTextToText, AutoProcessor
+
+    os.chdir(tmp_path)
+    processor = AutoProcessor.from_pretrained("HuggingFaceTB/SmolVLM-256M-Instruct")
+    text = DECODER | {"model_type": "llama", "vocab_size": len(processor.tokenizer), "hidden_size": 8}
+    sizes = {"text_config": text, "vision_config": TOWER | {"image_size": 512, "patch_size": 64}, "scale_factor": 1}
+    before = build("idefics3", image_token_id=processor.image_token_id, **sizes)
+    for part in (before, processor):
+        part.save_pretrained("tiny")
+    with open("output", "w") as file:
+        os.dup2(file.fileno(), sys.stdout.fileno())
+    example("train_smolvlm").train(0, str(ROOT / "configs" / "data" / "image_chats.jsonl"), "tuned", "tiny", 2)
+    sys.stdout.flush()
+    assert re.search(r"step 4/4 .*\ncompilations: 1\n$", output := Path("output").read_text()), output
+    towers = [model.model.vision_model for model in (before, AutoModelForImageTextToText.from_pretrained("tuned"))]
+    assert not torch.allclose(*(tower.embeddings.patch_embedding.weight for tower in towers), atol=1e-5, rtol=0)

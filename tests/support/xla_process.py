@@ -50,6 +50,8 @@ def _parent():
 
 def _import_all():
     os.environ |= {"JAX_PLATFORMS": "forbidden", "OMP_NUM_THREADS": "1", "TF_CPP_MIN_LOG_LEVEL": "2"}
+    # This compiles the tests' tiny models ten times as fast.
+    os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
     import torch_xla.distributed.parallel_loader  # noqa: F401
 
     from oneshape import Pipeline, collators
