@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from oneshape.collators.base import Collator, option_names
 from oneshape.collators.errors import ConfigError
-from oneshape.collators.options import build
+from oneshape.collators.registry import make
 
 
 class ProcessorFacts(NamedTuple):
@@ -41,7 +41,7 @@ def configured(
             raise ConfigError(f"tokenizer: found a list, but {family.name} has one text encoder. Name one.")
         found["pad_id"] = [ids.get("pad_id", 0) for ids in tokenizers]
     found = {name: value for name, value in found.items() if name in wanted and value is not None}
-    return build(family, found | dict(given), "collator")
+    return make(family, found | dict(given), "collator")
 
 
 def _of_processor(

@@ -1,7 +1,9 @@
 """Finds a family by its name. A family's module is imported only when it is asked for."""
 
 import importlib
+import math
 import sys
+from collections.abc import Mapping
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -9,6 +11,8 @@ from typing import Any
 from oneshape.collators.base import Collator
 from oneshape.collators.errors import ConfigError, suggest
 from oneshape.collators.options import build
+
+_LARGEST_ROW = 2**33
 
 _BUILT_IN = {
     "causal_lm": "causal_lm:CausalLM",
@@ -66,7 +70,21 @@ def get(name: str, /, **options: Any) -> Collator:
 
     A family of your own is named by where it is defined, as `"my_package.my_module:MyFamily"`.
     """
-    return build(family(name), options, name)
+    return make(family(name), options, name)
+
+
+def make(kind: type[Collator], options: Mapping[str, Any], place: str) -> Collator:
+    """The collator with these options, unless its rows are larger than any host could fill."""
+    collator = build(kind, options, place)
+    sizes = {key: math.prod(spec.shape) * spec.dtype.itemsize for key, spec in collator.row_spec.items()}
+    if sum(sizes.values()) > _LARGEST_ROW:
+        key = max(sizes, key=sizes.__getitem__)
+        raise ConfigError(
+            f"{place}: one row would take {sum(sizes.values()) >> 30:,} GiB, with {key!r} of shape "
+            f"{list(collator.row_spec[key].shape)}, expected at most {_LARGEST_ROW >> 30}. Lower length, or the "
+            "option that gives that shape."
+        )
+    return collator
 
 
 def family(name: str) -> type[Collator]:

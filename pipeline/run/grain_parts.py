@@ -5,6 +5,11 @@ keeps anything between records.
 """
 
 import copy
+import multiprocessing.util
+import os
+import pickle
+import shutil
+import tempfile
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -17,7 +22,7 @@ from oneshape.collators.spec import Batch
 from oneshape.run.filling import SOURCE_IDS, collate, fill_step, read_examples, source_ids
 from oneshape.run.lookahead import Lookahead
 from oneshape.run.run import PlannedStep, Run
-from oneshape.store.folder import fingerprint
+from oneshape.store.folder import fingerprint, using_temporary_files
 
 ReadResult = Sequence[Sequence[Example | None]]
 
@@ -153,30 +158,49 @@ class _StepSampler:
         return "StepSampler()"
 
 
-class _ByValue:
-    """Hides a batch's arrays from Grain, which would put each into shared memory. It unpickles as the plain dict."""
+class _Parcel:
+    """The file that holds a batch. It unpickles as the batch itself."""
 
-    def __init__(self, batch: Batch) -> None:
-        self._batch = batch
+    def __init__(self, path: str) -> None:
+        self._path = path
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (self._batch,)
+        return _open_parcel, (self._path,)
 
 
-class _SendByValue(grain.transforms.Map):
-    def map(self, element: Batch) -> _ByValue:
-        return _ByValue(element)
+def _open_parcel(path: str) -> Batch:
+    with open(path, "rb") as file:
+        os.unlink(path)
+        return pickle.load(file)
+
+
+class _SendByFile(grain.transforms.Map):
+    """Hands a batch from a worker to the loop through a temporary file.
+
+    Grain would put its arrays into shared memory, which it leaves behind when a loop ends early. Nor can they go
+    through Grain's pipe: if a worker is killed in the middle of a long message, the loop waits for the rest for ever.
+    """
+
+    def __init__(self) -> None:
+        self._folder = tempfile.mkdtemp(prefix="oneshape-batches-")
+        # At exit this comes after Grain's own clean-up, which still opens the parcels that are under way.
+        multiprocessing.util.Finalize(self, shutil.rmtree, (self._folder, True), exitpriority=0)
+
+    def map(self, element: Batch) -> _Parcel:
+        with using_temporary_files(), tempfile.NamedTemporaryFile(dir=self._folder, delete=False) as file:
+            pickle.dump(element, file, pickle.HIGHEST_PROTOCOL)
+        return _Parcel(file.name)
 
 
 def data_loader(
     pipe: Steps, worker_count: int | None, worker_buffer_size: int, shared_memory: bool
 ) -> grain.DataLoader:
     """What `Pipeline.data_loader` returns."""
-    by_value = [] if shared_memory or worker_count == 0 else [_SendByValue()]
+    by_file = [] if shared_memory or worker_count == 0 else [_SendByFile()]
     return grain.DataLoader(
         data_source=StepSource(pipe),
         sampler=_StepSampler(len(pipe)),
-        operations=[_Fill(pipe), *by_value],
+        operations=[_Fill(pipe), *by_file],
         worker_count=worker_count,
         worker_buffer_size=worker_buffer_size,
         shard_options=grain.sharding.NoSharding(),

@@ -18,6 +18,7 @@ import oneshape
 from oneshape import tools
 from oneshape.cli import main
 from oneshape.collators.base import to_tensors
+from oneshape.collators.errors import ConfigError
 from oneshape.collators.spec import spec_mismatch
 from oneshape.demo.family import SAMPLES, sample_pipeline
 from oneshape.demo.mesh import data_mesh
@@ -156,3 +157,10 @@ class TestEveryFamily:
     def test_its_demo_compiles_once(self, name, capsys):
         assert main(["demo", "--collator", name]) == 0
         assert capsys.readouterr().out.endswith("compilations: 1\n")
+
+
+@pytest.mark.parametrize("name", ["causal_lm", "llama", "preference", "qwen2vl"])
+@pytest.mark.parametrize("length", [2**32, 10**20])
+def test_a_row_that_no_host_could_fill_is_refused(name, length):
+    with pytest.raises(ConfigError, match=r"one row would take [\d,]+ GiB.*Lower length"):
+        oneshape.collators.get(name, length=length)

@@ -3,6 +3,8 @@ import itertools
 import json
 import multiprocessing
 import pickle
+import tempfile
+import time
 
 import grain
 import numpy as np
@@ -246,3 +248,21 @@ def test_a_loader_that_is_left_early_leaves_no_worker_or_shared_memory():
         worker.join(60)
     assert workers
     assert not any(worker.is_alive() for worker in workers)
+
+
+def test_a_killed_worker_is_an_error_and_leaves_no_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    # Such a batch is far larger than a pipe's buffer, so a worker that ran ahead would be in the middle of writing it.
+    collator = oneshape.collators.get("causal_lm", length=2048)
+    pipe = oneshape.Pipeline.from_source(EXAMPLES, collator, batch_size=8, epochs=None)
+    before, iterator = set(multiprocessing.active_children()), iter(pipe.data_loader(1))
+    next(iterator)
+    time.sleep(1)
+    (worker,) = set(multiprocessing.active_children()) - before
+    worker.kill()
+    with pytest.raises(RuntimeError, match="terminated unexpectedly"):
+        list(itertools.islice(iterator, 100))
+    assert list(tmp_path.glob("oneshape-*"))
+    del iterator
+    gc.collect()
+    assert not list(tmp_path.glob("oneshape-*"))
