@@ -7,7 +7,6 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from oneshape.collators.base import Collator
 from oneshape.collators.errors import ConfigError, DataError, located
 from oneshape.collators.examples import Example
 from oneshape.collators.families import bagel_plan
@@ -17,6 +16,7 @@ from oneshape.collators.inputs import IGNORE, require, token_ids
 from oneshape.collators.options import NonNegative, Positive, Probability, TokenId
 from oneshape.collators.parts import PixelDtype
 from oneshape.collators.parts.composite import side_data
+from oneshape.collators.parts.fields import WithFields
 from oneshape.collators.signals import finite_floats
 from oneshape.collators.spec import ArraySpec, Batch
 
@@ -24,7 +24,7 @@ _TEXTS, _IMAGES, _PLAN = "text_ids_list", "image_tensor_list", "sequence_plan"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Bagel(Collator):
+class Bagel(WithFields):
     """Packs samples of `text_ids_list`, `image_tensor_list` and `sequence_plan`. For a caption and its image:
 
         input_ids         BOS    a  EOS  <s>  pad  pad  </s>
@@ -61,6 +61,7 @@ class Bagel(Collator):
     """
 
     name: ClassVar[str] = "bagel"
+    _examples_only: ClassVar[bool] = True
     random: ClassVar[bool] = True
 
     length: Positive
@@ -113,7 +114,7 @@ class Bagel(Collator):
             tokens |= {"vae_index": (np.int32, -1), "latent_position_ids": (np.int32, 0)}
             tokens |= {"mse_mask": (bool, False), "timesteps": (np.float32, -math.inf)}
             images |= self._vae.row_spec
-        shape = (self.length,)
+        shape, images = (self.length,), images | self._carried.row_spec
         return {key: ArraySpec(shape, dtype, pad=pad, sequence_axis=0) for key, (dtype, pad) in tokens.items()} | images
 
     @property
@@ -135,7 +136,7 @@ class Bagel(Collator):
             fields["seed"] = bagel_plan.whole_number(example["seed"], "seed", largest=2**64 - 1)
         if "data_indexes" in example:
             fields["data_indexes"] = example["data_indexes"]
-        return side_data(example) | fields
+        return side_data(example) | fields | self._carried.read(example)
 
     def size(self, example: Example) -> dict[str, int]:
         """The size with nothing dropped, so that a row fits in every epoch."""
@@ -182,6 +183,7 @@ class Bagel(Collator):
     def write(self, row: Batch, examples: Sequence[Example]) -> None:
         per_token = [key for key, spec in self.row_spec.items() if spec.sequence_axis is not None]
         start = splits = 0
+        self._carried.write(row, examples)
         for segment, example in enumerate(examples, 1):
             if "seed" not in example:
                 raise DataError(

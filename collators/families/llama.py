@@ -66,7 +66,7 @@ class Llama(WithFields):
 
     @property
     def needs(self) -> Needs:
-        return replace(super().needs, columnar=is_stock(self, "convert", "size", "write", "row_spec"))
+        return replace(super().needs, columnar=is_stock(self, "convert", "size", "write", "fill", "row_spec"))
 
     def convert(self, example: Example) -> Example:
         require(example, "input_ids")

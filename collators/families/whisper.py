@@ -7,13 +7,13 @@ from typing import ClassVar
 
 import numpy as np
 
-from oneshape.collators.base import Collator
 from oneshape.collators.errors import ConfigError, DataError
 from oneshape.collators.examples import Example
 from oneshape.collators.inputs import IGNORE, as_array, require, token_ids
 from oneshape.collators.needs import Needs
 from oneshape.collators.options import Positive, TokenId
 from oneshape.collators.parts.composite import side_data
+from oneshape.collators.parts.fields import WithFields
 from oneshape.collators.signals import finite_floats
 from oneshape.collators.spec import ArraySpec, Batch
 
@@ -26,7 +26,7 @@ _ENGLISH_START = 50257
 
 
 @dataclass(frozen=True, kw_only=True)
-class Whisper(Collator):
+class Whisper(WithFields):
     """Takes `input_features` and `labels`, with or without the start token. For `SOT en task a EOT`:
 
         decoder_input_ids        SOT   en  task    a   pad
@@ -46,6 +46,7 @@ class Whisper(Collator):
     """
 
     name: ClassVar[str] = "whisper"
+    _examples_only: ClassVar[bool] = True
 
     length: Positive = 448
     pad_id: TokenId = 0
@@ -75,7 +76,7 @@ class Whisper(Collator):
             "decoder_input_ids": ArraySpec(tokens, np.int32, pad=self.pad_id, sequence_axis=0),
             "decoder_attention_mask": ArraySpec(tokens, bool, sequence_axis=0),
             "labels": ArraySpec(tokens, np.int32, pad=IGNORE, sequence_axis=0),
-        }
+        } | self._carried.row_spec
 
     @property
     def budget(self) -> dict[str, int]:
@@ -87,7 +88,7 @@ class Whisper(Collator):
 
     def convert(self, example: Example) -> Example:
         fields = {"input_features": self._features(example), "labels": self._transcript(example)}
-        return side_data(example) | fields | _clip_length(example)
+        return side_data(example) | fields | _clip_length(example) | self._carried.read(example)
 
     def size(self, example: Example) -> dict[str, int]:
         frames = example["input_features"].shape[1]
@@ -113,6 +114,11 @@ class Whisper(Collator):
         row["decoder_input_ids"][: len(inputs)] = np.where(inputs == IGNORE, self.pad_id, inputs)
         row["decoder_attention_mask"][: len(inputs)] = True
         row["labels"][: len(inputs)] = self._targets(example["labels"])
+        self._carried.write(row, examples)
+
+    @property
+    def _slots(self) -> int:
+        return 1
 
     def _targets(self, transcript: np.ndarray) -> np.ndarray:
         start = np.argmax(transcript == self.decoder_start_token_id)

@@ -76,7 +76,7 @@ class Composite(WithFields):
         usual = super().needs
         own = {key: field for part in self._all if isinstance(part, ColumnPart) for key, field in part.columns.items()}
         if usual.columns is None and all(is_stock(part, "convert") for part in self._all):
-            return replace(usual, fields=own, columnar=self._in_columns and is_stock(self, "size"))
+            return replace(usual, fields=own, columnar=self._in_columns and is_stock(self, "size", "fill", "truncate"))
         # A user's code may make these of something else, such as a class's name, so it gets them as they are.
         return replace(usual, columns=tuple(key for key in own if key not in usual.fields))
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -79,7 +79,7 @@ class Carried(ColumnPart):
             found |= {key: Field(held[key], value.shape, per_token) for key, value in specs.items()}
         return found
 
-    def read(self, example: Example, real: np.ndarray, real_labels: np.ndarray | None = None) -> Fields:
+    def read(self, example: Example, real: Any = None, real_labels: np.ndarray | None = None) -> Fields:
         """The fields of an example. Of the tokens that it came with, and of its labels, only the `real` ones stay."""
         fields: Fields = {}
         for key, field in self.columns.items():
@@ -93,7 +93,7 @@ class Carried(ColumnPart):
                 fields |= {key: np.array(1, np.float32)} if key == WEIGHT else {}
                 continue
             kept = real_labels if weighs and real_labels is not None else real
-            values = cell_array(example[key], key, (len(kept),) * field.per_token + field.shape)
+            values = cell_array(example[key], key, (len(kept), *field.shape) if field.per_token else field.shape)
             values = values[kept] if field.per_token else values
             fields[key] = exactly(values, field.dtype, key)
             if field.dtype.kind == "f":
@@ -172,6 +172,9 @@ class WithFields(Collator):
         loss_weights: Give `loss_weights`, from the columns `loss_weights` and `weight` and from messages' weights.
     """
 
+    _examples_only: ClassVar[bool] = False
+    """Whether the family lays out tokens of its own, so that no column of a record can line up with them."""
+
     example_fields: tuple[str, ...] | dict[str, Any] = ()
     token_fields: tuple[str, ...] | dict[str, Any] = ()
     loss_weights: bool = False
@@ -182,14 +185,19 @@ class WithFields(Collator):
             if isinstance(given := getattr(self, option), dict):
                 specs = {key: _field_spec(value, f"{self.name}.{option}.{key}") for key, value in given.items()}
                 object.__setattr__(self, option, specs or ())
+        if self._examples_only and (self.token_fields or self.loss_weights):
+            raise ConfigError(
+                f"{self.name} takes no token_fields or loss_weights, but only example_fields. Unset them."
+            )
         if not (self.example_fields or self.token_fields):
             return
         if self.example_fields and not self._slots:
             raise ConfigError(f"{self.name}: example_fields needs a fixed number of slots in a row. Set max_segments.")
         taken = {*_RESERVED, *replace(self, example_fields=(), token_fields=()).row_spec}
         for key in (*self.example_fields, *self.token_fields):
-            is_weight = key == WEIGHT and self.loss_weights and self._carried.columns[key][1:] != ((), False)
-            if key in taken or is_weight or (key == LOSS_WEIGHTS and not self._takes_raw_weights(key)):
+            one_number = array_specs(self.example_fields).get(key, _FLOAT.stacked(1)).shape == ()
+            misread = key == WEIGHT and self.loss_weights and not one_number
+            if key in taken or misread or (key == LOSS_WEIGHTS and not self._takes_raw_weights(key)):
                 advice = "Set loss_weights: true in its place" if key == LOSS_WEIGHTS else "Rename the column"
                 raise ConfigError(f"{self.name}: the field {key!r} has a name that is in use already. {advice}.")
             taken.add(key)

@@ -73,7 +73,9 @@ class Pairs(WithFields):
     def side_like(self, family: type[Side], **options: Any) -> Side:
         """`family`, with this collator's options where they have the same name."""
         shared = {name: getattr(self, name) for name in option_names(family) if name in option_names(type(self))}
-        shared.pop("example_fields", None)
+        # A pair's own fields are not its sides', and an option that is not set leaves the side's default.
+        for name in ("example_fields", *(name for name in ("token_fields", "loss_weights") if not shared[name])):
+            del shared[name]
         return family(**shared | options)
 
     @property
@@ -93,7 +95,7 @@ class Pairs(WithFields):
         }
         fields |= {key: each for key, each in side.fields.items() if key == WEIGHT} | dict(usual.fields)
         columnar = self._in_columns and side.columnar and fields.keys() >= side.fields.keys() - self._text_keys
-        return replace(usual, fields=fields, columnar=columnar and is_stock(self, "convert", "size"))
+        return replace(usual, fields=fields, columnar=columnar and is_stock(self, "convert", "size", "fill"))
 
     def convert(self, example: Example) -> Example:
         for keys in self.side_keys:
@@ -109,7 +111,7 @@ class Pairs(WithFields):
                 raise DataError(f"the sides differ in {key!r}, expected them to share their media. Give it once.")
         fields = {key: value for part in self.pair_parts for key, value in part.convert(example).items()}
         fields |= {WEIGHT: sides[0][WEIGHT]} if self.loss_weights else {}
-        fields |= self._carried.read(example, np.empty(0, bool))
+        fields |= self._carried.read(example)
         return self.with_sides(side_data(example) | fields, sides)
 
     def sides(self, example: Example) -> list[Example]:

@@ -17,7 +17,7 @@ from xla_process import call_in_xla_process
 import oneshape
 from oneshape import tools
 from oneshape.cli import main
-from oneshape.collators.base import to_tensors
+from oneshape.collators.base import option_names, to_tensors
 from oneshape.collators.errors import ConfigError
 from oneshape.collators.spec import spec_mismatch
 from oneshape.demo.family import SAMPLES, sample_pipeline
@@ -164,3 +164,19 @@ class TestEveryFamily:
 def test_a_row_that_no_host_could_fill_is_refused(name, length):
     with pytest.raises(ConfigError, match=r"one row would take [\d,]+ GiB.*Lower length"):
         oneshape.collators.get(name, length=length)
+
+
+@pytest.mark.parametrize("name", sorted(set(SAMPLES) - {"open_sora_plan"}))
+def test_every_family_gives_each_example_its_field_and_changes_no_other_array(name):
+    random, options = np.random.default_rng(0), SAMPLES[name].options
+    examples = [SAMPLES[name].example(random) | {"number": number} for number in range(1, 9)]
+    if "max_segments" in option_names(type(oneshape.collators.get(name, **options))):
+        options = {"max_segments": 4} | options
+    collators = [
+        oneshape.collators.get(name, **options | more) for more in ({}, {"example_fields": {"number": "int32"}})
+    ]
+    plain, pipe = (oneshape.Pipeline.from_source(examples, each, batch_size=9) for each in collators)
+    np.testing.assert_equal({key: pipe[0][key] for key in plain[0]}, plain[0])
+    for values, mask, row in zip(pipe[0]["number"], pipe[0]["example_mask"], pipe.examples(0), strict=True):
+        assert list(dict.fromkeys(values[mask])) == [example["number"] for example in row]
+    assert set(pipe[0]["number"].ravel()) == set(range(9))
