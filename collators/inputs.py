@@ -14,6 +14,13 @@ from oneshape.collators.examples import Examples, Ragged
 IGNORE = -100
 """The label of a position with no loss."""
 
+TOKEN_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
+"""Masks beside token ids. A token has a loss only if it has 1 in each that is there."""
+
+DOCUMENT_BOUNDS = ("seq_lengths", "segment_ids", "position_ids")
+"""What may say that the ids of an example are several documents."""
+
+_BESIDE_IDS = frozenset((*TOKEN_MASKS, *DOCUMENT_BOUNDS))
 _LARGEST_ID = 2**31 - 1
 _INT32 = np.dtype(np.int32)
 
@@ -70,16 +77,22 @@ def token_ids(value: Any, key: str, *, labels: bool = False) -> np.ndarray:
 def token_fields(example: Any, prefix: str = "") -> dict[str, np.ndarray]:
     """`input_ids`, and `labels` if there are any, less the padding that an `attention_mask` marks with 0.
 
-    The fields are read under `prefix` and returned without it.
+    `TOKEN_MASKS` go into the labels. The fields are read under `prefix` and returned without it.
     """
     ids = token_ids(require(example, prefix + "input_ids"), prefix + "input_ids")
     fields = {"input_ids": ids}
     if example.get(prefix + "labels") is not None:
         fields["labels"] = token_ids(example[prefix + "labels"], prefix + "labels", labels=True)
         _require_length(fields["labels"], prefix + "labels", len(ids))
+    if prefix or not _BESIDE_IDS.isdisjoint(example):
+        for key in (prefix + name for name in TOKEN_MASKS if example.get(prefix + name) is not None):
+            fields["labels"] = np.where(_mask(example[key], key, len(ids)), fields.get("labels", ids), np.int32(IGNORE))
+        _require_one_document(example, prefix, len(ids))
     if example.get(prefix + "attention_mask") is not None:
         mask = as_array(example[prefix + "attention_mask"], prefix + "attention_mask")
         _require_length(mask, prefix + "attention_mask", len(ids))
+        if mask.size and mask.max() > 1 and mask[mask != 0].min() != mask.max():
+            raise _several_documents(prefix + "attention_mask")
         if not mask.all():
             fields = {key: array[mask != 0] for key, array in fields.items()}
     if not len(fields["input_ids"]):
@@ -87,11 +100,22 @@ def token_fields(example: Any, prefix: str = "") -> dict[str, np.ndarray]:
     return fields
 
 
+def document_numbers(value: Any, key: str, length: int) -> np.ndarray:
+    """The document of each token, counted from 1, from the documents' lengths. Tokens after the last get 0."""
+    lengths = token_ids(unbatched(value, key, 1), key)
+    if not 0 < lengths.sum(dtype=np.int64) <= length:
+        raise DataError(f"{key!r} adds up to {lengths.sum(dtype=np.int64)}, expected the {length} tokens. Correct it.")
+    numbers = np.repeat(np.arange(1, len(lengths) + 1, dtype=np.int32), lengths)
+    return np.pad(numbers, (0, length - len(numbers)))
+
+
 def token_columns(examples: Sequence[Any]) -> Examples | None:
     """`token_fields` of many examples at once. None unless all are dicts of the same kind, sound and unpadded."""
     if set(map(type, examples)) != {dict}:
         return None
     keys, columns = set().union(*examples), {}
+    if not _BESIDE_IDS.isdisjoint(keys):
+        return None
     for key in ("input_ids", *keys & {"labels", "attention_mask"}):
         try:
             arrays = [example[key] for example in examples]
@@ -101,6 +125,8 @@ def token_columns(examples: Sequence[Any]) -> Examples | None:
         if values.ndim != 1 or values.dtype.kind not in "iu" or not lengths.all() or values.max() > _LARGEST_ID:
             return None
         if values.min() < (key == "attention_mask") and (key != "labels" or (values[values < 0] != IGNORE).any()):
+            return None
+        if key == "attention_mask" and values.max() > 1:
             return None
         columns[key] = Ragged(values.astype(np.int32, copy=False), lengths)
         if not np.array_equal(lengths, columns["input_ids"].lengths):
@@ -152,3 +178,34 @@ def unbatched(value: Any, key: str, ndim: int) -> np.ndarray:
 def _require_length(array: np.ndarray, key: str, length: int) -> None:
     if array.shape != (length,):
         raise DataError(f"{key!r} has shape {list(array.shape)}, expected one value for each of the {length} tokens.")
+
+
+def _mask(value: Any, key: str, length: int) -> np.ndarray:
+    mask = unbatched(value, key, 1)
+    _require_length(mask, key, length)
+    if (other := mask[(mask != 0) & (mask != 1)]).size:
+        raise DataError(f"{key!r} holds {other[0]}, expected 0 or 1. For weights, call the column loss_weights.")
+    return mask != 0
+
+
+def _require_one_document(example: Any, prefix: str, length: int) -> None:
+    mask = example.get(prefix + "attention_mask")
+    for name in DOCUMENT_BOUNDS:
+        if (value := example.get(key := prefix + name)) is None:
+            continue
+        values = document_numbers(value, key, length) if name == "seq_lengths" else unbatched(value, key, 1)
+        if values.shape == (length,):
+            values = values[as_array(mask, key) != 0] if np.shape(mask) == (length,) else values
+            if name == "position_ids":
+                several = ((values[1:-1] == values[:1]) & (values[2:] == values[:1] + 1)).any()
+            else:
+                several = len(np.unique(values if name == "seq_lengths" else values[values != 0])) > 1
+            if several:
+                raise _several_documents(key)
+
+
+def _several_documents(key: str) -> DataError:
+    return DataError(
+        f"{key!r} says that the ids are several documents, which would attend to each other here. Give each a record "
+        f"of its own, and oneshape packs them; or to join them, leave {key} out, as with columns: {{{key}: null}}."
+    )

@@ -9,13 +9,22 @@ import numpy as np
 from oneshape.collators.base import require_room
 from oneshape.collators.errors import DataError
 from oneshape.collators.examples import Example, Examples, Ragged, Rows, ranges, starts_of
-from oneshape.collators.inputs import IGNORE, cell_array, exactly, require, token_fields, unbatched
+from oneshape.collators.inputs import (
+    IGNORE,
+    TOKEN_MASKS,
+    cell_array,
+    document_numbers,
+    exactly,
+    require,
+    token_fields,
+    unbatched,
+)
 from oneshape.collators.needs import Field
 from oneshape.collators.parts.part import ColumnPart, Fields
 from oneshape.collators.parts.token_kernels import fill_segments
 from oneshape.collators.spec import ArraySpec, Batch
 
-_TEXT = ("input_ids", "labels")
+_TEXT = ("input_ids", "labels", *TOKEN_MASKS)
 PLANES = ("input_ids", "labels", "position_ids", "segment_ids")
 
 
@@ -29,6 +38,7 @@ class Tokens(ColumnPart):
         segment_ids     1    1    1    2    2     0
 
     An example's `attention_mask` or `segment_ids` marks padding with 0, and may number several documents 1, 2, ...
+    `seq_lengths` may give their lengths instead.
 
     Args:
         length: Tokens in a row.
@@ -70,14 +80,23 @@ class Tokens(ColumnPart):
         numbering = "attention_mask" if example.get("segment_ids") is None else "segment_ids"
         fields = token_fields({key: unbatched(example[key], key, 1) for key in _TEXT if example.get(key) is not None})
         count = len(fields["input_ids"])
+        if self.shifted_labels and (mask := next((k for k in TOKEN_MASKS if example.get(k) is not None), None)):
+            raise DataError(f"found {mask!r} beside labels that are shifted. Put -100 into those, and remove it.")
         specs = dict(self.fields)
         if self.positions and example.get("position_ids") is not None:
             specs["position_ids"] = ArraySpec((), np.int32)
         for key, spec in specs.items():
             fields[key] = exactly(cell_array(require(example, key), key, (count, *spec.shape)), spec.dtype, key)
-        if example.get(numbering) is None:
+        if example.get(numbering) is not None:
+            fields["segment_ids"] = cell_array(example[numbering], numbering, (count,))
+        if example.get("seq_lengths") is not None and numbering != "segment_ids":
+            real = fields.get("segment_ids", np.ones(count)) != 0
+            fields["segment_ids"] = np.zeros(count, np.int32)
+            fields["segment_ids"][real] = document_numbers(example["seq_lengths"], "seq_lengths", int(real.sum()))
+            if not fields["segment_ids"][real].all():
+                raise DataError(f"'seq_lengths' adds up to less than the {real.sum()} tokens. Correct it.")
+        if "segment_ids" not in fields:
             return fields
-        fields["segment_ids"] = cell_array(example[numbering], numbering, (count,))
         if not fields["segment_ids"].any():
             raise DataError(f"{numbering!r} is 0 for every token, expected at least one real token. Remove the record.")
         return self.select(fields, fields["segment_ids"] != 0)

@@ -1,5 +1,6 @@
 """The keys that say how records become examples."""
 
+import datetime
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -9,7 +10,8 @@ class EncodeOptions:
     """Keys of a source. Whatever differs from its default is part of the store's fingerprint.
 
     Args:
-        columns: The column that plays each role, such as `{prompt: question}`. None leaves a role unfilled.
+        columns: The column that plays each role, such as `{prompt: question}`, or a dotted path into one. None
+            leaves a role unfilled.
         loss_on: Every answer, the last one, or all tokens.
         as_chat: Whether a prompt given as a string goes through the chat template. By default an `instruction` does,
             and a `prompt` is joined to its completion as it stands.
@@ -30,4 +32,8 @@ class EncodeOptions:
     tool_format: Literal["auto", "template", "text"] = "auto"
     allow_unrendered: bool = False
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
-    template_date: str = "2025-01-01"
+    template_date: str | datetime.date = "2025-01-01"
+
+    def __post_init__(self) -> None:
+        # YAML reads a date that is not in quotes as one.
+        object.__setattr__(self, "template_date", str(self.template_date))

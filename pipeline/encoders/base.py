@@ -1,7 +1,7 @@
 """What an encoder is."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,6 +29,8 @@ class Draft(NamedTuple):
     """Whether `example` has been through the collator's `convert` already."""
     weights: Mapping[str, np.ndarray] = {}
     """The weight that its messages give each token, under the name of the field, if any is neither 0 nor 1."""
+    notes: Set[str] = frozenset()
+    """How its record was read; see `records.notes`."""
 
 
 class Encoder(ABC):

@@ -1,6 +1,5 @@
 """The columns that a record carries beside its content: the family's fields, and those that the source keeps."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,7 +13,9 @@ from oneshape.collators.needs import Field, Needs, unused_weights
 from oneshape.config.roles import KNOWN_COLUMNS
 from oneshape.encoders.base import Draft, Record
 from oneshape.records import payload
-from oneshape.records.cells import is_blank, plain_name, unwrapped
+from oneshape.records.cells import is_blank, opened, plain_name, unwrapped
+from oneshape.records.notes import COLUMN, MISSING
+from oneshape.records.unused import dropped
 
 KEPT = "kept-columns"
 """The stored column that holds an example's kept columns, as MessagePack."""
@@ -38,14 +39,27 @@ class CarriedColumns:
                 raise ConfigError(f"keep_columns: an example has a {name!r} of its own. Rename that column.")
         named = {plain_name(column) for column in roles.values()}
         self._hidden = ({plain_name(name) for name in (*needs.fields, *(needs.columns or ()))} - named) & KNOWN_COLUMNS
+        self._named = [column for column in roles.values() if column is not None]
+        self._paths = [column for column in self._named if "." in column]
+        self._taken = {plain_name(name) for name in (*needs.fields, *(needs.columns or ()), *keep)}
 
     def content(self, record: Record) -> Record:
-        """The record without its fields, so that one called `target` or `answer` is not taken for text to learn."""
+        """The record without its fields, so that one called `target` or `answer` is not taken for text to learn.
+
+        It has a column for each dotted path in `columns`.
+        """
+        record = self.with_paths(record)
         return (
             {key: value for key, value in record.items() if plain_name(key) not in self._hidden}
             if self._hidden
             else record
         )
+
+    def with_paths(self, record: Record) -> Record:
+        """The record with a column for each dotted path in `columns`."""
+        for path in self._paths:
+            record = opened(record, path)
+        return record
 
     def fields(self, record: Record, draft: Draft) -> dict[str, Any]:
         """The record's value for each field that it has, or None for an empty cell. The collator checks these."""
@@ -62,18 +76,34 @@ class CarriedColumns:
         wanted = {name: cell for name in self._needs.columns or () if (cell := cell_of(record, name)) is not None}
         return wanted | {name: cell_of(record, name) for name in self._keep}
 
-    def note(self, record: Record, draft: Draft, notes: Counter[str]) -> None:
-        """Counts what the user should be warned of."""
+    def notes(self, record: Record, draft: Draft) -> list[str]:
+        """What is noted of a record beside the draft's own notes."""
+        notes = []
         if draft.weights and not draft.weights.keys() <= self._needs.fields.keys():
-            notes[
-                "a message's weight counts only as 0 or not 0. To use it, set the collator's loss_weights: true."
-            ] += 1
+            notes += ["a message's weight counts only as 0 or not 0. To use it, set the collator's loss_weights: true."]
         if WEIGHT in record or LOSS_WEIGHTS in record:
             warning = unused_weights({key: record[key] for key in record if key not in self._keep}, self._needs)
-            notes.update([warning] if warning else [])
+            notes += [warning] if warning else []
         for name in self._keep:
             if cell_of(record, name, ...) is ...:
-                notes[f"there is no column {name!r}, which keep_columns names, so its value is None."] += 1
+                notes.append(f"there is no column {name!r}, which keep_columns names, so its value is None.")
+        for name in self._named:
+            # In a WebDataset sample, it may name a member.
+            if cell_of(self.with_paths(record), name, ...) is ... and not any(
+                member.endswith(f".{name}") for member in (record.get("files") or () if "__key__" in record else ())
+            ):
+                notes.append(MISSING + name)
+        return notes
+
+    def untaken(self, notes: Mapping[str, int]) -> dict[str, int]:
+        """The notes, less those that call a column unused which is a field or is kept."""
+        taken = [
+            note.removeprefix(COLUMN)
+            for note in notes
+            if note.startswith(COLUMN) and plain_name(note.removeprefix(COLUMN)) in self._taken
+        ]
+        wrong = {COLUMN + name for name in taken} | {dropped(name, f"keep_columns: [{name}]") for name in taken}
+        return {note: count for note, count in notes.items() if note not in wrong}
 
 
 def cell_of(record: Record, name: str, default: Any = None) -> Any:

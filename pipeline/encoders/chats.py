@@ -22,7 +22,7 @@ from oneshape.config import SourceConfig
 from oneshape.config.media import KINDS, ProcessorOptions
 from oneshape.encoders.base import Draft, Encoder, Record, attempt
 from oneshape.encoders.carried import cell_of
-from oneshape.encoders.text import require_answers
+from oneshape.encoders.text import require_answers, require_whole_answers
 from oneshape.media.expansion import Arrays, Expander, joined
 from oneshape.media.files import MediaFiles, frames_of
 from oneshape.media.items import Item, Items, sound_of
@@ -31,8 +31,9 @@ from oneshape.media.processor import describe
 from oneshape.media.sides import RatedSides, Side, Sides
 from oneshape.records import payload
 from oneshape.records.cells import is_blank
-from oneshape.records.content import content_key
+from oneshape.records.content import content_key, text_of
 from oneshape.records.conversation import Conversation
+from oneshape.records.notes import Notes
 from oneshape.text.chat import ChatFormat, Rendered
 from oneshape.text.codec import Ranges, make_codec
 from oneshape.text.sequences import SIDES, Framing, labelled, paired, weighted
@@ -84,7 +85,7 @@ class ChatEncoder(Encoder):
         }
 
     def references(self, record: Record) -> list[Any]:
-        slots = [slot for side in self._sides.read(record)[0] for slot in side.slots]
+        slots = [slot for side in self._sides.read(record, set())[0] for slot in side.slots]
         named = [each for slot in slots for each in (*(frames_of(slot.reference) or [slot.reference]), slot.sound)]
         return [reference for reference in named if reference is not None]
 
@@ -92,16 +93,19 @@ class ChatEncoder(Encoder):
         return [attempt(self._draft, record, path) for record in records]
 
     def _draft(self, record: Record, path: str) -> Draft:
-        sides, fields = self._sides.read(record)
+        notes: Notes = set()
+        sides, fields = self._sides.read(record, notes)
+        for side in sides if len(sides) == 2 else ():
+            require_whole_answers(side.chat)
         fields |= {name: _number(cell, name) for name in self._numbers if not is_blank(cell := cell_of(record, name))}
         if isinstance(record.get("id"), str | int):
             fields["id"] = record["id"]
-        keys = [content_key(side.chat) for side in sides]
+        keys = [content_key(side.chat, text_of(side.chat)) for side in sides]
         # The sides of a preference pair have one group of items between them.
         groups = [[self._item(slot, record, path) for slot in side.slots] for side in sides[: 1 + self._rated]]
         stand_ins = [self._stand_ins(items) for items in groups]
         results = [
-            self._encode(side, groups[index % len(groups)], [text for text, _ in stand_ins[index % len(groups)]])
+            self._encode(side, groups[index % len(groups)], [text for text, _ in stand_ins[index % len(groups)]], notes)
             for index, side in enumerate(sides)
         ]
         encoded = [(ids, ranges) for ids, ranges, _ in results]
@@ -117,7 +121,7 @@ class ChatEncoder(Encoder):
         arrays = [joined([arrays for _, arrays in group], blank=True) for group in stand_ins]
         key = payload.key_of(keys, [item["data"] for items in groups for item in items])
         kind, example = "pair" if len(sides) == 2 else "chat", columns | fields | self._named(arrays)
-        return Draft(kind, key, columns, {"groups": groups, "fields": fields}, example, weights=weights)
+        return Draft(kind, key, columns, {"groups": groups, "fields": fields}, example, weights=weights, notes=notes)
 
     def decode(self, columns: Example, stored: Any) -> Example:
         arrays = []
@@ -158,9 +162,11 @@ class ChatEncoder(Encoder):
         (named,) = arrays
         return {self._needs.pixel_key if key == "pixel_values" else key: array for key, array in named.items()}
 
-    def _encode(self, side: Side, items: list[Item], replacements: list[str]) -> tuple[np.ndarray, Ranges, list[float]]:
+    def _encode(
+        self, side: Side, items: list[Item], replacements: list[str], notes: Notes
+    ) -> tuple[np.ndarray, Ranges, list[float]]:
         """The side's ids, the ranges of them that have a loss, and any weights of those."""
-        text, spans, weights = self._render(side)
+        text, spans, weights = self._render(side, notes)
         for kind in KINDS:
             token, expected = self._expander.token(kind), sum(item["kind"] == kind for item in items)
             if token is not None and text.count(token) != expected:
@@ -181,7 +187,7 @@ class ChatEncoder(Encoder):
             ranges.append((len(ids) - 1 - moved, len(ids) - moved))
         return ids, [(max(start + moved, 0), stop + moved) for start, stop in ranges], moved_weights
 
-    def _render(self, side: Side) -> Rendered:
+    def _render(self, side: Side, notes: Notes) -> Rendered:
         conversation, first_answer = side.chat
         messages = conversation.messages
         if self._source.generation_prompt and not self._rated:
@@ -193,8 +199,8 @@ class ChatEncoder(Encoder):
             start = 0 if self._source.loss_on == "all" else len("".join(texts[:first_answer]))
             return Rendered("".join(texts), [(start, len("".join(texts)))])
         if self._rated or self._source.generation_prompt:
-            return Rendered(self._format.prompt(conversation._replace(messages=messages)), [])
-        return self._format.render(conversation, first_answer)
+            return Rendered(self._format.prompt(conversation._replace(messages=messages), notes), [])
+        return self._format.render(conversation, first_answer, notes)
 
     def _plain(self, content: Any) -> str:
         """Text that no template formats. An item still needs what the template puts round its placeholder."""

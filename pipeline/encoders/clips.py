@@ -17,6 +17,7 @@ from oneshape.media.columns import Columns
 from oneshape.media.files import MediaFiles
 from oneshape.records import payload
 from oneshape.records.cells import as_text
+from oneshape.records.notes import LAYOUT
 from oneshape.text.codec import make_codec
 
 _COLUMNS = {
@@ -73,7 +74,8 @@ class ClipEncoder(Encoder):
         converted = self._collator.convert({"video": zeros(channels, 1, 1, 1), **prompts})
         stand_in = {**converted, "video": zeros(channels, len(frames or [0]), *self._cropped(*size))}
         stored = {"file": file.name, "data": file.data, "frames": frames, "size": size, "prompts": prompts}
-        return Draft("clip", key, {}, stored, stand_in, converted=True)
+        notes = {LAYOUT + "captioned clip", *self._columns.unused(record)}
+        return Draft("clip", key, {}, stored, stand_in, converted=True, notes=notes)
 
     def decode(self, columns: Example, stored: Any) -> Example:
         height, width = stored["size"]

@@ -12,6 +12,7 @@ from oneshape.encoders.base import Draft, Encoder, Record, attempt
 from oneshape.media.files import MediaFiles, members
 from oneshape.records import payload
 from oneshape.records.cells import as_structure, without_nulls
+from oneshape.records.notes import LAYOUT
 
 _NPY = b"\x93NUMPY"
 # Only a processed example has one of these.
@@ -52,7 +53,15 @@ class ProcessedEncoder(Encoder):
         converted = self._collator.convert(fields)
         stored = {key: _compact(converted[key]) for key in sorted(converted)}
         arrays = {key: value for key, value in stored.items() if isinstance(value, np.ndarray | list)}
-        return Draft("processed", payload.key_of(arrays), {}, stored, converted, converted=True)
+        return Draft(
+            "processed",
+            payload.key_of(arrays),
+            {},
+            stored,
+            converted,
+            converted=True,
+            notes={LAYOUT + "processed example"},
+        )
 
     def _fields(self, record: Record) -> dict[str, Any]:
         fields = {key: value for key, value in record.items() if value is not None}

@@ -16,11 +16,15 @@ from oneshape.encoders.base import Draft, Encoder, Record, attempt
 from oneshape.encoders.carried import KEPT, CarriedColumns, as_words, kept_of, kept_words
 from oneshape.encoders.text import TextEncoder
 from oneshape.records import payload
+from oneshape.records.notes import COLUMN, KEY
 from oneshape.store.digest import example_hash
 from oneshape.store.shard import Encoded
 
 _MEDIA_VERSION = 1
 """Raised whenever the same records and options come to be stored in another way."""
+
+_MOST_NAMES = 100
+"""The unused columns and keys that are noted for one batch of records, whose keys may be data."""
 
 
 class _Finished(NamedTuple):
@@ -84,27 +88,32 @@ class SourceEncoder:
 
     def referenced_files(self, record: Record, path: str) -> list[str]:
         """The local files that `encode` would read, or look for."""
+        record = self._carried.with_paths(record)
         found = attempt(lambda: (self._raw if self._is_raw(record) else self._processed).references(record))  # type: ignore[union-attr]
         paths = (self._files.local_path(each, record, path) for each in ([] if isinstance(found, DataError) else found))
         return [each for each in paths if each]
 
     def encode(self, records: Sequence[Record], path: str) -> tuple[Encoded, dict[int, DataError]]:
         """The examples of these records of the file at `path`, and by its index the fault of each that gives none."""
-        raw = [self._is_raw(record) for record in records]
+        raw = [not self.takes_files or self._is_raw(self._carried.with_paths(record)) for record in records]
         contents = [self._carried.content(record) for record, is_raw in zip(records, raw, strict=True) if is_raw]
         drafts = iter(self._raw.encode(contents, path) if self._raw else ())
         done: list[_Finished] = []
-        errors, notes = {}, Counter[str]()
+        errors: dict[int, DataError] = {}
+        notes: list[str] = []
         for index, (record, is_raw) in enumerate(zip(records, raw, strict=True)):
-            draft = next(drafts) if is_raw else self._processed.encode([record], path)[0]
+            draft = next(drafts) if is_raw else self._processed.encode([self._carried.with_paths(record)], path)[0]
             if isinstance(draft, DataError):
                 errors[index] = self._advised(draft, record)
             elif isinstance(result := attempt(self._finish, record, draft), DataError):
                 errors[index] = result
             else:
-                self._carried.note(record, draft, notes)
+                notes += draft.notes
+                notes += self._carried.notes(record, draft)
                 done.append(result)
-        return _in_columns(done, notes), errors
+        counts = self._carried.untaken(Counter(notes))
+        names = sorted((note for note in counts if note.startswith((COLUMN, KEY))), key=lambda n: (-counts[n], n))
+        return _in_columns(done, {note: counts[note] for note in sorted(counts.keys() - names[_MOST_NAMES:])}), errors
 
     def _is_raw(self, record: Record) -> bool:
         return not self.takes_files or (self._raw is not None and not self._processed.takes(record))
@@ -141,7 +150,7 @@ class SourceEncoder:
         return _Finished(draft, hashed, own | ({KEPT: kept_words(kept)} if kept else {}), data, sizes)
 
 
-def _in_columns(done: list[_Finished], notes: Counter[str]) -> Encoded:
+def _in_columns(done: list[_Finished], notes: dict[str, int]) -> Encoded:
     columns, sizes = ({key for each in done for key in part(each)} for part in (lambda f: f.columns, lambda f: f.sizes))
     return Encoded(
         keys=np.array([each.draft.key for each in done], np.int64),

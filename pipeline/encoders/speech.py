@@ -1,6 +1,5 @@
 """Audio files and their transcripts, for whisper."""
 
-import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,9 +16,8 @@ from oneshape.media.files import MediaFiles, require_whole
 from oneshape.media.processor import describe
 from oneshape.records import payload
 from oneshape.records.cells import as_text, is_blank
+from oneshape.records.notes import LAYOUT, Notes
 from oneshape.text.codec import make_codec
-
-logger = logging.getLogger("oneshape")
 
 _COLUMNS = {
     "audio": ("audios", "audio_filepath", "audio_path", "wav", "file_name", "file", "path"),
@@ -49,10 +47,9 @@ class SpeechEncoder(Encoder):
         codes = {code: code for code in LANGUAGES} | TO_LANGUAGE_CODE
         self._codes = {name: code for name, code in codes.items() if f"<|{code}|>" in self._special}
         self._language, self._task = source.language or tokenizer.language, source.task or tokenizer.task
-        self._warned = False
         try:
             if self._language:
-                self._prefix(self._language, self._task)
+                self._prefix(self._language, self._task, set())
         except DataError as error:
             raise ConfigError(str(error)) from None
         self.identity = {
@@ -75,10 +72,11 @@ class SpeechEncoder(Encoder):
         key = payload.key_of(text, file.data)
         with located(file.name):
             count = audio.count_samples(file.data, self._extractor.sampling_rate)
-        columns = {"labels": self._labels(record, text)}
+        notes = {LAYOUT + "speech", *self._columns.unused(record)}
+        columns = {"labels": self._labels(record, text, notes)}
         blank = {"input_features": zeros(self._extractor.feature_size, self._extractor.nb_max_frames)}
         stored = {"file": file.name, "data": file.data, "num_samples": count}
-        return Draft("speech", key, columns, stored, columns | blank | {"num_samples": count})
+        return Draft("speech", key, columns, stored, columns | blank | {"num_samples": count}, notes=notes)
 
     def decode(self, columns: Example, stored: Any) -> Example:
         extractor, rate = self._extractor, self._extractor.sampling_rate
@@ -88,18 +86,18 @@ class SpeechEncoder(Encoder):
         features = extractor(samples, sampling_rate=rate, return_tensors="np")["input_features"]
         return {**columns, "input_features": features, "num_samples": stored["num_samples"], "file": stored["file"]}
 
-    def _labels(self, record: Record, text: str) -> np.ndarray:
+    def _labels(self, record: Record, text: str, notes: Notes) -> np.ndarray:
         ids = self._codec.encode([text])[0].tolist()
         if self._special["<|startoftranscript|>"] not in ids:
             own = {role: self._columns.get(record, role) for role in ("language", "task")}
             own = {role: as_text(value, role) for role, value in own.items() if not is_blank(value)}
-            prefix = self._prefix(own.get("language", self._language), own.get("task", self._task))
+            prefix = self._prefix(own.get("language", self._language), own.get("task", self._task), notes)
             # The tokens after this one are timestamps.
             untimed = self._special["<|notimestamps|>"]
             ids = prefix + ([] if max(ids, default=0) > untimed else [untimed]) + ids
         return np.array(ids if ids[-1] == self._codec.eos_id else [*ids, self._codec.eos_id], np.int32)
 
-    def _prefix(self, language: str | None, task: str | None) -> list[int]:
+    def _prefix(self, language: str | None, task: str | None, notes: Notes) -> list[int]:
         start = self._special["<|startoftranscript|>"]
         if task not in (None, *_TASKS):
             raise DataError(f"task: found {task!r}, expected {' or '.join(_TASKS)}.")
@@ -111,8 +109,7 @@ class SpeechEncoder(Encoder):
             if code not in (None, "en") or task == "translate":
                 raise DataError("this model only transcribes English. Use a multilingual one, without `.en`.")
             return [start]
-        if not code and not self._warned:
-            self._warned = True
-            logger.warning("Transcripts get no language token, though Whisper expects one. Set the source's language.")
+        if not code:
+            notes.add("the transcript gets no language token, though Whisper expects one. Set the source's language.")
         names = [code, task or "transcribe"] if code else [task] if task else []
         return [start, *(self._special[f"<|{name}|>"] for name in names)]

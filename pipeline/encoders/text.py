@@ -15,9 +15,13 @@ from oneshape.config.roles import MEDIA_ROLES
 from oneshape.config.text import EncodeOptions
 from oneshape.encoders.base import Draft, Encoder, Record, attempt
 from oneshape.records.cells import is_blank
-from oneshape.records.content import Chat, Completion, Content, Document, Pair, Tokens, content_key, read_content
+from oneshape.records.content import Chat, Completion, Content, Document, Pair, Tokens, content_key, text_of
 from oneshape.records.conversation import media_of, texts_of
-from oneshape.records.layouts import Recogniser
+from oneshape.records.layouts import Match, Recogniser
+from oneshape.records.marks import PIECES
+from oneshape.records.notes import COLUMN, Notes
+from oneshape.records.reader import PROMPTED, layout_note, read_content
+from oneshape.records.unused import dropped
 from oneshape.text.chat import ChatFormat, Rendered
 from oneshape.text.codec import Codec, Ranges, make_codec
 from oneshape.text.sequences import SIDES, Columns, Framing, labelled, paired, weighted
@@ -45,7 +49,9 @@ class TextEncoder(Encoder):
         self._options, self._family, self._has_fields = options, family, bool(needs.fields)
         self._takes_pairs, self._seq2seq = needs.pairs, needs.target
         require_answers(options, needs, family)
-        self._recognise = Recogniser(options.columns, prompts=options.generation_prompt, prefer_ids=tokenizer is None)
+        self._recognise = Recogniser(
+            options.columns, prompts=options.generation_prompt, pairs=needs.pairs, prefer_ids=tokenizer is None
+        )
         self._codec = None if tokenizer is None else make_codec(tokenizer)
         templates = getattr(tokenizer, "chat_template", None)
         self._chats = ChatFormat(templates, tokenizer.special_tokens_map, options) if templates else None
@@ -68,24 +74,34 @@ class TextEncoder(Encoder):
         }
 
     def encode(self, records: Sequence[Record], path: str) -> list[Draft | DataError]:
-        planned = [attempt(self._begin, record, path) for record in records]
+        matches = [attempt(self._recognise, record) for record in records]
+        # JSON leaves out what a table has as an empty cell, so a column of one record counts for those beside it.
+        chats = {match.group for match in matches if type(match) is Match and match.chat and match.layout in PROMPTED}
+        planned = [
+            match if isinstance(match, DataError) else attempt(self._begin, record, match, chats, path)
+            for record, match in zip(records, matches, strict=True)
+        ]
         tokenized = self._tokenize([item[1] for item in planned if not isinstance(item, DataError)])
         return [item if isinstance(item, DataError) else attempt(_draft, *item, next(tokenized)) for item in planned]
 
-    def _begin(self, record: Record, path: str) -> tuple[int, _Work]:
-        content = self._read(record)
-        return content_key(content), self._plan(content, path)
+    def _begin(self, record: Record, match: Match, chats: set[str], path: str) -> tuple[int, _Work, Notes]:
+        if not match.chat and match.group in chats:
+            match = match._replace(chat=True)
+        notes: Notes = set()
+        content = self._read(record, match, notes)
+        notes.add(layout_note(match, content))
+        return content_key(content, text_of(content)), self._plan(content, path, notes), notes
 
-    def _read(self, record: Record) -> Content:
-        layout, fields = self._recognise(record)
-        as_chat = self._options.as_chat
+    def _read(self, record: Record, match: Match, notes: Notes) -> Content:
+        layout, as_chat, prompts = match.layout, self._options.as_chat, self._options.generation_prompt
         if as_chat is None and self._seq2seq and self._chats is None:
             as_chat = False
-        content = read_content(layout, fields, as_chat=as_chat, target=self._seq2seq)
-        if layout != "text":
-            for role in MEDIA_ROLES:
-                if not is_blank(fields.get(role)):
+        content = read_content(record, match, notes, as_chat=as_chat, target=self._seq2seq, prompts=prompts)
+        for role in MEDIA_ROLES:
+            if role in match.columns and not is_blank(record[match.columns[role]]):
+                if layout != "text":
                     raise self._media_error(role, f"leave them out with columns: {{{role}: null}}")
+                notes |= {COLUMN + match.columns[role], dropped(match.columns[role], f"columns: {{{role}: null}}")}
         if ("pair" in layout) != self._takes_pairs:
             if self._takes_pairs:
                 raise DataError(
@@ -98,7 +114,7 @@ class TextEncoder(Encoder):
             )
         return content
 
-    def _plan(self, content: Content, path: str) -> _Work:
+    def _plan(self, content: Content, path: str, notes: Notes) -> _Work:
         if isinstance(content, Tokens):
             self._require_known_ids(content.columns)
             return _Work(
@@ -111,9 +127,9 @@ class TextEncoder(Encoder):
                 f"{path} holds text, but no tokenizer is set. Set `tokenizer`, as to bytes or a hub name."
             )
         if isinstance(content, Pair):
-            return self._plan_pair(content, path)
+            return self._plan_pair(content, path, notes)
         if isinstance(content, Chat):
-            return self._plan_chat(content, path)
+            return self._plan_chat(content, path, notes)
         if self._options.generation_prompt:
             return _Work("prompt", self._open_prompt, texts=(content[0],))
         if isinstance(content, Document):
@@ -126,10 +142,10 @@ class TextEncoder(Encoder):
             return _Work("completion", self._document, texts=(_joined(content).text,))
         return _Work("completion", lambda side: labelled(*self._completed(*side)), rendered=(_joined(content),))
 
-    def _plan_chat(self, chat: Chat, path: str) -> _Work:
+    def _plan_chat(self, chat: Chat, path: str, notes: Notes) -> _Work:
         chats = self._format_for(chat, path)
         if not self._options.generation_prompt:
-            return _Work("chat", lambda side: labelled(*side), rendered=(chats.render(*chat),))
+            return _Work("chat", lambda side: labelled(*side), rendered=(chats.render(*chat, notes),))
         messages = chat.conversation.messages
         if chat.first_answer:
             messages = messages[: chat.first_answer]
@@ -137,13 +153,19 @@ class TextEncoder(Encoder):
             messages = messages[:-1]
         if not messages:
             raise DataError("found only answers, expected a message to answer. Remove the record.")
-        return _Work("prompt", self._unlabelled, texts=(chats.prompt(chat.conversation._replace(messages=messages)),))
+        return _Work(
+            "prompt", self._unlabelled, texts=(chats.prompt(chat.conversation._replace(messages=messages), notes),)
+        )
 
-    def _plan_pair(self, pair: Pair, path: str) -> _Work:
+    def _plan_pair(self, pair: Pair, path: str, notes: Notes) -> _Work:
         sides = []
         for name, side in zip(pair._fields, pair, strict=True):
             with located(name):
-                sides.append(self._format_for(side, path).render(*side) if isinstance(side, Chat) else _joined(side))
+                if isinstance(side, Chat):
+                    require_whole_answers(side)
+                    sides.append(self._format_for(side, path).render(*side, notes))
+                else:
+                    sides.append(_joined(side))
         if isinstance(pair.chosen, Completion):
             return _Work("pair", lambda a, b: paired(self._completed(*a), self._completed(*b)), rendered=tuple(sides))
         first, second = (side.spans[0][0] for side in sides)
@@ -223,10 +245,16 @@ def require_answers(options: EncodeOptions, needs: Needs, family: str) -> None:
         raise ConfigError(f"{setting} does not go with {family}, which compares two answers. Leave it out.")
 
 
-def _draft(key: int, work: _Work, tokenized: list[Any]) -> Draft:
+def require_whole_answers(side: Chat) -> None:
+    """Raises if marks take the loss from a part of an answer in a pair, whose sides must begin at one place."""
+    if any(PIECES in message for message in side.conversation.messages[side.first_answer :]):
+        raise DataError("found loss marks on parts of an answer, but a pair compares whole answers. Remove the marks.")
+
+
+def _draft(key: int, work: _Work, notes: Notes, tokenized: list[Any]) -> Draft:
     weights = [each.weights for each in work.rendered]
     found = weighted(SIDES if len(weights) == 2 else [""], tokenized, weights) if any(weights) else {}
-    return Draft(work.kind, key, work.finish(*tokenized), example=work.example, weights=found)
+    return Draft(work.kind, key, work.finish(*tokenized), None, work.example, False, found, notes)
 
 
 def _joined(content: Completion) -> Rendered:

@@ -7,6 +7,7 @@ from oneshape.collators.errors import ConfigError, DataError, suggest
 from oneshape.config.media import Kind
 from oneshape.media.files import members_of_kind, references
 from oneshape.records.cells import is_blank, plain_name
+from oneshape.records.notes import COLUMN
 
 
 class Columns:
@@ -27,9 +28,13 @@ class Columns:
 
     def get(self, record: Mapping[str, Any], role: str) -> Any:
         """The record's value for a role, or None. A blank one counts only if there is no other."""
-        cells = {plain_name(key): value for key, value in record.items() if value is not None}
-        found = [cells[name] for name in self._names[role] if name in cells]
-        return next((value for value in found if not is_blank(value)), found[0] if found else None)
+        key = self._key(record, role)
+        return None if key is None else record[key]
+
+    def unused(self, record: Mapping[str, Any]) -> set[str]:
+        """A note for each column that fills no role."""
+        used = {self._key(record, role) for role in self._names}
+        return {COLUMN + key for key, value in record.items() if value is not None and key not in used}
 
     def require(self, record: Mapping[str, Any], role: str) -> Any:
         """The record's value for a role that it must fill."""
@@ -47,6 +52,11 @@ class Columns:
         if len(found) > 1:
             raise DataError(f"{role}: found {len(found)} files, expected one. Give each a record of its own.")
         return found[0]
+
+    def _key(self, record: Mapping[str, Any], role: str) -> str | None:
+        keys = {plain_name(key): key for key, value in record.items() if value is not None}
+        found = [keys[name] for name in self._names[role] if name in keys]
+        return next((key for key in found if not is_blank(record[key])), found[0] if found else None)
 
     def _missing(self, record: Mapping[str, Any], role: str) -> DataError:
         present = ", ".join(repr(key) for key, value in record.items() if value is not None)

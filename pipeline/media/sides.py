@@ -11,9 +11,11 @@ from oneshape.media.columns import Columns
 from oneshape.media.files import members_of_kind, references
 from oneshape.media.markers import Markers, Slot
 from oneshape.records.cells import as_structure, is_blank, plain_name
-from oneshape.records.content import Chat, Completion, Document, Pair, read_content
+from oneshape.records.content import Chat, Completion, Document, Pair
 from oneshape.records.conversation import Conversation, read_messages
 from oneshape.records.layouts import Recogniser
+from oneshape.records.notes import LAYOUT, Notes
+from oneshape.records.reader import layout_note, read_content
 
 _RATED = {
     "prompt": (),
@@ -40,21 +42,24 @@ class Sides:
 
     def __init__(self, source: SourceConfig, needs: Needs, family: str) -> None:
         self._source, self._family, self._takes_pairs = source, family, needs.pairs
-        self._recognise = Recogniser(source.columns, prompts=source.generation_prompt)
+        self._recognise = Recogniser(source.columns, prompts=source.generation_prompt, pairs=needs.pairs)
         self._markers = Markers(source, sound_in_video=needs.media.sound_in_video)
         self._left_out = {plain_name(role).removesuffix("s") for role, name in source.columns.items() if name is None}
 
-    def read(self, record: Mapping[str, Any]) -> tuple[list[Side], dict[str, Any]]:
+    def read(self, record: Mapping[str, Any], notes: Notes) -> tuple[list[Side], dict[str, Any]]:
         """The sides, and the fields that belong to the record as a whole."""
-        layout, fields = self._recognise(record)
-        if ("pair" in layout) != self._takes_pairs:
+        match = self._recognise(record)
+        if ("pair" in match.layout) != self._takes_pairs:
             needs = "chosen and rejected" if self._takes_pairs else "one sequence"
             raise DataError(
                 f"found the columns {list(record)}, but {self._family} takes {needs}. Name yours in `columns`, "
                 "or choose another family."
             )
         # A model that takes media is a chat model, so a prompt goes through its template unless the user says not to.
-        content = read_content(layout, fields, as_chat=self._source.as_chat is not False)
+        as_chat, prompts = self._source.as_chat is not False, self._source.generation_prompt
+        content = read_content(record, match, notes, as_chat=as_chat, prompts=prompts)
+        notes.add(layout_note(match, content))
+        fields = {role: record[column] for role, column in match.columns.items()}
         columns = {kind: references(fields.get(f"{kind}s"), f"{kind}s") for kind in KINDS}
         members = {kind: [] if kind in self._left_out else members_of_kind(record, kind) for kind in KINDS}
         sides = [self._side(each, columns, members) for each in (content if isinstance(content, Pair) else [content])]
@@ -82,8 +87,9 @@ class RatedSides:
     def __init__(self, source: SourceConfig) -> None:
         self._columns, self._markers = Columns(_RATED, source.columns), Markers(source)
 
-    def read(self, record: Mapping[str, Any]) -> tuple[list[Side], dict[str, Any]]:
+    def read(self, record: Mapping[str, Any], notes: Notes) -> tuple[list[Side], dict[str, Any]]:
         """The sides, and the ratings."""
+        notes |= {LAYOUT + "rated pair", *self._columns.unused(record)}
         sides = []
         for name in "AB":
             with located(f"side {name}"):

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from oneshape.collators.errors import DataError
+from oneshape.readers.arrow_struct import Struct
 from oneshape.readers.chunk import MAX_CARRIED, InputFile, Part, Record, damaged, too_large
 from oneshape.readers.json_value import decode_value
 from oneshape.readers.typed_numbers import TypedFloat, typed_float
@@ -111,15 +112,16 @@ def _is_list(kind: pa.DataType) -> bool:
     return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
 
 
-def _restorer(kind: pa.DataType) -> Callable[[Any], Any] | None:
+def _restorer(kind: pa.DataType, nested: bool = False) -> Callable[[Any], Any] | None:
     """What turns a value's maps and JSON cells into dicts and its numbers into those typed, or None if it has none.
 
-    `datasets` stores objects whose keys vary, such as tool calls, in Arrow's JSON type.
+    `datasets` stores objects whose keys vary, such as tool calls, in Arrow's JSON type. A struct that is
+    `nested` in another becomes a `Struct` if it has nulls.
     """
     if getattr(kind, "extension_name", None) == "arrow.json":
         return lambda text: None if text is None else decode_value(text.encode())
     if pa.types.is_dictionary(kind):
-        return _restorer(kind.value_type)
+        return _restorer(kind.value_type, nested)
     if pa.types.is_decimal(kind):
         parse = typed_float if kind.scale > 0 else int
         return lambda number: None if number is None else parse(format(number, "f"))
@@ -129,10 +131,18 @@ def _restorer(kind: pa.DataType) -> Callable[[Any], Any] | None:
     if pa.types.is_float16(kind):
         return lambda number: None if number is None else TypedFloat(repr(float(str(np.float16(number)))), number)
     if pa.types.is_map(kind):
-        inner = _restorer(kind.item_type) or (lambda value: value)
+        inner = _restorer(kind.item_type, True) or (lambda value: value)
         return lambda pairs: None if pairs is None else {key: inner(value) for key, value in pairs}
-    if _is_list(kind) and not pa.types.is_floating(kind.value_type) and (each := _restorer(kind.value_type)):
+    if _is_list(kind) and not pa.types.is_floating(kind.value_type) and (each := _restorer(kind.value_type, nested)):
         return lambda items: None if items is None else [each(item) for item in items]
-    if pa.types.is_struct(kind) and (fields := {f.name: one for f in kind if (one := _restorer(f.type))}):
-        return lambda row: None if row is None else row | {name: one(row[name]) for name, one in fields.items()}
-    return None
+    if not pa.types.is_struct(kind):
+        return None
+    fields = {field.name: one for field in kind if (one := _restorer(field.type, True))}
+
+    def restore(row: dict[str, Any] | None) -> dict[str, Any] | None:
+        if row is None:
+            return None
+        row |= {name: one(row[name]) for name, one in fields.items()}
+        return Struct(row) if nested and None in row.values() else row
+
+    return restore if fields or nested else None

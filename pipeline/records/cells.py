@@ -1,7 +1,9 @@
 """Reads a value however its file format held it: as bytes, in a list of one, as JSON in a string, or as an array."""
 
+import json
 import re
 import reprlib
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,7 @@ from oneshape.collators.errors import DataError
 from oneshape.readers import typed_numbers
 
 _SEPARATORS = re.compile(r"[\s_-]+")
+_FLOAT = re.compile(r"\d[.e][-+]?\d|Infinity")
 
 
 def plain_name(name: object) -> str:
@@ -85,10 +88,50 @@ def is_blank(value: Any) -> bool:
     return value is None or (isinstance(value, list | np.ndarray) and not len(value))
 
 
-def without_nulls(value: Any, keep: tuple[str, ...] = ()) -> Any:
+def without_nulls(value: Any) -> Any:
     """A copy without the nulls that Arrow gives an object for each key that only other objects have."""
     if isinstance(value, dict):
-        return {key: without_nulls(item, keep) for key, item in value.items() if item is not None or key in keep}
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
     if isinstance(value, list):
-        return [without_nulls(item, keep) for item in value]
+        return [without_nulls(item) for item in value]
     return value.tolist() if isinstance(value, np.ndarray) else value
+
+
+def to_json(value: Any, **options: Any) -> str:
+    """`json.dumps`, with each number as it was typed."""
+    text = json.dumps(value, **options)
+    if not _FLOAT.search(text):
+        return text
+    tag = "typed"
+    while tag in text:
+        tag += "x"
+
+    def tagged(item: Any) -> Any:
+        if isinstance(item, dict):
+            return {key: tagged(each) for key, each in item.items()}
+        if isinstance(item, list | tuple):
+            return [tagged(each) for each in item]
+        return f"{tag}{item}" if isinstance(item, typed_numbers.TypedFloat) else item
+
+    return re.sub(f'"{tag}([^"]*)"', r"\1", json.dumps(tagged(value), **options))
+
+
+def opened(record: Mapping[str, Any], path: str) -> Mapping[str, Any]:
+    """The record with a column for a dotted path, such as `data.turns.0`, in place of the one that holds it.
+
+    What lies beside the path gets columns too, so that it can be reported as unused.
+    """
+    steps = path.split(".")
+    for depth in range(1, len(steps)):
+        names = {plain_name(key): key for key in record}
+        if plain_name(path) in names:
+            break
+        if (key := names.get(plain_name(".".join(steps[:depth])))) is not None:
+            try:
+                inner = as_structure(record[key], key, "an object")
+            except DataError:
+                break
+            items = enumerate(inner) if isinstance(inner, list) else inner.items() if isinstance(inner, dict) else ()
+            record = {name: cell for name, cell in record.items() if name != key}
+            record |= {f"{key}.{name}": cell for name, cell in items}
+    return record

@@ -1,16 +1,19 @@
-"""Brings the messages of OpenAI's and ShareGPT's layouts into the one form that chat templates read."""
+"""Brings messages of any layout into the one form that chat templates read."""
 
-import json
 import reprlib
 from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from oneshape.collators.errors import DataError, suggest
-from oneshape.records.cells import as_list, as_object, as_structure, as_text, plain_name, unwrapped, without_nulls
+from oneshape.collators.errors import DataError, located, suggest
+from oneshape.records.cells import as_list, as_object, as_text, is_blank, plain_name, without_nulls
+from oneshape.records.marks import PIECES, pieces_of, require_known_marks, weight_of
+from oneshape.records.notes import Notes
+from oneshape.records.parts import read_parts
+from oneshape.records.tools import ARGUMENTS, read_call
 
 Message = dict[str, Any]
-"""`role` and `content`, and perhaps `tool_calls`, `reasoning_content`, `weight` and keys that only a template knows.
+"""`role` and `content`, and perhaps `tool_calls`, `reasoning_content`, marks, and keys that only a template knows.
 
 The role is system, developer, user, assistant or tool. The content is a string or, if it has several parts or any
 media, a list of `{"type": "text", "text": ...}` and of parts of the type image, audio or video with their own keys.
@@ -31,44 +34,39 @@ _ROLES = {
     "developer": "developer",
     **dict.fromkeys(("user", "human", "prompter"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "ai"), "assistant"),
-    **dict.fromkeys(("function_call", "tool_call"), "function_call"),
+    **dict.fromkeys(("function_call", "tool_call", "tool_calls", "tool_use"), "function_call"),
     **dict.fromkeys(("tool", "observation", "function", "function_response", "tool_response", "ipython"), "tool"),
+    **dict.fromkeys(("tool_result", "function_call_output"), "tool"),
 }
-_KEYS = {"from": "role", "value": "content", "thinking": "reasoning_content", "reasoning": "reasoning_content"}
-_MEDIA = ("image", "audio", "video")
+_KEYS = {"from": "role", "value": "content", "parts": "content"}
+_KEYS |= dict.fromkeys(("thinking", "reasoning"), "reasoning_content")
+_PLAIN_ROLES = ("user", "assistant", "system")
 _name = lru_cache(1024)(plain_name)
 
 
-def read_messages(value: Any, what: str) -> list[Message]:
+def read_messages(value: Any, what: str, notes: Notes | None = None) -> list[Message]:
     """The messages in a cell."""
-    items = as_list(value, what, "a list of messages")
-    if all(map(_is_canonical, items)):
-        return [{"role": item["role"], "content": item["content"]} for item in items]
-    items = [as_object(item, f"{what}[{index}]", "a message") for index, item in enumerate(items)]
-    # Only a table gives a user's message a null for calls, and then the nulls among arguments are its doing too.
-    padded = any(item.get("tool_calls", ()) is None and item.get("role") != "assistant" for item in items)
-    return [_message(item, f"{what}[{index}]", padded) for index, item in enumerate(items)]
+    items = value if type(value) is list and len(value) > 1 else as_list(value, what, "a list of messages")
+    messages: list[Message] = []
+    for index, item in enumerate(items):
+        # Most messages are as plain as this, and are spared the reading of every other form.
+        if type(item) is dict and len(item) == 2:
+            role, content = item.get("role"), item.get("content")
+            if role is None and type(role := item.get("from")) is str:
+                role, content = _ROLES.get(role), item.get("value")
+            if type(content) is str and type(role) is str and role in _PLAIN_ROLES:
+                messages.append({"role": role, "content": content})
+                continue
+        place = f"{what}[{index}]"
+        _append(messages, as_object(item, place, "a message"), place, set() if notes is None else notes)
+    return messages
 
 
-def holds_messages(value: Any, what: str) -> bool:
-    """Whether a cell that may be text or messages is messages. An answer that happens to be other JSON is text."""
-    value = unwrapped(value, what)
-    if not isinstance(value, str):
-        return isinstance(value, list | tuple | dict)
-    if not value.lstrip().startswith(("[", "{")):
-        return False
-    try:
-        read_messages(value, what)
-    except DataError:
-        return False
-    return bool(json.loads(value))
-
-
-def read_history(value: Any) -> list[Message]:
+def read_history(value: Any, notes: Notes) -> list[Message]:
     """Alpaca's earlier turns, `[[question, answer], ...]`, or messages."""
     turns = as_list(value, "history", "a list of [question, answer]")
     if not all(isinstance(turn, list | tuple) for turn in turns):
-        return read_messages(turns, "history")
+        return read_messages(turns, "history", notes)
     if any(len(turn) != 2 for turn in turns):
         raise DataError(f"history: found {reprlib.repr(turns)}, expected a list of [question, answer]. Correct it.")
     return [
@@ -76,13 +74,6 @@ def read_history(value: Any) -> list[Message]:
         for turn in turns
         for role, text in zip(("user", "assistant"), turn, strict=True)
     ]
-
-
-def read_tools(value: Any) -> list[dict[str, Any]]:
-    """Each tool as `{"type": "function", "function": schema}`."""
-    tools = [as_object(tool, "tools", "a tool's schema") for tool in as_list(value, "tools", "a list of tools")]
-    tools = without_nulls(tools, keep=("default", "const"))
-    return [{"type": "function", "function": tool} if "name" in tool and "type" not in tool else tool for tool in tools]
 
 
 def texts_of(message: Message) -> list[str]:
@@ -98,79 +89,70 @@ def media_of(messages: list[Message]) -> Iterator[dict[str, Any]]:
             yield from (part for part in message["content"] if part["type"] != "text")
 
 
-def _is_canonical(item: Any) -> bool:
-    """Most messages are, and are spared the reading of every other form."""
-    plain = type(item) is dict and len(item) == 2 and type(item.get("content")) is str
-    return plain and item.get("role") in ("user", "assistant", "system")
-
-
-def _message(item: dict[str, Any], what: str, padded: bool) -> Message:
-    fields = {_KEYS.get(_name(key), _name(key)): value for key, value in item.items() if value is not None}
-    if "role" not in fields:
-        raise DataError(f"{what}: found the keys {list(item)}, expected role and content, or from and value.")
+def _append(messages: list[Message], item: dict[str, Any], what: str, notes: Notes) -> None:
+    """Adds a message, after any replies of tools that it holds. A call of its own joins the answer before it."""
+    fields = _fields(item, what)
     found = as_text(fields.pop("role"), f"{what}.role")
     if (role := _ROLES.get(_name(found))) is None:
         raise DataError(f"{what}: unknown role {found!r}. {suggest(found, _ROLES)}")
     content = fields.pop("content", None)
-    given = [fields.pop(key) for key in ("tool_calls", "function_call") if key in fields]
+    given = [fields.pop(key) for key in ("tool_calls", "function_call", "tool_call") if key in fields]
     calls = [call for value in given for call in as_list(value, what, "tool calls")]
-    if role == "function_call":
-        role, content, calls = "assistant", None, calls or as_list(content, what, "a tool call")
-    calls = [_call(call, what, padded) for call in calls]
-    if calls and role != "assistant":
-        raise DataError(f"{what}: found tool calls in a {role} message, expected them from the assistant. Move them.")
+    if alone := role == "function_call":
+        role = "assistant"
+        if own := {key: fields.pop(key) for key in ARGUMENTS if key in fields}:
+            calls.append(own | {key: fields.pop(key) for key in ("name", "call_id", "id") if key in fields})
+        elif not calls:
+            content, calls = None, as_list(content, what, "a tool call")
     if content is None and not calls and "reasoning_content" not in fields:
         raise DataError(f"{what}: found no content among the keys {list(item)}, expected some. Correct the message.")
-    message = {"role": role, "content": _content(content, role, what), **without_nulls(fields)}
-    if "reasoning_content" in message:
-        message["reasoning_content"] = as_text(message["reasoning_content"], f"{what}.reasoning_content")
-    weight = message.get("weight", 1)
-    if not isinstance(weight, int | float) or not 0 <= weight < 1e38:
-        raise DataError(f"{what}.weight: found {weight!r}, expected 0 for no loss, or a number above 0.")
-    return message | {"tool_calls": calls} if calls else message
+    parts = read_parts(content, role, f"{what}.content", notes)
+    for reply in parts.replies:
+        _append(messages, reply, what, notes)
+    calls = [read_call(call, what) for call in calls + parts.calls]
+    if calls and role != "assistant":
+        raise DataError(f"{what}: found tool calls in a {role} message, expected them from the assistant. Move them.")
+    if parts.replies and not (parts.shown or parts.reasoning or calls):
+        return
+    message = {"role": role, "content": parts.content, **without_nulls(fields)}
+    if "reasoning_content" in message or parts.reasoning:
+        own_reasoning = as_text(message.get("reasoning_content", ""), f"{what}.reasoning_content")
+        message["reasoning_content"] = "\n".join(filter(None, dict.fromkeys([own_reasoning, *parts.reasoning])))
+    with located(what):
+        require_known_marks(message)
+        if pieces := pieces_of(message, parts.weights):
+            message[PIECES] = pieces
+    message |= {"tool_calls": calls} if calls else {}
+    if alone and messages and messages[-1]["role"] == "assistant":
+        message = _merged(messages.pop(), message, what)
+    messages.append(message)
 
 
-def _content(content: Any, role: str, what: str) -> str | list[dict[str, Any]]:
-    if content is None or isinstance(content, str):
-        return content or ""
-    parts = content if isinstance(content, list) else [content]
-    if role == "tool" and isinstance(content, dict | list) and not (parts and all(map(_kind, parts))):
-        return json.dumps(content, ensure_ascii=False, default=str)
-    if not isinstance(content, dict | list):
-        return as_text(content, f"{what}.content")
-    parts = [_part(part, f"{what}.content[{index}]") for index, part in enumerate(parts)]
-    if len(parts) > 1 or (parts and parts[0]["type"] != "text"):
-        return parts
-    return parts[0]["text"] if parts else ""
+def _fields(item: dict[str, Any], what: str) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for key, value in item.items():
+        name = _KEYS.get(_name(key), _name(key))
+        if value is None or (name in fields and is_blank(value)):
+            continue
+        if not is_blank(fields.get(name)) and repr(fields[name]) != repr(value):
+            raise DataError(f"{what}: found two keys for the {name} among {list(item)}, expected one. Remove one.")
+        fields[name] = value
+    if "role" not in fields and fields.get("type") in ("function_call", "function_call_output"):
+        # The items of OpenAI's Responses API.
+        names = {"type": "role"} | ({"output": "content", "call_id": "tool_call_id"} if "output" in fields else {})
+        fields = {names.get(key, key): value for key, value in fields.items()}
+    if "role" not in fields:
+        raise DataError(f"{what}: found the keys {list(item)}, expected role and content, or from and value.")
+    return fields
 
 
-def _kind(part: Any) -> str | None:
-    """text, image, audio or video, also for OpenAI's `image_url`, `input_audio` and the like."""
-    words = plain_name(part.get("type")).split("_") if isinstance(part, dict) else ()
-    return next((kind for kind in ("text", *_MEDIA) if kind in words), None)
-
-
-def _part(part: Any, what: str) -> dict[str, Any]:
-    if isinstance(part, str):
-        return {"type": "text", "text": part}
-    if (kind := _kind(part)) is None:
-        raise DataError(f"{what}: found {reprlib.repr(part)}, expected a part of the type text, {', '.join(_MEDIA)}.")
-    if kind == "text":
-        return {"type": "text", "text": as_text(part.get("text"), f"{what}.text")}
-    return {key: value for key, value in part.items() if value is not None} | {"type": kind}
-
-
-def _call(call: Any, what: str, padded: bool) -> dict[str, Any]:
-    call = as_object(call, what, "a tool call")
-    function = as_object(call.get("function") or call, what, "a tool call")
-    if not isinstance(function.get("name"), str):
-        raise DataError(f"{what}: found the tool call {reprlib.repr(call)}, expected one with a name and arguments.")
-    arguments: Any = next((function[key] for key in ("arguments", "parameters") if function.get(key) is not None), {})
-    if isinstance(arguments, dict):
-        arguments = without_nulls(arguments) if padded else arguments
-    else:
-        # OpenAI gives them as JSON in a string, which most templates would put in quotes a second time.
-        arguments = as_structure(arguments, f"{what}: the arguments of {function['name']}", "an object")
-    identifier = {} if call.get("id") is None else {"id": call["id"]}
-    body = {"name": function["name"], "arguments": {} if arguments is None else arguments}
-    return {**identifier, "type": "function", "function": body}
+def _merged(answer: Message, call: Message, what: str) -> Message:
+    clash = any(answer.get(key) and call.get(key) for key in ("content", "reasoning_content"))
+    if clash or weight_of(answer) != weight_of(call, weight_of(answer)):
+        raise DataError(
+            f"{what}: this call and the answer before it are one turn, but each has its own text or weight. "
+            "Make them one message with tool_calls."
+        )
+    merged = {key: value for key, value in call.items() if weight_of({key: value}, None) is None} | answer
+    merged |= {key: call[key] for key in ("content", "reasoning_content") if call.get(key)}
+    return merged | {"tool_calls": [*answer.get("tool_calls", ()), *call.get("tool_calls", ())]}

@@ -4,8 +4,11 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from oneshape.collators.errors import ConfigError, DataError, suggest
-from oneshape.config.roles import ALIASES, MEDIA_ROLES, PAIR_IDS, SPLIT_PAIR_IDS
+from oneshape.collators.inputs import DOCUMENT_BOUNDS, TOKEN_MASKS
+from oneshape.config.roles import ALIASES, KNOWN_COLUMNS, MEDIA_ROLES, PAIR_IDS, SPLIT_PAIR_IDS
 from oneshape.records.cells import is_blank, plain_name
+from oneshape.records.marks import MARKS
+from oneshape.records.notes import COLUMN
 
 
 class Layout(NamedTuple):
@@ -16,18 +19,49 @@ class Layout(NamedTuple):
     optional: tuple[str, ...] = ()
 
 
+class Match(NamedTuple):
+    """How the records with one set of columns are read.
+
+    Attributes:
+        layout: Its name.
+        columns: The column of each role that is filled.
+        unused: A note for each other column.
+        doubtful: Those of them whose names say that they may bear on what is learned, each with how to leave it out.
+        chat: Whether it has a column, even an empty one, that only a chat has a place for.
+        group: Records of one group are all chats, or none is.
+    """
+
+    layout: str
+    columns: dict[str, str]
+    unused: frozenset[str]
+    doubtful: dict[str, str]
+    chat: bool
+    group: str
+
+
+_OF_CHATS = ("instruction", "system", "history", "tools")
 _CONTEXT = ("system", "history", "tools", "chat_template_kwargs", *MEDIA_ROLES)
 _LAYOUTS = (
     Layout("pair", ("chosen", "rejected"), ("prompt", "instruction", "input", "messages", *_CONTEXT)),
-    Layout("messages", ("messages",), _CONTEXT),
-    Layout("alpaca", ("instruction", "completion"), ("input", *_CONTEXT)),
-    Layout("completion", ("prompt", "completion"), ("input", *_CONTEXT)),
-    Layout("completion", ("input", "completion"), _CONTEXT),
+    Layout("messages", ("messages",), ("loss_mask", "label", *_CONTEXT)),
+    Layout("alpaca", ("instruction", "completion"), ("input", "label", *_CONTEXT)),
+    Layout("completion", ("prompt", "completion"), ("input", "label", *_CONTEXT)),
+    Layout("completion", ("input", "completion"), ("label", *_CONTEXT)),
     Layout("text", ("text",), MEDIA_ROLES),
-    Layout("tokens", ("input_ids",), ("labels", "attention_mask", *MEDIA_ROLES)),
+    Layout("tokens", ("input_ids",), ("labels", "attention_mask", *TOKEN_MASKS, *DOCUMENT_BOUNDS, *MEDIA_ROLES)),
     Layout("token_pair", PAIR_IDS[:2], (*PAIR_IDS[2:], *MEDIA_ROLES)),
     Layout("token_pair", SPLIT_PAIR_IDS, MEDIA_ROLES),
 )
+# With no column `chosen`, the record's own answer is the chosen one.
+_OWN_CHOSEN = (
+    Layout("pair", ("messages", "rejected"), _CONTEXT),
+    Layout("pair", ("completion", "rejected"), ("prompt", "instruction", "input", *_CONTEXT)),
+)
+_ANSWERED = Layout("completion", ("messages", "completion"), ("input", "label", *_CONTEXT))
+_RIVALS = ("text", "prompt", "instruction", "completion", "messages", "chosen", "rejected", "input_ids")
+_TELLING = {"reasoning", "reasoning_content", "thinking", "thought", "cot", "rationale", "tool_calls", "system_message"}
+_TELLING |= {"documents", "loss_weight", "is_correct", "correct", *MARKS} - {"weight"}
+_TELLING_ENDS = ("tools", "functions", "mask", "masks")
 _REMEMBERED = 256
 
 
@@ -37,40 +71,48 @@ class Recogniser:
     Args:
         columns: The source's `columns`.
         prompts: Whether a prompt needs no completion.
+        pairs: Whether the family takes pairs.
         prefer_ids: Whether token ids win over the text beside them, as they do when there is no tokenizer.
     """
 
-    def __init__(self, columns: Mapping[str, str | None], *, prompts: bool = False, prefer_ids: bool = False) -> None:
+    def __init__(
+        self, columns: Mapping[str, str | None], *, prompts: bool = False, pairs: bool = False, prefer_ids: bool = False
+    ) -> None:
         self._named = {_role(key): column for key, column in columns.items()}
-        self._prefer_ids = prefer_ids
+        self._prefer_ids, self._prompts = prefer_ids, prompts
         wanted = {role for role, column in self._named.items() if column is not None}
+        extra = (*(_OWN_CHOSEN if pairs else ()), *([_ANSWERED] if {*_ANSWERED.required} <= wanted else ()))
         self._layouts = [
             _without_completion(layout) if prompts else layout
-            for layout in _LAYOUTS
+            for layout in (*_LAYOUTS, *extra)
             if wanted <= {*layout.required, *layout.optional}
         ]
         if len(self._named) < len(columns) or not self._layouts:
             raise ConfigError(
                 f"columns: no layout has the roles {', '.join(columns)} together. Name those of one: {_usual()}."
             )
-        self._known: dict[tuple[str, ...], tuple[str, dict[str, str]]] = {}
+        self._known: dict[Any, Match] = {}
 
-    def __call__(self, record: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
-        """The name of the record's layout, and its value for each role that it fills."""
+    def __call__(self, record: Mapping[str, Any]) -> Match:
+        """How a record is to be read."""
         try:
-            name, columns = self._match(tuple([key for key, value in record.items() if value is not None]), record)
+            return self._match(tuple([key for key, value in record.items() if value is not None]), record)
         except _AmbiguousError as error:
             # A CSV file has an empty cell where other formats have no value.
             try:
-                name, columns = self._match(tuple(key for key in record if not is_blank(record[key])), record)
+                return self._match(tuple(key for key in record if not is_blank(record[key])), record)
             except DataError:
                 raise DataError(str(error)) from None
-        return name, {role: record[column] for role, column in columns.items()}
 
-    def _match(self, present: tuple[str, ...], record: Mapping[str, Any]) -> tuple[str, dict[str, str]]:
-        if (known := self._known.get(present)) is not None:
+    def _match(self, present: tuple[str, ...], record: Mapping[str, Any]) -> Match:
+        shape = present if len(present) == len(record) else (present, tuple(record))
+        if (known := self._known.get(shape)) is not None:
             return known
         candidates = self._candidates(present)
+        if [*map(plain_name, candidates.get("messages", ()))] == ["contents"] and "messages" not in self._named:
+            # Gemini's name for messages is a common one for other things.
+            rest = {role: found for role, found in candidates.items() if role != "messages"}
+            candidates = rest if any(rest.keys() >= {*each.required} for each in self._layouts) else candidates
         missing = [role for role, column in self._named.items() if column is not None and role not in candidates]
         layouts = [layout for layout in self._layouts if all(role in candidates for role in layout.required)]
         for role in missing:
@@ -88,9 +130,34 @@ class Recogniser:
                 raise _AmbiguousError(f"several columns could be the {role}. Set `columns` to {choices}.")
             if found:
                 columns[role] = found[0]
+        if layout.name == "messages" and not self._prompts and len(candidates.get("completion", ())) == 1:
+            columns["completion"] = candidates["completion"][0]
+        others = [key for key in present if key not in columns.values()]
+        match = Match(
+            layout.name,
+            columns,
+            frozenset(COLUMN + key for key in others),
+            {key: way_out for key in others if (way_out := self._doubt(key, layout))},
+            any(self._named.get(role) or role in self._candidates(tuple(record)) for role in _OF_CHATS),
+            "pair" if layout.name == "pair" else "prompt" if "prompt" in columns else "input",
+        )
         if len(self._known) < _REMEMBERED:
-            self._known[present] = layout.name, columns
-        return layout.name, columns
+            self._known[shape] = match
+        return match
+
+    def _doubt(self, column: str, layout: Layout) -> str | None:
+        """How to say that an unused column is not wanted, if the user may expect it to be used."""
+        name = plain_name(column).rpartition(".")[2]
+        if name not in KNOWN_COLUMNS:
+            telling = name in _TELLING or name.rpartition("_")[2] in _TELLING_ENDS or name.startswith("rejected_")
+            return f"keep_columns: [{column}]" if telling and not name.startswith("special_tokens") else None
+        role = _role(name)
+        settled = role in self._named or (role in _RIVALS and any(self._named.values()))
+        # Ids were made from the text beside them, and a label beside a text is its class.
+        harmless = role == "label" or name == "contents" or (self._prompts and role == "completion")
+        if settled or harmless or (layout.name.startswith("token") and role in (*_RIVALS, *_CONTEXT, "input")):
+            return None
+        return f"columns: {{{role}: {'...' if role in (*layout.required, *layout.optional) else 'null'}}}"
 
     def _candidates(self, present: tuple[str, ...]) -> dict[str, list[str]]:
         """The columns that could play each role."""
@@ -144,6 +211,8 @@ def _called(name: str, keys: tuple[str, ...]) -> list[str]:
 
 def _covers(fuller: Layout, layout: Layout) -> bool:
     if fuller.name == "pair":
+        if layout in _OWN_CHOSEN:
+            return fuller not in _OWN_CHOSEN
         return layout.name in ("messages", "alpaca", "completion")
     if fuller.name == "messages" and layout.required == ("prompt",):
         return True
@@ -157,5 +226,6 @@ def _without_completion(layout: Layout) -> Layout:
 
 
 def _usual(layouts: list[Layout] | tuple[Layout, ...] = _LAYOUTS) -> str:
-    common = [layout for layout in layouts if layout.name != "token_pair" and layout.required[0] != "input"]
+    common = [each for each in layouts if each.name != "token_pair" and each.required[0] != "input"]
+    common = [each for each in common if each not in _OWN_CHOSEN]
     return "; or ".join(" and ".join(layout.required) for layout in common or layouts)

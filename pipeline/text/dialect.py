@@ -1,12 +1,12 @@
 """Learns from a few trial chats what a template can express, and how it opens and closes the assistant's turns."""
 
 import itertools
-import json
 import re
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from oneshape.collators.errors import DataError
+from oneshape.records.cells import to_json
 from oneshape.records.conversation import Message, texts_of
 from oneshape.text.template import Template
 
@@ -42,6 +42,7 @@ class Dialect:
 
     def __init__(self, template: Template) -> None:
         self._template = template
+        self._read: dict[tuple[str, str], bool] = {}
         self.takes_strings = _ASK in (self._raw([_user(_ASK)]) or "")
         parts = [{"type": "text", "text": _ASK}, {"type": "text", "text": _AGAIN}]
         text = self._raw([{"role": "user", "content": parts}]) or ""
@@ -64,6 +65,18 @@ class Dialect:
         if string_arguments and "tool_calls" in message:
             message = message | {"tool_calls": [_with_string_arguments(call) for call in message["tool_calls"]]}
         return message
+
+    def reads(self, role: str, key: str) -> bool:
+        """Whether this key of a message of this role makes any difference."""
+        if not self._template.mentions(key):
+            return False
+        if (role, key) not in self._read:
+            chat = [*(_TOOL_USE if role == "tool" else [_user(_ASK)]), _assistant(_ANSWER)]
+            chat = [{"role": role, "content": _OTHER}, *chat] if role in ("system", "developer") else chat
+            values = (None, _ABOUT, _TOOLS)
+            trials = [[each | {key: v} if each["role"] == role and v else each for each in chat] for v in values]
+            self._read[role, key] = len(set(map(self._try, trials))) > 1
+        return self._read[role, key]
 
     @cached_property
     def knows_system(self) -> bool:
@@ -184,7 +197,7 @@ _TOOL_USE = [
 
 
 def _with_string_arguments(call: dict[str, Any]) -> dict[str, Any]:
-    arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+    arguments = to_json(call["function"]["arguments"], ensure_ascii=False)
     return call | {"function": call["function"] | {"arguments": arguments}}
 
 

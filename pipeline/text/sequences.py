@@ -79,6 +79,7 @@ def weighted(
     for prefix, (ids, ranges), own in zip(prefixes, sides, weights, strict=True):
         if own:
             values = columns[prefix + LOSS_WEIGHTS] = np.ones(len(ids), np.float32)
-            for (_, stop), weight in reversed(list(zip(ranges, own, strict=True))):
-                values[:stop] = weight
+            start = 0
+            for (_, stop), weight in zip(ranges, own, strict=True):
+                values[start:stop], start = weight, max(start, stop)
     return columns

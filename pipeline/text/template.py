@@ -1,7 +1,7 @@
 """Renders a chat template as transformers does, with jinja2 alone and with a date that stands still."""
 
 import datetime
-import json
+import re
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, ClassVar, NoReturn
@@ -15,6 +15,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 from jinja2.utils import Namespace
 
 from oneshape.collators.errors import ConfigError, DataError
+from oneshape.records.cells import to_json
 from oneshape.records.conversation import Message
 
 PLAIN_TEMPLATE = (
@@ -33,7 +34,12 @@ class Template:
 
     def __init__(self, source: str, variables: dict[str, Any], today: datetime.date) -> None:
         self._compiled, self.has_generation_tags = _compile(source)
+        self._words = frozenset(re.findall(r"\w+", source))
         self._variables = {"documents": None, **variables, "strftime_now": lambda form: today.strftime(form)}
+
+    def mentions(self, word: str) -> bool:
+        """Whether the template's source has this word."""
+        return word in self._words
 
     def render(
         self,
@@ -120,7 +126,7 @@ def _refuse(reason: str) -> NoReturn:
 def _to_json(
     value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+    return to_json(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
 @lru_cache(16)

@@ -3,15 +3,15 @@
 The tags are those that Hermes and Qwen models use, which inference servers can parse.
 """
 
-import json
 from typing import Any
 
+from oneshape.records.cells import to_json
 from oneshape.records.conversation import Message, texts_of
 
 
 def list_tools(messages: list[Message], tools: list[dict[str, Any]], *, system: bool) -> list[Message]:
     """The chat with the tools in its system message or, if there can be none, before its first message's text."""
-    schemas = "\n".join(json.dumps(tool, ensure_ascii=False, default=str) for tool in tools)
+    schemas = "\n".join(to_json(tool, ensure_ascii=False, default=str) for tool in tools)
     listing = (
         f"You can call these tools:\n<tools>\n{schemas}\n</tools>\n"
         'To call one, write {"name": ..., "arguments": ...} between <tool_call> and </tool_call>.'
@@ -38,7 +38,7 @@ def spell_out_calls(messages: list[Message]) -> tuple[list[Message], list[int]]:
         elif "tool_calls" in message:
             message = dict(message)
             for call in message.pop("tool_calls"):
-                body = json.dumps(call["function"], ensure_ascii=False, default=str)
+                body = to_json(call["function"], ensure_ascii=False, default=str)
                 message["content"] = _joined(message["content"], f"<tool_call>\n{body}\n</tool_call>", "\n")
         result.append(message)
         origins.append(index)

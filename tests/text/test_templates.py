@@ -3,7 +3,6 @@
 import datetime
 import functools
 import importlib.util
-import logging
 import pathlib
 import re
 
@@ -96,11 +95,11 @@ def test_reasoning_and_adjacent_replies_keep_the_ids_of_the_whole_render(name):
         ("glm4moe", ["\n<think></think>\nA<|user|>", "\n<think>why</think>\nB"]),
     ],
 )
-def test_reasoning_within_content_and_a_warning_for_what_the_template_removes(name, expected, caplog):
+def test_reasoning_within_content_and_a_warning_for_what_the_template_removes(name, expected):
     chat = [user("a"), assistant("<think>\nhow\n</think>\n\nA"), user("b"), assistant("<think>\nwhy\n</think>\n\nB")]
-    with caplog.at_level(logging.WARNING, "oneshape"):
-        assert learned(encode({"messages": chat}, tokenizer_for(name)), tokenizer_for(name)) == expected
-    assert "leaves out the reasoning" in caplog.text
+    encoded = encode({"messages": chat}, tokenizer_for(name))
+    assert learned(encoded, tokenizer_for(name)) == expected
+    assert "leaves out the reasoning" in str(encoded.notes)
 
 
 def test_the_eos_after_a_whole_chat_is_no_end_of_turn():
@@ -166,14 +165,13 @@ def test_what_a_template_leaves_out_is_an_error_unless_allowed(name, messages, l
 
 
 @pytest.mark.parametrize(("name", "end"), [("smollm2", "<|im_end|>"), ("gemma", "<end_of_turn>")])
-def test_tool_use_is_written_as_text_for_a_template_that_ignores_it(name, end, caplog):
+def test_tool_use_is_written_as_text_for_a_template_that_ignores_it(name, end):
     tokenizer, record = tokenizer_for(name), {"messages": TWO_REPLIES, "tools": TOOLS}
-    with caplog.at_level(logging.WARNING, "oneshape"):
-        encoded = encode(record, tokenizer)
+    encoded = encode(record, tokenizer)
     call = '<tool_call>\n{{"name": "tide", "arguments": {{"port": "{}"}}}}\n</tool_call>'.format
     assert learned(encoded, tokenizer) == [f"{call('Hull')}\n{call('Leith')}{end}", f"Both.{end}"]
     assert all(words in written(encoded, tokenizer) for words in ("High water.", "noon", "dusk"))
-    assert "tool_format" in caplog.text
+    assert "tool_format" in str(encoded.notes)
     with pytest.raises(DataError, match="leaves out tool calls"):
         encode(record, tokenizer, tool_format="template")
 

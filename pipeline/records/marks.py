@@ -1,0 +1,109 @@
+"""The marks with which data says what is to be learned: on a message, on a part of its text, or in a column."""
+
+import reprlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from oneshape.collators.errors import DataError
+from oneshape.records.cells import as_list, as_object, as_structure, plain_name
+
+_WEIGHTS = ("weight", "loss", "train", "training", "trainable", "train_on", "do_train", "learn", "compute_loss")
+_WEIGHTS += ("has_loss", "with_loss", "loss_mask", "step_loss_mask", "loss_weight", "loss_scale")  # type: ignore[assignment]
+_NEGATED = ("masked", "no_loss", "ignore_loss", "mask_loss", "skip_loss")
+DETAILS = ("train_detail", "train_details", "training_detail")
+PIECES = "loss_pieces"
+"""The key of a message whose text differs in weight: all of the text, as a list of (piece, weight)."""
+MARKS = frozenset((*_WEIGHTS, *_NEGATED))
+_WORDS = {"true": 1, "yes": 1, "false": 0, "no": 0}
+
+
+def weight_of(item: Mapping[str, Any], default: Any = 1) -> Any:
+    """The product of the marks on a message or a part. 0 is no loss."""
+    if MARKS.isdisjoint(item):
+        return default
+    weight: float = 1
+    for key, value in item.items():
+        if key in MARKS:
+            weight *= (not _number(value, key)) if key in _NEGATED else _number(value, key)
+    return weight
+
+
+def has_loss(message: Mapping[str, Any]) -> bool:
+    """Whether the marks leave anything of a message to be learned."""
+    return any(weight for _, weight in message[PIECES]) if PIECES in message else bool(weight_of(message))
+
+
+def require_known_marks(item: Mapping[str, Any]) -> None:
+    """Raises for a key that seems to be a mark, but might mean either a loss or none."""
+    weight_of(item)
+    for key, value in item.items():
+        words = key.split("_")
+        unclear = key not in MARKS and not {"loss", "mask", "train", "ignore", "ignored"}.isdisjoint(words)
+        if (unclear and isinstance(value, int | float | list) and key not in DETAILS) or (
+            key == "label" and value is False
+        ):
+            raise DataError(
+                f"found {key}: {reprlib.repr(value)}, which may say what is to be learned. Write that as weight: 0 "
+                "for no loss and weight: 1 for a loss, or remove the key."
+            )
+
+
+def pieces_of(message: Mapping[str, Any], parts: list[tuple[str, float | None]]) -> list[tuple[str, float]] | None:
+    """A message's `PIECES`, from the weights of its text parts or from axolotl's ranges. None if all weigh alike."""
+    own = weight_of(message)
+    pieces = [(text, own if weight is None else weight * (own or 1)) for text, weight in parts]
+    if details := [each for key in DETAILS if key in message for each in as_list(message[key], key, "a list")]:
+        pieces = _ranges("".join(text for text, _ in parts), details, own)
+    pieces = [piece for piece in pieces if piece[0]]
+    return pieces if any(weight != own for _, weight in pieces) else None
+
+
+def with_marks(messages: list[dict[str, Any]], cell: Any) -> list[dict[str, Any]]:
+    """The messages with the marks of a column, which has one for each message or one for each answer."""
+    marks = as_structure(cell, "loss_mask", "a list")
+    marks = marks.tolist() if isinstance(marks, np.ndarray) else marks
+    answers = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+    if not isinstance(marks, list) or len(marks) not in (len(messages), len(answers)):
+        raise DataError(
+            f"loss_mask: found {reprlib.repr(marks)}, expected a value for each of the {len(messages)} messages or "
+            f"{len(answers)} answers. Correct it, or leave it out with columns: {{loss_mask: null}}."
+        )
+    marked = list(messages)
+    for index, mark in zip(range(len(messages)) if len(marks) == len(messages) else answers, marks, strict=True):
+        message, weight = messages[index], _number(1 if mark is None else mark, "loss_mask")
+        if weight != (message["role"] == "assistant"):
+            marked[index] = message | {"weight": message.get("weight", 1) * weight}
+            if PIECES in message:
+                marked[index][PIECES] = [(text, own * weight) for text, own in message[PIECES]]
+    return marked
+
+
+def _ranges(text: str, details: list[Any], own: float) -> list[tuple[str, float]]:
+    """`end_offset` is the last character. Text in no range has no loss if any range has one."""
+    ranges = []
+    for detail in details:
+        given = as_object(detail, "train_detail", "a range")
+        detail = {plain_name(key): value for key, value in given.items() if value is not None}
+        start, last, weight = detail.get("begin_offset"), detail.get("end_offset"), weight_of(detail, None)
+        if not (isinstance(start, int) and isinstance(last, int) and 0 <= start <= last) or weight is None:
+            raise DataError(f"train_detail: found {reprlib.repr(given)}, expected begin_offset, end_offset and train.")
+        ranges.append((start, last + 1, weight))
+    rest, pieces, done = 0 if any(weight for *_, weight in ranges) else own, [], 0
+    for start, stop, weight in sorted(ranges):
+        if start < done or start >= len(text):
+            raise DataError(f"train_detail: the range from {start} overlaps another or lies past the text. Correct it.")
+        pieces += [(text[done:start], rest), (text[start:stop], weight)]
+        done = stop
+    return [*pieces, (text[done:], rest)]
+
+
+def _number(value: Any, key: str) -> float:
+    number = value
+    if isinstance(value, str):
+        word = value.strip().lower()
+        number = float(word) if word.replace(".", "", 1).isdecimal() else _WORDS.get(word)
+    if not isinstance(number, int | float) or not 0 <= number < 1e38:
+        raise DataError(f"{key}: found {reprlib.repr(value)}, expected 0 for no loss, or a number above 0.")
+    return number

@@ -1,0 +1,104 @@
+"""Tools and calls of them, in the form that transformers gives to chat templates."""
+
+import reprlib
+from typing import Any
+
+from oneshape.collators.errors import DataError
+from oneshape.readers.arrow_struct import Struct
+from oneshape.records.cells import as_list, as_object, as_structure, without_nulls
+from oneshape.records.notes import Notes
+
+Tool = dict[str, Any]
+
+ARGUMENTS = ("arguments", "parameters", "args", "input", "params", "kwargs")
+_IDS = ("id", "call_id", "tool_call_id")
+_OF_CALLS = {"name", "type", "index", "function", *_IDS, *ARGUMENTS}
+
+
+def read_tools(value: Any) -> list[Tool]:
+    """Each tool as `{"type": "function", "function": schema}`."""
+    tools = []
+    for item in as_list(value, "tools", "a list of tools"):
+        tool = _schema(as_object(item, "tools", "a tool's schema"))
+        declared = tool.get("functionDeclarations", tool.get("function_declarations"))
+        tools += [tool] if declared is None else read_tools(declared)
+    return [_wrapped(tool) for tool in tools]
+
+
+def read_call(call: Any, what: str) -> dict[str, Any]:
+    """A call, with its arguments as an object."""
+    call = as_object(call, what, "a tool call")
+    function = as_object(call.get("function") or call, what, "a tool call")
+    given = [each[key] for each in (function, call) for key in ARGUMENTS if each.get(key) is not None]
+    unknown = not given and any(value is not None and key not in _OF_CALLS for key, value in function.items())
+    if unknown or not isinstance(function.get("name"), str):
+        raise DataError(f"{what}: found the tool call {reprlib.repr(call)}, expected one with a name and arguments.")
+    arguments = next((each for each in given if not isinstance(each, dict) or without_nulls(each)), (*given, {})[0])
+    while isinstance(arguments, str | bytes):
+        # OpenAI gives them as JSON in a string, which most templates would put in quotes a second time.
+        arguments = as_structure(arguments, f"{what}: the arguments of {function['name']}", "an object")
+    identifier = next(({"id": call[key]} for key in _IDS if call.get(key) is not None), {})
+    body = {"name": function["name"], "arguments": {} if arguments is None else arguments}
+    return {**identifier, "type": "function", "function": body}
+
+
+def remove_padding(messages: list[dict[str, Any]], tools: list[Tool], notes: Notes) -> None:
+    """Takes from the calls, in place, the nulls that a table gave them for the arguments of other calls.
+
+    Any null of Arrow's may be one, so it stays only if the tool requires that argument. In JSON a null is meant, unless
+    the record shows that it was written from a table: the tool has no such argument, or different tools have the same.
+    """
+    calls = [call["function"] for message in messages for call in message.get("tool_calls", ())]
+    calls = [call for call in calls if isinstance(call["arguments"], dict)]
+    nulls = [(call, [key for key, value in call["arguments"].items() if value is None]) for call in calls]
+    schemas = {name: schema for name, schema in map(_parameters, tools) if isinstance(schema.get("properties"), dict)}
+    alike = len({call["name"] for call in calls}) > 1 and len({tuple(call["arguments"]) for call in calls}) == 1
+    exported = (alike and len({tuple(keys) for _, keys in nulls}) > 1) or any(
+        key not in schemas[call["name"]]["properties"]
+        for call, keys in nulls
+        if call["name"] in schemas
+        for key in keys
+    )
+    for call, keys in nulls:
+        required = schemas.get(call["name"], {}).get("required")
+        required = required if isinstance(required, list) else []
+        if exported or isinstance(call["arguments"], Struct):
+            kept = without_nulls(call["arguments"])
+            call["arguments"] = {key: kept.get(key) for key in call["arguments"] if key in kept or key in required}
+        else:
+            call["arguments"] = unpadded(call["arguments"])
+            if len(keys) > 1 and call["name"] not in schemas:
+                notes.add(
+                    "a tool call has several null arguments, which are learned. If a table padded the calls with "
+                    "them, read its Parquet or Arrow file, or give the tools' schemas in a column `tools`."
+                )
+
+
+def unpadded(value: Any) -> Any:
+    """A copy without the nulls of Arrow's structs. Those of JSON stay."""
+    if isinstance(value, dict):
+        padded = isinstance(value, Struct)
+        return {key: unpadded(item) for key, item in value.items() if item is not None or not padded}
+    return [unpadded(item) for item in value] if isinstance(value, list) else value
+
+
+def _schema(value: Any) -> Any:
+    """A schema as a server has it after parsing a request: with no padding, and with numbers by their value."""
+    if isinstance(value, dict):
+        meant = () if isinstance(value, Struct) else ("default", "const")
+        return {key: _schema(item) for key, item in value.items() if item is not None or key in meant}
+    if isinstance(value, list):
+        return [_schema(item) for item in value]
+    return float(value) if isinstance(value, float) else without_nulls(value)
+
+
+def _wrapped(tool: Tool) -> Tool:
+    if "input_schema" in tool and "parameters" not in tool:
+        tool = {"parameters" if key == "input_schema" else key: value for key, value in tool.items()}
+    return {"type": "function", "function": tool} if "name" in tool and "type" not in tool else tool
+
+
+def _parameters(tool: Tool) -> tuple[str, dict[str, Any]]:
+    function = tool["function"] if isinstance(tool.get("function"), dict) else tool
+    parameters = function.get("parameters")
+    return str(function.get("name")), parameters if isinstance(parameters, dict) else {}
