@@ -88,10 +88,7 @@ class CarriedColumns:
             if cell_of(record, name, ...) is ...:
                 notes.append(f"there is no column {name!r}, which keep_columns names, so its value is None.")
         for name in self._named:
-            # In a WebDataset sample, it may name a member.
-            if cell_of(self.with_paths(record), name, ...) is ... and not any(
-                member.endswith(f".{name}") for member in (record.get("files") or () if "__key__" in record else ())
-            ):
+            if cell_of(self.with_paths(record), name, ...) is ... and not _is_member(record, name):
                 notes.append(MISSING + name)
         return notes
 
@@ -111,6 +108,11 @@ def cell_of(record: Record, name: str, default: Any = None) -> Any:
     if name in record:
         return record[name]
     return next((value for key, value in record.items() if plain_name(key) == plain_name(name)), default)
+
+
+def _is_member(record: Record, name: str) -> bool:
+    """Whether a WebDataset sample has a member such as `007.NAME` or `007.NAME.npy`."""
+    return "__key__" in record and any(f".{name}." in f"{member}." for member in record.get("files") or ())
 
 
 def _is_empty(cell: Any) -> bool:

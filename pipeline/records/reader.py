@@ -256,7 +256,7 @@ class _Reader:
         said = {role: self._spelled(role) if role in texts else self._messages(role) for role in roles}
         first, second = said.values()
         prompt = next((role for role in _PROMPTS if role in fields and role not in roles), None)
-        plain = prompt not in (None, "messages") and self._is_text(prompt) and not self._spelled(prompt)  # type: ignore[arg-type]
+        plain = prompt not in (None, "messages") and self._is_text(prompt) and not self._spelled(prompt)
         if _is_whole(first) and not _is_whole(second):
             literal = texts[:1] == roles[:1] and prompt is not None
         elif _is_whole(second):

@@ -17,7 +17,7 @@ _OF_CALLS = {"name", "type", "index", "function", *_IDS, *ARGUMENTS}
 
 def read_tools(value: Any) -> list[Tool]:
     """Each tool as `{"type": "function", "function": schema}`."""
-    tools = []
+    tools: list[Tool] = []
     for item in as_list(value, "tools", "a list of tools"):
         tool = _schema(as_object(item, "tools", "a tool's schema"))
         declared = tool.get("functionDeclarations", tool.get("function_declarations"))
@@ -33,7 +33,9 @@ def read_call(call: Any, what: str) -> dict[str, Any]:
     unknown = not given and any(value is not None and key not in _OF_CALLS for key, value in function.items())
     if unknown or not isinstance(function.get("name"), str):
         raise DataError(f"{what}: found the tool call {reprlib.repr(call)}, expected one with a name and arguments.")
-    arguments = next((each for each in given if not isinstance(each, dict) or without_nulls(each)), (*given, {})[0])
+    arguments: Any = next(
+        (each for each in given if not isinstance(each, dict) or without_nulls(each)), (*given, {})[0]
+    )
     while isinstance(arguments, str | bytes):
         # OpenAI gives them as JSON in a string, which most templates would put in quotes a second time.
         arguments = as_structure(arguments, f"{what}: the arguments of {function['name']}", "an object")

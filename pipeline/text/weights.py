@@ -12,7 +12,8 @@ Weighted = tuple[int, int, float]
 
 def weighted_spans(text: str, spans: list[Span], messages: list[Message], wanted: list[int]) -> list[Weighted]:
     """The ranges of `text` that have a loss, within the spans of the `wanted` messages."""
-    chosen, found = set(wanted), []
+    chosen = set(wanted)
+    found: list[Weighted] = []
     for span in spans:
         if chosen.isdisjoint(span.messages):
             continue
@@ -30,7 +31,7 @@ def _pieces(text: str, span: Span, message: Message) -> Iterator[Weighted]:
     pieces, own = message[PIECES], weight_of(message)
     whole = "".join(words for words, _ in pieces).strip()
     at = max(text.rfind(whole, span.start, span.stop), span.start)
-    edges = []
+    edges: list[tuple[int, float]] = []
     for words, weight in pieces:
         if not words.strip():
             continue
