@@ -1,11 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet
+PIP := bin/python -m pip install --quiet --no-compile
 OLD_JAX := jax==0.7.1 jaxlib==0.7.1 flax==0.12.0
 CORE_TESTS := $(addprefix tests/,collators/test_causal_lm.py planning/test_planning.py run test_imports.py \
 	tools/test_testing.py sharding/test_jax_*.py)
+# The lowest transformers that pyproject.toml allows, which is the one that Tunix resolves to, and what it needs.
+OLD_TRANSFORMERS := $(shell grep -E '^(transformers|tokenizers|huggingface-hub|safetensors|httpx|httpcore)==' \
+	.ci/constraints-tunix.txt) kernels==0.12.3
+TEXT_TESTS := $(addprefix tests/,text records encoders/test_text_*.py)
+# That version's tokenizers have no option sanitize_control_tokens for this test to set.
+NEWER_TEST := tests/text/test_tokenizers.py::test_a_tokenizer_that_escapes_control_tokens_is_not_silently_overruled
+# Both trainers have cloud defaults, and MaxText ends any orphaned multiprocessing process that it can see.
+OFFLINE := DECOUPLE_GCLOUD=TRUE TPU_SKIP_MDS_QUERY=1 HF_HUB_OFFLINE=1 JAX_PLATFORMS=cpu PYTHON=$(PYTHON) .ci/isolated
 
-.PHONY: demo test test-old-jax test-install lint types bench
+.PHONY: demo test test-old-jax test-old-transformers test-trainers test-maxtext test-tunix test-install lint types bench \
+	bench-maxtext
 
 demo: .venv/.core
 	$(BIN)/oneshape demo
@@ -17,6 +27,19 @@ test: .venv/.dev
 test-old-jax: .venv/.dev .venv/old-jax
 	PYTHONPATH=$(CURDIR)/.venv/old-jax $(BIN)/python -c "import jax; assert jax.__version__ == '0.7.1'"
 	PYTHONPATH=$(CURDIR)/.venv/old-jax $(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m "not xla" $(CORE_TESTS)
+
+# The newer huggingface_hub beneath registers a pytest plugin that the older one lacks.
+test-old-transformers: .venv/.dev .venv/old-transformers
+	PYTHONPATH=$(CURDIR)/.venv/old-transformers $(BIN)/python -c "import transformers as t; assert t.__version__ == '5.12.1'"
+	PYTHONPATH=$(CURDIR)/.venv/old-transformers $(BIN)/python -m pytest --numprocesses 2 --dist loadfile \
+		-p no:huggingface_hub --deselect $(NEWER_TEST) $(TEXT_TESTS)
+
+# The two need Python 3.12 and different versions of jax, so each has an environment of its own.
+test-trainers:
+	$(MAKE) --jobs 2 --output-sync test-maxtext test-tunix
+
+test-maxtext test-tunix: test-%: .venv-%/.installed
+	$(OFFLINE) .venv-$*/bin/python -m pytest --override-ini filterwarnings= tests/trainers/test_$*_*.py
 
 test-install:
 	PYTHON=$(PYTHON) bash .ci/install-test
@@ -42,6 +65,10 @@ bench: .venv/.dev
 	$(BIN)/python benchmarks/prepare.py
 	$(BIN)/python benchmarks/scale.py
 
+# CORPUS names a JSON Lines file with a column `text`.
+bench-maxtext: .venv-maxtext/.installed
+	$(OFFLINE) .venv-maxtext/bin/python benchmarks/maxtext_input.py $(CORPUS)
+
 $(BIN)/python:
 	@$(PYTHON) -c "import sys; sys.version_info >= (3, 11) or sys.exit('oneshape needs Python 3.11 or later: set PYTHON=...')"
 	$(PYTHON) -m venv .venv
@@ -58,3 +85,21 @@ $(BIN)/python:
 
 .venv/old-jax: | $(BIN)/python
 	$(INSTALL) --no-deps --target $@ $(OLD_JAX)
+
+.venv/old-transformers: .ci/constraints-tunix.txt | $(BIN)/python
+	rm -rf $@
+	$(INSTALL) --no-deps --target $@ $(OLD_TRANSFORMERS)
+
+.venv-maxtext/bin/python .venv-tunix/bin/python: .venv-%/bin/python:
+	python=$$(.ci/find-python 3.12) && "$$python" -m venv .venv-$*
+
+# Installing the pins without their dependencies leaves out libtpu, which is large and of no use on a CPU.
+# Two editable installs must not write the checkout's egg-info at once.
+.venv-maxtext/.installed: pyproject.toml .ci/constraints-maxtext.txt | .venv-maxtext/bin/python
+	$(@D)/$(PIP) --no-deps --requirement .ci/constraints-maxtext.txt
+	flock pyproject.toml $(@D)/$(PIP) --constraint .ci/constraints-maxtext.txt --editable .
+	@touch $@
+
+.venv-tunix/.installed: pyproject.toml .ci/constraints-tunix.txt | .venv-tunix/bin/python
+	flock pyproject.toml $(@D)/$(PIP) --constraint .ci/constraints-tunix.txt --editable '.[tunix]' hypothesis pytest
+	@touch $@

@@ -1,4 +1,4 @@
-"""Writes a pipeline's rows as ArrayRecord of tf.Example, for trainers that read those."""
+"""Writes a pipeline's rows as ArrayRecord of tf.Example."""
 
 import dataclasses
 import itertools

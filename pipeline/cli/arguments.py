@@ -52,4 +52,8 @@ def make_parser() -> argparse.ArgumentParser:
 
     export = on_a_split("export", "write the packed rows as ArrayRecord of tf.Example")
     export.add_argument("folder", help="where to write the files")
+
+    maxtext = command("maxtext", "train MaxText on a configuration's batches")
+    maxtext.add_argument("config", help="a YAML configuration")
+    maxtext.add_argument("settings", nargs=argparse.REMAINDER, help="MaxText's own arguments, as steps=1000")
     return parser

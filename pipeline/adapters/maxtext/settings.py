@@ -1,0 +1,170 @@
+"""From MaxText's settings and a configuration to pipelines. Where both say a thing, they must agree."""
+
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from oneshape.adapters.maxtext.feed import KEYS
+from oneshape.collators.errors import ConfigError
+from oneshape.config import load_config
+from oneshape.pipeline import Pipeline
+
+logger = logging.getLogger("oneshape")
+
+# MaxText saves an iterator only under this dataset_type, which in turn needs names of files.
+_OWN_DATA = {"dataset_type": "grain", "grain_train_files": "oneshape", "grain_eval_files": "oneshape"}
+_OTHER_DATA = ("grain_train_mixture_config_path", "hf_path", "hf_train_files", "hf_eval_files", "dataset_name")
+
+_NO_POSITION = "these checkpoints do not hold the position of the data"
+_TEXT_ONLY = "oneshape feeds MaxText only text, for next-token prediction"
+_TEMPLATE = "give the template as `tokenizer: {name: ..., chat_template: ...}` in the configuration"
+# Each setting, its default, and why no other value will do.
+_REFUSED = {
+    "use_multimodal": (False, _TEXT_ONLY),
+    "use_audio": (False, _TEXT_ONLY),
+    "use_dpo": (False, _TEXT_ONLY),
+    "training_objective": ("causal_lm", _TEXT_ONLY),
+    "enable_emergency_checkpoint": (False, _NO_POSITION),
+    "enable_multi_tier_checkpointing": (False, _NO_POSITION),
+    "elastic_enabled": (False, "the mesh must stay as it is while a job runs; restart the job on the new hosts"),
+    "enable_diloco": (False, "batches have no axis of replicas"),
+    "colocated_python_data_input": (False, "batches are filled in the process that runs the trainer"),
+    "expansion_factor_real_data": (-1, "each host reads only its own rows, and any number of hosts can resume"),
+    "num_data_replicas_per_process": (1, "a process has one pipeline"),
+    "reuse_example_batch": (0, "it would train on one batch"),
+    "add_eos": (True, "every document ends with EOS, unless its source holds token ids"),
+    "chat_template": ("", _TEMPLATE),
+    "chat_template_path": ("", _TEMPLATE),
+}
+# Each setting, its default, the configuration's key for it, and what that key becomes, if not the setting's value.
+_SHARED = (
+    ("num_epoch", 1, "epochs", None),
+    ("data_shuffle_seed", 0, "seed", None),
+    ("enable_data_shuffling", True, "shuffle", None),
+    ("packing", True, "packing", {False: "none"}),
+    ("grain_packing_type", "first_fit", "packing", {"concat_then_split": "concat", "best_fit": "whole"}),
+    ("use_truncation", True, "overflow", {False: "split"}),
+)
+
+
+def with_own_data(arguments: Sequence[str]) -> list[str]:
+    """MaxText's arguments, and after them those that make room for oneshape. Refuses any that name other data."""
+    for name, value in _named(arguments).items():
+        if name in (*_OWN_DATA, *_OTHER_DATA) and value != _OWN_DATA.get(name):
+            raise ConfigError(f"{name}={value}: the data is what the configuration's `sources` name. Leave it out.")
+    return [*arguments, *(f"{name}={value}" for name, value in _OWN_DATA.items())]
+
+
+class Data:
+    """A configuration, of which MaxText's settings supply a part."""
+
+    def __init__(self, config: str | os.PathLike[str] | Mapping[str, Any], arguments: Sequence[str]) -> None:
+        self._config, self._named = config, _named(arguments)
+        self.name = "the configuration" if isinstance(config, Mapping) else os.fspath(config)
+        # A mistake in it should not wait for MaxText to start.
+        self._loaded = load_config(config, batch_size=1, collator={})
+        self._keys = config if isinstance(config, Mapping) else yaml.safe_load(Path(config).read_bytes())
+        self._options = load_config(config, batch_size=1).collator if "collator" in self._keys else {}
+        if self._options.get("name", "causal_lm") != "causal_lm" and "layout" not in self._options:
+            raise ConfigError(f"collator.name: found {self._options['name']}, but {_TEXT_ONLY}. Use causal_lm.")
+
+    def check(self, settings: Any) -> None:
+        """Refuses the settings that oneshape cannot follow."""
+        for name, (default, reason) in _REFUSED.items():
+            if (value := getattr(settings, name, default)) != default and value is not None:
+                raise ConfigError(f"MaxText's {name}={value} is not supported: {reason}. Leave it out.")
+        if settings.enable_rampup_batch_size and settings.per_device_batch_size_start < 1:
+            raise ConfigError("MaxText's per_device_batch_size_start below 1 is not supported. Start at 1 or more.")
+        for source in self._loaded.sources_of("train"):
+            if self._given(settings, "add_bos", True) and (source.add_bos is not False) != settings.add_bos:
+                raise self._conflict(f"add_bos={settings.add_bos}", f"add_bos of {source.label}", source.add_bos)
+            if settings.use_sft and (source.loss_on != "all") != settings.sft_train_on_completion_only:
+                cause = f"sft_train_on_completion_only={settings.sft_train_on_completion_only}"
+                raise self._conflict(cause, f"loss_on of {source.label}", source.loss_on)
+
+    def training(self, settings: Any, rows: int | None = None) -> Pipeline:
+        """The training split, in batches of MaxText's full size or, during ramp-up, of `rows`."""
+        if rows is not None:
+            return self._pipeline(settings, "train", rows)
+        rows = settings.global_batch_size_to_train_on
+        if self._keys.get("batch_size", rows) != rows:
+            cause = f"per_device_batch_size={settings.per_device_batch_size:g}"
+            cause += f", which gives {rows} rows over all devices and accumulation steps,"
+            raise self._conflict(cause, "batch_size", self._keys["batch_size"])
+        pipe = self._pipeline(settings, "train", rows)
+        _check_tokenizer(pipe.tokenizer, settings)
+        return pipe
+
+    def validation(self, settings: Any) -> Pipeline:
+        """The validation split, in batches of MaxText's size for evaluation."""
+        rows = settings.global_batch_size_to_eval_on
+        pipe = self._pipeline(settings, "validation", rows)
+        if pipe.batch_size != rows:
+            cause = f"eval_per_device_batch_size={settings.eval_per_device_batch_size:g}, which gives {rows} rows,"
+            raise self._conflict(cause, "validation.batch_size", pipe.batch_size)
+        return pipe
+
+    def _pipeline(self, settings: Any, split: str, rows: int) -> Pipeline:
+        pipe = Pipeline.from_config(
+            self._config, split, batch_size=rows, collator=self._collator_for(settings), **self._shared(settings)
+        )
+        if ignored := sorted(pipe.spec.keys() - {*KEYS, "row_mask", "source_ids"}):
+            raise ConfigError(
+                f"collator: found {', '.join(ignored)} in its batches, which MaxText's loss would ignore. "
+                "Leave out the option that adds it."
+            )
+        return pipe
+
+    def _collator_for(self, settings: Any) -> dict[str, Any]:
+        options = dict(self._options)
+        needed = {
+            "layout": ("maxtext", "step, which needs `layout: maxtext`,"),
+            "length": (settings.max_target_length, f"max_target_length={settings.max_target_length}"),
+        }
+        if (most := settings.max_segments_per_seq) > 0:
+            needed["max_segments"] = (most, f"max_segments_per_seq={most}")
+        for key, (value, cause) in needed.items():
+            if options.setdefault(key, value) != value:
+                raise self._conflict(cause, f"collator.{key}", options[key])
+        return options
+
+    def _shared(self, settings: Any) -> dict[str, Any]:
+        keys: dict[str, Any] = {}
+        for name, default, key, meanings in _SHARED:
+            found = getattr(settings, name)
+            if key not in keys and self._given(settings, name, default) and (meanings is None or found in meanings):
+                keys[key] = found if meanings is None else meanings[found]
+                if key in self._keys and getattr(self._loaded, key) != keys[key]:
+                    raise self._conflict(f"{name}={found}", key, self._keys[key])
+        return keys
+
+    def _given(self, settings: Any, name: str, default: Any) -> bool:
+        return name in self._named or getattr(settings, name) != default
+
+    def _conflict(self, cause: str, key: str, found: Any) -> ConfigError:
+        said = "not set" if found is None and key not in self._keys else "null" if found is None else found
+        return ConfigError(f"MaxText's {cause} contradicts {self.name}, where {key} is {said}. Make them agree.")
+
+
+def _named(arguments: Sequence[str]) -> dict[str, str]:
+    return dict(argument.split("=", 1) for argument in arguments if "=" in argument)
+
+
+def _check_tokenizer(tokenizer: Any, settings: Any) -> None:
+    if tokenizer is None:
+        return
+    # Added tokens are left to the check of each batch: Gemma 3 has one that lies past its text model's embedding.
+    if tokenizer.vocab_size > settings.vocab_size:
+        raise ConfigError(
+            f"tokenizer: {tokenizer.name_or_path} has {tokenizer.vocab_size} tokens, but MaxText's "
+            f"vocab_size={settings.vocab_size}. Use the model's tokenizer, or raise vocab_size."
+        )
+    if settings.tokenizer_type == "huggingface" and settings.tokenizer_path != tokenizer.name_or_path:
+        logger.warning(
+            "The text is encoded by the configuration's tokenizer, %s, and not by MaxText's tokenizer_path, %s.",
+            *(tokenizer.name_or_path, settings.tokenizer_path),
+        )

@@ -1,0 +1,153 @@
+"""Trains Tunix's trainers, unmodified, on oneshape's batches."""
+
+import logging
+from collections.abc import Callable, Generator, Mapping
+from contextlib import AbstractContextManager, ExitStack, closing
+from functools import partial
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import PartitionSpec
+
+from oneshape.adapters.seams import TUNIX
+from oneshape.adapters.tunix import losses
+from oneshape.adapters.tunix.prompts import Prompts, in_parts
+from oneshape.collators.errors import ConfigError, PositionError
+from oneshape.pipeline import Pipeline
+from oneshape.sharding.jax import JaxLoader
+
+__all__ = ["train"]
+
+logger = logging.getLogger("oneshape")
+
+_KEY = "oneshape"
+"""Where a checkpoint's custom metadata has the position."""
+
+
+def train(trainer: Any, pipe: Pipeline, validation: Pipeline | None = None, **options: Any) -> None:
+    """Calls `trainer.train` on a pipeline's batches. The position goes into Tunix's checkpoints, and comes from there.
+
+    Args:
+        trainer: A `PeftTrainer` for packed rows of `causal_lm`, a `DPOTrainer` for `padded_pairs`, or a `GRPOLearner`
+            for prompts. Call this where you would call its `train`, under the same mesh.
+        pipe: The whole pipeline, the same on every host. With gradient accumulation, a batch is a microbatch.
+        validation: What Tunix evaluates on.
+        **options: For `trainer.train`, such as `skip_jit`.
+    """
+    pipes = [pipe] if validation is None else [pipe, validation]
+    for each in pipes:
+        if not isinstance(each, Pipeline):
+            raise ConfigError(f"found a {type(each).__name__}, expected a oneshape.Pipeline. See Pipeline.from_config.")
+        if each.spec["row_mask"].shape[0] != each.batch_size:
+            raise ConfigError("found a shard, expected the whole pipeline. Each host reads only its own rows of that.")
+    TUNIX.module("tunix")
+    TUNIX.check_version()
+    if isinstance(trainer, TUNIX.module("tunix.rl.rl_learner").RLLearner):
+        _train_on_prompts(trainer, pipe, validation, options)
+        return
+    if isinstance(trainer, TUNIX.module("tunix.sft.dpo.dpo_trainer").DPOTrainer):
+        changes = losses.for_pairs(trainer, pipes)
+    elif isinstance(trainer, TUNIX.module("tunix.sft.peft_trainer").PeftTrainer):
+        changes = losses.for_packed_rows(trainer, pipes)
+    else:
+        found = type(trainer).__name__
+        raise ConfigError(f"trainer: found a {found}, expected Tunix's PeftTrainer, DPOTrainer or GRPOLearner.")
+    if TUNIX.require(trainer, "data_hooks") is not None:
+        raise ConfigError("the trainer has data hooks, which would take the pipeline's place. Leave them out.")
+
+    saved = _restored(trainer)
+    pipe = pipe if saved is None else pipe.resume(saved["position"])
+    first, together = trainer.train_steps, trainer.config.gradient_accumulation_steps or 1
+    if (stop := first - (-len(pipe) // together)) < (trainer.config.max_steps or 0):
+        logger.warning("The data ends after %d of max_steps=%d steps.", stop, trainer.config.max_steps)
+
+    def state(step: int) -> dict[str, Any]:
+        return {"position": pipe.position(min((step - first) * together, len(pipe)))}
+
+    with ExitStack() as stack:
+        hooks = stack.enter_context(closing(_Hooks(trainer, pipe, validation, together)))
+        for name, value in (changes | {"data_hooks": hooks}).items():
+            stack.enter_context(TUNIX.replaced(trainer, name, value))
+        stack.enter_context(_saving(trainer, state))
+        trainer.clear_jit_cache()
+        # With hooks, Tunix reads neither of these, and does not skip the batches of earlier steps.
+        trainer.train((), None if validation is None else [validation], **options)
+
+
+def _train_on_prompts(learner: Any, pipe: Pipeline, validation: Pipeline | None, options: Mapping[str, Any]) -> None:
+    engine = TUNIX.require(learner, "rl_engine")
+    actor, saved = engine.actor_trainer, _restored(engine.actor_trainer)
+    prompts = Prompts(pipe, engine) if saved is None else Prompts(pipe.resume(saved["position"]), engine, saved["skip"])
+    held_out = None if validation is None else list(Prompts(validation, engine).batches(whole=False))
+    first, size = actor.train_steps, engine.cluster_config.training_config.mini_batch_size or pipe.batch_size
+    repeats = TUNIX.require(learner, "_num_iterations")()
+    # Tunix would otherwise read and discard a microbatch for each that the actor has trained on.
+    learner._iter_steps = TUNIX.require(learner, "_last_iter_step")
+    with (
+        _saving(actor, lambda step: prompts.state((step - first) // repeats * size)),
+        TUNIX.replaced(learner, "_create_micro_batch_iterator", in_parts),
+    ):
+        learner.train(prompts.batches(whole=True), held_out, **options)
+
+
+class _Hooks:
+    """Tunix's `DataHooks`: each method gives a batch, or None at the end."""
+
+    def __init__(self, trainer: Any, pipe: Pipeline, validation: Pipeline | None, together: int) -> None:
+        self._mesh = TUNIX.module("tunix.sft.peft_trainer").pxla.thread_resources.env.physical_mesh
+        self._axes, self._validation = PartitionSpec(*trainer.config.data_sharding_axis), validation
+        self._training, self._evaluation = self._batches(pipe, together), self._evaluations()
+
+    def load_next_train_batch(self, trainer: Any) -> Any:
+        return next(self._training, None)
+
+    def load_next_eval_batch(self, trainer: Any) -> Any:
+        return next(self._evaluation)
+
+    def close(self) -> None:
+        self._training.close()
+        self._evaluation.close()
+
+    def _evaluations(self) -> Generator[Any, None, None]:
+        while self._validation is not None:
+            yield from self._batches(self._validation, 1)
+            yield None
+
+    def _batches(self, pipe: Pipeline, together: int) -> Generator[Any, None, None]:
+        """All batches, then as many of filler as complete the last update. Tunix would not apply a partial one."""
+        batch: Any = None
+        budget = pipe.collator.budget
+        arranged: Any = (
+            partial(losses.split_pairs, prompt_length=budget["prompt_tokens"]) if "pairs" in budget else dict
+        )
+        for batch in pipe if self._mesh.empty else JaxLoader(pipe, self._mesh, self._axes):
+            yield arranged(batch)
+        full_like = np.full_like if self._mesh.empty else jnp.full_like
+        for _ in range(-len(pipe) % together):
+            yield arranged({key: full_like(array, pipe.spec[key].pad) for key, array in batch.items()})
+
+
+def _restored(trainer: Any) -> dict[str, Any] | None:
+    """What `_saving` put into the checkpoint from which the trainer was restored."""
+    if not trainer.train_steps:
+        return None
+    saved = (TUNIX.require(trainer, "_restored_custom_metadata") or {}).get(_KEY)
+    if saved is None or saved["step"] != trainer.train_steps:
+        raise PositionError(
+            f"the trainer is at step {trainer.train_steps}, but has restored no position of oneshape's for that step. "
+            "To train its model on the data from the beginning, make a trainer with a new checkpoint_root_directory."
+        )
+    return saved
+
+
+def _saving(trainer: Any, state: Callable[[int], dict[str, Any]]) -> AbstractContextManager[None]:
+    """Adds the state of a step to its checkpoint. Tunix's own hook for that is not called for the last one."""
+    manager = TUNIX.require(trainer, "checkpoint_manager")
+    save = TUNIX.require(manager, "save")
+
+    def with_state(step: int, *more: Any, custom_metadata: Mapping[str, Any] | None = None, **options: Any) -> Any:
+        metadata = {**(custom_metadata or {}), _KEY: {"step": step, **state(step)}}
+        return save(step, *more, custom_metadata=metadata, **options)
+
+    return TUNIX.replaced(manager, "save", with_state)
