@@ -18,6 +18,7 @@ _BUILT_IN = {
     "causal_lm": "causal_lm:CausalLM",
     "llm_pretrain": "causal_lm:CausalLM",
     "preference": "preference:Preference",
+    "padded_pairs": "padded_pairs:PaddedPairs",
     "supervised": "supervised:Supervised",
     "vita": "vita:Vita",
     "internvl": "internvl:InternVL",

@@ -195,6 +195,7 @@ _OMNI = {
 
 SAMPLES: dict[str, Sample] = {
     "preference": Sample({"length": 64, "max_pairs": 6}, partial(_pair, [])),
+    "padded_pairs": Sample({"max_prompt_length": 32, "max_response_length": 32}, partial(_pair, [])),
     "supervised": Sample(
         _TILED | {"max_images": 8, "image_token_id": IMAGE}, partial(_chat, [partial(_tiles, "images")])
     ),
