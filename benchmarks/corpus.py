@@ -1,6 +1,9 @@
-"""Lengths and stores of any size for the benchmarks."""
+"""Lengths, texts and stores of any size for the benchmarks."""
 
+import importlib.util
+import itertools
 import shutil
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +39,42 @@ def draw(lengths: Lengths, count: int, row: int) -> np.ndarray:
     """`count` lengths at random, clipped to the row."""
     values, counts = lengths
     return np.random.default_rng(1).choice(np.repeat(np.minimum(values, row), counts).astype(np.int32), count)
+
+
+def prose(seed: int = 0) -> Iterator[str]:
+    """Endless made-up documents of about 3 KB, none like another, since a fast tokenizer remembers words.
+
+    The words are GPT-2's, drawn by Zipf's law. One in 25 is two of them joined, so new words never stop coming.
+    """
+    import tokenizers
+
+    vocabulary = tokenizers.Tokenizer.from_pretrained("openai-community/gpt2").get_vocab()
+    known = [word[1:] for word in sorted(vocabulary, key=vocabulary.__getitem__) if word.startswith("Ġ")]
+    words = np.array([word for word in known if word.isascii() and word.isalnum()], object)
+    marks = np.array([" ", ", ", ". ", ".\n\n", "\u2019s ", ""], object)
+    random, weights = np.random.default_rng(seed), 1 / (np.arange(len(words)) + 3)
+    while True:
+        drawn = np.empty((2**20, 2), object)
+        drawn[:, 0] = random.choice(words, len(drawn), p=weights / weights.sum())
+        drawn[:, 1] = random.choice(marks, len(drawn), p=[0.84, 0.06, 0.04, 0.015, 0.005, 0.04])
+        ends = np.cumsum(np.ceil(random.lognormal(np.log(300), 1.1, 4096)).astype(np.int64))
+        yield from ("".join(part.ravel().tolist()) for part in np.split(drawn, ends[ends < len(drawn)]))
+
+
+def code() -> Iterator[str]:
+    """The Python files of the installed packages, each once, in pieces of 4,000 characters."""
+    homes = [Path(importlib.util.find_spec(name).origin).parent for name in ("argparse", "numpy")]
+    for path in sorted({*homes[0].glob("*.py"), *homes[1].parent.rglob("*.py")}):
+        text = path.read_text(encoding="utf-8", errors="replace")
+        yield from (piece for start in range(0, len(text), 4000) if (piece := text[start : start + 4000]).strip())
+
+
+def chats(texts: Iterable[str]) -> Iterator[list[dict[str, str]]]:
+    """Each text as two questions and two answers."""
+    for text in filter(lambda text: len(text) > 100, texts):
+        bounds = [len(text) * tenths // 10 for tenths in (0, 1, 5, 6, 10)]
+        turns = zip(itertools.cycle(("user", "assistant")), itertools.pairwise(bounds), strict=False)
+        yield [{"role": role, "content": text[start:stop].strip()} for role, (start, stop) in turns]
 
 
 def make_store(folder: Path, lengths: np.ndarray, shard_tokens: int) -> dict[str, Any]:

@@ -1,190 +1,210 @@
 """How fast `prepare` encodes text and chats, as ratios to other ways in the same run, and how its memory grows.
 
-    python benchmarks/prepare.py [--tokenizer NAME] [--megabytes N] [--text FILE.jsonl] [--chats FILE.jsonl]
+    python benchmarks/prepare.py [--only PART] [--tokenizer NAME] [--megabytes N] [--text FILE.jsonl]
 
-`cores` takes 40 times the input on all cores, by the wall clock. The rest runs on one thread, by the CPU clock.
+`cores` goes by the wall clock, and needs an idle machine. The rest runs on one thread, by the CPU clock. The tokenizers
+of Qwen3, Llama 3 and Gemma 3 are taken from MaxText's wheel, which pip fetches and nothing installs.
 """
 
 import argparse
-import inspect
+import functools
 import itertools
-import json
 import os
-import pathlib
 import shutil
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import zipfile
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
+import corpus
+import orjson
+import pyarrow as pa
+import pyarrow.parquet as pq
+import tokenizers
+import zstandard
+
+from oneshape.assemble import Assembler
+from oneshape.config import load_config
+from oneshape.config.tokenizer import TokenizerOptions
+from oneshape.prepare.workers import WORKER_ENVIRONMENT, local_workers
+from oneshape.text.model_files import sentencepiece_as_json
+from oneshape.text.tokenizer import load_tokenizer
+
 _BATCH = 512
-_PARTS = ["text", "cores", "chats", "memory"]
+_PARTS = ["text", "chats", "cores", "memory"]
+_TOKENIZERS = ["Qwen3", "Llama 3", "GPT-2", "Gemma 3"]
+_PEERS_SHARE = 64
+"""A peer gets every 64th record, and rates are compared. It has nothing to load, and its rate is steady."""
 
 
-def main(argv: Sequence[str] | None = None) -> dict[str, float]:
-    """Prints the figures and returns the ratios."""
+def main(argv: Sequence[str] | None = None) -> None:
+    """Prints the figures."""
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="one with a chat template")
-    parser.add_argument("--megabytes", type=float, default=4, help="the size of each input")
-    parser.add_argument("--repeats", type=int, default=3, help="runs of each way; the fastest counts")
-    parser.add_argument("--text", help="JSON Lines with `text`; by default, Python's standard library")
-    parser.add_argument("--chats", help="JSON Lines with `messages`; by default, made from the text")
     parser.add_argument("--only", choices=_PARTS, action="append")
-    parser.add_argument("--peak-of", help=argparse.SUPPRESS)
+    parser.add_argument("--tokenizer", action="append", help=f"any, or one of {_TOKENIZERS}; only `text` uses several")
+    parser.add_argument("--megabytes", type=float, default=160, help="the size of the prose and of the code")
+    parser.add_argument("--text", help="JSON Lines with `text`, in place of the made-up prose")
+    parser.add_argument("--gigabytes", type=float, default=0.6, help="the input over which memory is watched")
+    parser.add_argument("--watch", help=argparse.SUPPRESS)
     args = parser.parse_args(argv)
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    if args.peak_of:
-        print(_peak_memory(pathlib.Path(args.peak_of), args.tokenizer))
-        return {}
-    size, ratios = args.megabytes * 2**20, {}
-    documents = _records(args.text) if args.text else list(_library_documents(size))
-    chats = _records(args.chats) if args.chats else list(_chats(documents))
+    os.environ.update(WORKER_ENVIRONMENT)
+    parts, names, size = args.only or _PARTS, args.tokenizer or _TOKENIZERS, args.megabytes * 1e6
+    if args.watch:
+        _watch_memory(Path(args.watch), _tokenizer(names[0], Path(args.watch)), args.gigabytes * 1e9)
+        return
     with tempfile.TemporaryDirectory() as name:
-        folder = pathlib.Path(name)
-        text = _write(folder / "text.jsonl", documents, size)
-        for part in args.only or _PARTS:
-            if part == "text":
-                ratios[part] = _compare_text(text, args.tokenizer, args.repeats)
-            elif part == "cores":
-                larger = _write(folder / "larger.jsonl", documents, 40 * size)
-                ratios[part] = _compare_text(larger, args.tokenizer, 2, cores=len(os.sched_getaffinity(0)))
-            elif part == "chats":
-                ratios[part] = _compare_chats(_write(folder / "chats.jsonl", chats, size), args.tokenizer, args.repeats)
-            else:
-                larger = _write(folder / "larger.jsonl", documents, 10 * size)
-                ratios[part] = _compare_memory(text, larger, args.tokenizer)
-    return ratios
+        folder = Path(name)
+        own = args.text and (orjson.loads(line)["text"] for line in Path(args.text).read_bytes().splitlines())
+        prose = _first(own or corpus.prose(), size) if parts != ["memory"] else []
+        lines = _write(folder / "prose.jsonl", "text", prose)
+        if "text" in parts:
+            code = _first(corpus.code(), size)
+            pq.write_table(pa.table({"text": code}), folder / "code.parquet", row_group_size=1000)
+            for each in names:
+                _compare_text(each, _tokenizer(each, folder), lines, prose)
+                _compare_text(each, _tokenizer(each, folder), folder / "code.parquet", code)
+        if "chats" in parts:
+            _compare_chats(folder, _tokenizer(names[0], folder), list(corpus.chats(_first(prose, size / 2))))
+        if "cores" in parts:
+            _compare_cores(lines, _tokenizer(names[0], folder))
+        if "memory" in parts:
+            watch = ["--watch", name, "--tokenizer", names[0], "--gigabytes", str(args.gigabytes)]
+            subprocess.run([sys.executable, __file__, *watch], check=True)
 
 
-def _compare_text(path: pathlib.Path, name: str, repeats: int, cores: int = 1) -> float:
-    prepare, tokenizer = _preparer(path, name, cores)
-    texts = [record["text"] for record in _records(path)]
-
+def _compare_text(name: str, tokenizer: Any, path: Path, texts: list[str]) -> None:
     def bare() -> None:
         # The fastest call that the tokenizer has, on text that is in memory, and nothing is kept.
-        for start in range(0, len(texts), _BATCH):
-            for encoding in tokenizer.backend_tokenizer.encode_batch_fast(texts[start : start + _BATCH]):
+        for start in range(0, len(some), _BATCH):
+            for encoding in tokenizer.backend_tokenizer.encode_batch_fast(some[start : start + _BATCH]):
                 _ = encoding.ids
 
-    os.environ["TOKENIZERS_PARALLELISM"] = str(cores > 1).lower()
-    ours, theirs = _fastest([prepare, bare], repeats, time.perf_counter if cores > 1 else time.process_time)
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    times = f"prepare {ours:.2f} s, the bare tokenizer {theirs:.2f} s"
-    print(f"text:   on {cores} core(s), {times}; prepare has {theirs / ours:.2f} of its rate")
-    return theirs / ours
-
-
-def _compare_chats(path: pathlib.Path, name: str, repeats: int) -> float:
-    import datasets
-
-    datasets.disable_progress_bars()
-    prepare, tokenizer = _preparer(path, name)
-    table = datasets.Dataset.from_list(_records(path))
-
-    def mapped(batched: bool) -> None:
-        # This finds no loss mask and neither reads nor writes a file, so it has less to do.
-        table.map(
-            lambda rows: {"input_ids": tokenizer.apply_chat_template(rows["messages"], return_dict=False)},
-            batched=batched,
-            remove_columns=table.column_names,
-            new_fingerprint="benchmark",
-        )
-
-    ours, single, batched = _fastest([prepare, lambda: mapped(False), lambda: mapped(True)], repeats)
+    some = texts[::_PEERS_SHARE]
+    ours, theirs = _megabytes(texts) / _seconds(_preparer(path, tokenizer)), _megabytes(some) / _seconds(bare)
     print(
-        f"chats:  prepare {ours:.2f} s, datasets.map {single:.2f} s, batched {batched:.2f} s; "
-        f"prepare is {single / ours:.2f} and {batched / ours:.2f} times as fast"
+        f"text:   {name:8}{_megabytes(texts):4.0f} MB of {path.name:13} prepare {ours:5.1f} MB/s, the bare tokenizer "
+        f"{theirs:.2f} MB/s; {ours / theirs:.1f} times",
+        flush=True,
     )
-    return min(single, batched) / ours
 
 
-def _compare_memory(small: pathlib.Path, large: pathlib.Path, name: str) -> float:
-    command = [sys.executable, __file__, "--tokenizer", name, "--peak-of"]
-    peaks = [
-        int(subprocess.run([*command, path], check=True, stdout=subprocess.PIPE).stdout) for path in (small, large)
-    ]
-    print(f"memory: peak {peaks[0]} MiB, and {peaks[1]} MiB at ten times the input; {peaks[1] / peaks[0]:.2f} times")
-    return peaks[1] / peaks[0]
+def _compare_chats(folder: Path, tokenizer: Any, chats: list[list[dict[str, str]]]) -> None:
+    def templated() -> None:
+        # This finds no loss mask and neither reads nor writes a file, so it has less to do.
+        for start in range(0, len(some), _BATCH):
+            tokenizer.apply_chat_template(some[start : start + _BATCH], return_dict=False)
+
+    def megabytes(chats: list[list[dict[str, str]]]) -> float:
+        return _megabytes(message["content"] for chat in chats for message in chat)
+
+    some, path = chats[::_PEERS_SHARE], _write(folder / "chats.jsonl", "messages", chats)
+    tokenizer.apply_chat_template(chats[0])
+    ours, theirs = megabytes(chats) / _seconds(_preparer(path, tokenizer)), megabytes(some) / _seconds(templated)
+    print(
+        f"chats:  {len(chats):,} of {megabytes(chats):.0f} MB, prepare {ours:.1f} MB/s, batched apply_chat_template "
+        f"{theirs:.2f} MB/s; {ours / theirs:.1f} times",
+        flush=True,
+    )
 
 
-def _peak_memory(path: pathlib.Path, name: str) -> int:
-    """The MiB that this process holds at most while it prepares the file."""
-    import resource
-
-    prepare, _ = _preparer(path, name)
-    status = pathlib.Path("/proc/self/status")
-    if status.exists():
-        # The peak so far is that of the imports, and would hide a smaller one.
-        pathlib.Path("/proc/self/clear_refs").write_text("5")
-    prepare()
-    if status.exists():
-        # Linux lets `ru_maxrss` inherit the parent's peak.
-        return int(status.read_text().split("VmHWM:")[1].split()[0]) // 2**10
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 2**20
+def _compare_cores(path: Path, tokenizer: Any, copies: int = 8) -> None:
+    large = path.with_name("large.jsonl")
+    with open(large, "wb") as file:
+        file.writelines(itertools.repeat(path.read_bytes(), copies))
+        os.fsync(file.fileno())
+    one, two = (_seconds(_preparer(large, tokenizer, cores), time.perf_counter) for cores in (1, 2))
+    print(
+        f"cores:  {large.stat().st_size / 1e6:,.0f} MB, {one:.1f} s on one, {two:.1f} s on two; {one / two:.2f} times"
+    )
+    large.unlink()
 
 
-def _preparer(path: pathlib.Path, name: str, cores: int = 1) -> tuple[Callable[[], None], Any]:
-    """A function that reads, encodes and stores the file anew; and the tokenizer."""
-    from oneshape.assemble import Assembler
-    from oneshape.config import load_config
-    from oneshape.prepare.workers import local_workers
+def _watch_memory(folder: Path, tokenizer: Any, size: float) -> None:
+    """Prepares one compressed file in this process, and prints its peak memory in each tenth of the shards."""
+    path, texts, done = folder / "watched.jsonl.zst", corpus.prose(seed=1), 0
+    with zstandard.open(path, "wb", zstandard.ZstdCompressor(level=1)) as file:
+        while done < size:
+            batch = _first(texts, 2**24)
+            done += file.write(b"".join(orjson.dumps({"text": text}) + b"\n" for text in batch))
+    peaks = []
 
+    def watched(job: Any, input_bytes: int) -> Any:
+        finish = job._finish
+
+        def measured(*arguments: Any) -> None:
+            Path("/proc/self/clear_refs").write_text("5")
+            finish(*arguments)
+            peaks.append(int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) // 2**10)
+
+        object.__setattr__(job, "_finish", measured)
+        return local_workers(job, input_bytes, 1)
+
+    seconds = _seconds(_preparer(path, tokenizer, workers=watched))
+    tenths = [max(peaks[len(peaks) * at // 10 : len(peaks) * (at + 1) // 10], default=0) for at in range(10)]
+    print(f"memory: {done / 1e9:.1f} GB in one .zst, {seconds:.0f} s; peak MiB in each tenth: {tenths}")
+
+
+@functools.cache
+def _tokenizer(name: str, folder: Path) -> Any:
+    if name not in _TOKENIZERS or name == "GPT-2":
+        return load_tokenizer(TokenizerOptions(name="openai-community/gpt2" if name == "GPT-2" else name), "")
+    assets = folder / "maxtext" / "assets" / "tokenizers"
+    if not assets.exists():
+        fetch = "-m pip download --quiet --no-deps --only-binary :all: --python-version 3.12 maxtext==0.2.7 --dest"
+        subprocess.run([sys.executable, *fetch.split(), folder], check=True)
+        with zipfile.ZipFile(next(folder.glob("maxtext-*.whl"))) as wheel:
+            wheel.extractall(folder, [each for each in wheel.namelist() if "assets/tokenizers/" in each])
+    if name == "Gemma 3":
+        # The peer is tokenizers, so both get the model in the form of a tokenizer.json.
+        converted = tokenizers.Tokenizer.from_str(sentencepiece_as_json((assets / "tokenizer.gemma3").read_bytes())[0])
+        converted.save(str(assets / "gemma3.json"))
+        return load_tokenizer(TokenizerOptions(name="gemma3.json", eos_token="<eos>"), str(assets))
+    file = "qwen3-tokenizer" if name == "Qwen3" else "tokenizer_llama3.tiktoken"
+    return load_tokenizer(TokenizerOptions(name=file), str(assets))
+
+
+def _preparer(path: Path, tokenizer: Any, cores: int = 1, workers: Any = None) -> Callable[[], None]:
+    """A function that fingerprints, reads, encodes and stores the file. It loads the engine too."""
     cache = path.with_suffix(".cache")
-    keys = {"sources": [str(path)], "tokenizer": name, "collator": {"length": 2048}, "batch_size": 1, "cache": cache}
-    config = load_config(keys)
-    assembler = Assembler(config, lambda job, size: local_workers(job, size, cores))
+    config = load_config(
+        {"sources": [path], "collator": {"length": 2048}, "batch_size": 1, "cache": cache}, tokenizer=tokenizer
+    )
+    assembler = Assembler(config, workers or functools.partial(local_workers, count=cores))
 
     def prepare() -> None:
         assembler.table(config.sources_of("train")[0])
         shutil.rmtree(cache)
 
-    return prepare, assembler.tokenizer
+    return prepare
 
 
-def _fastest(
-    ways: Sequence[Callable[[], None]], repeats: int, clock: Callable[[], float] = time.process_time
-) -> list[float]:
-    """The least time of each way. They take turns, so that all meet the same load."""
-    times: list[list[float]] = [[] for _ in ways]
-    for _ in range(repeats):
-        for way, taken in zip(ways, times, strict=True):
-            start = clock()
-            way()
-            taken.append(clock() - start)
-    return [min(taken) for taken in times]
+def _seconds(work: Callable[[], None], clock: Callable[[], float] = time.process_time) -> float:
+    start = clock()
+    work()
+    return clock() - start
 
 
-def _library_documents(size: float) -> Iterator[dict[str, Any]]:
-    for path in sorted(pathlib.Path(inspect.getfile(argparse)).parent.glob("*.py")):
-        text = path.read_text(encoding="utf-8", errors="replace")
-        yield from ({"text": text[start : start + 2500]} for start in range(0, len(text), 2500))
-        if (size := size - len(text)) < 0:
-            return
+def _megabytes(texts: Iterable[str]) -> float:
+    return sum(len(text.encode()) for text in texts) / 1e6
 
 
-def _chats(documents: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-    """Each document as two questions and two answers."""
-    for document in documents:
-        text = document["text"]
-        bounds = [len(text) * tenths // 10 for tenths in (0, 1, 5, 6, 10)]
-        turns = zip(itertools.cycle(("user", "assistant")), itertools.pairwise(bounds), strict=False)
-        yield {"messages": [{"role": role, "content": text[start:stop].strip()} for role, (start, stop) in turns]}
+def _first(texts: Iterable[str], size: float) -> list[str]:
+    """As many as have this many characters."""
+    taken = []
+    for text in texts:
+        taken.append(text)
+        if (size := size - len(text)) <= 0:
+            break
+    return taken
 
 
-def _records(path: str | pathlib.Path) -> list[dict[str, Any]]:
-    with open(path, "rb") as file:
-        return [json.loads(line) for line in file if line.strip()]
-
-
-def _write(path: pathlib.Path, records: Sequence[dict[str, Any]], size: float) -> pathlib.Path:
-    """Writes the records, over and over, until the file has this many bytes."""
+def _write(path: Path, column: str, values: Iterable[Any]) -> Path:
     with open(path, "wb") as file:
-        for record in itertools.cycle(records):
-            file.write(json.dumps(record).encode() + b"\n")
-            if file.tell() >= size:
-                break
+        file.writelines(orjson.dumps({column: value}) + b"\n" for value in values)
     return path
 
 

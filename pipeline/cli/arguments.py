@@ -27,6 +27,17 @@ def make_parser() -> argparse.ArgumentParser:
     where = prepare.add_mutually_exclusive_group()
     where.add_argument("--workers", type=int, metavar="N", help="processes to use (default: one for each core)")
     where.add_argument("--ray", metavar="ADDRESS", help="encode on this Ray cluster")
+    prepare.add_argument(
+        "--pin", metavar="FILE", help="also write a configuration that names the stores, not the inputs"
+    )
+
+    cache = command("cache", "list stores and plans, and remove those that some configurations do not use")
+    cache.add_argument(
+        "configs", nargs="*", metavar="CONFIG", help="YAML configurations, whose stores and plans are used"
+    )
+    cache.add_argument("--folder", help="the cache, or its URL (default: that of the configurations, or .oneshape)")
+    cache.add_argument("--prune", action="store_true", help="remove what is unused, after asking")
+    cache.add_argument("--yes", action="store_true", help="do not ask")
 
     inspect = on_a_split("inspect", "show shapes, steps, fill and losses, and compare other budgets")
     inspect.add_argument("--json", action="store_true", help="print JSON, for scripts")

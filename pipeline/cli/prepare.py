@@ -4,6 +4,7 @@ import argparse
 from functools import partial
 
 from oneshape.assemble import Assembler
+from oneshape.cli import pinning
 from oneshape.collators.options import Positive, convert
 from oneshape.config import load_config
 from oneshape.prepare.workers import Workers, local_workers
@@ -16,6 +17,8 @@ from oneshape.store.reader import Store
 def run(arguments: argparse.Namespace) -> None:
     """Prepares every split, and prints its report and each record that was skipped."""
     config = load_config(arguments.config)
+    if arguments.pin:
+        pinning.check_target(arguments.config, arguments.pin)
     assembler = Assembler(config, _workers(arguments))
     stores: dict[Folder, Store] = {}
     for split in ["train", "validation"] if config.validation else ["train"]:
@@ -25,6 +28,8 @@ def run(arguments: argparse.Namespace) -> None:
     for store in stores.values():
         for place, reason in store.skips():
             print(f"skipped {place}: {reason}")
+    if arguments.pin:
+        pinning.pin(assembler, arguments.config, arguments.pin)
 
 
 def _workers(arguments: argparse.Namespace) -> Workers:

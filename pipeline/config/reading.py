@@ -18,7 +18,7 @@ MAX_NESTING = 128
 
 @dataclass(frozen=True, kw_only=True)
 class ReadOptions:
-    """Whatever differs from its default is part of the store's fingerprint, except `storage_options`."""
+    """Whatever differs from its default is part of the store's fingerprint, except `storage_options` and `engine`."""
 
     storage_options: dict[str, Any] = field(default_factory=dict, repr=False)
     """What fsspec needs to reach a URL, such as an endpoint."""
@@ -41,6 +41,10 @@ class ReadOptions:
     """These three pick from a Hugging Face dataset. `subset` is what `load_dataset` calls `name`."""
     where: dict[str, Any] = field(default_factory=dict)
     """Keeps only the records whose columns have a value, one of a list of values, or one within `{min, max}`."""
+    engine: Literal["auto", "reference"] = "auto"
+    """`reference` leaves all text to the tokenizer itself. The ids are the same either way."""
+    in_place: bool = False
+    """Train from Megatron's files where they lie, with only an index in the cache."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "where", checked(self.where))

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from oneshape.collators.errors import ConfigError, OneshapeError, StoreError
-from oneshape.prepare.job import ShardJob, Task
+from oneshape.prepare.job import Outcome, ShardJob, Task
 from oneshape.prepare.workers import WORKER_ENVIRONMENT, Pool
 
 try:
@@ -48,7 +48,7 @@ def ray_workers(job: ShardJob, input_bytes: int, address: str) -> Iterator[Pool]
 _jobs: dict[Any, ShardJob] = {}
 
 
-def encode_shard(shared: list[Any], task: Task) -> dict[str, Any] | OneshapeError:
+def encode_shard(shared: list[Any], task: Task) -> Outcome | OneshapeError:
     """Runs on a node. An error is returned, since Ray would bury the message of a raised one in a traceback."""
     if shared[0] not in _jobs:
         os.environ.update(WORKER_ENVIRONMENT)
@@ -65,9 +65,9 @@ def encode_shard(shared: list[Any], task: Task) -> dict[str, Any] | OneshapeErro
         return error
 
 
-def _raising(returning: Future[Any]) -> Future[dict[str, Any]]:
+def _raising(returning: Future[Any]) -> Future[Outcome]:
     """The same future, but it raises an error that the task returned."""
-    future: Future[dict[str, Any]] = Future()
+    future: Future[Outcome] = Future()
 
     def settle(finished: Future[Any]) -> None:
         outcome = finished.exception() or finished.result()

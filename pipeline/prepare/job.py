@@ -5,21 +5,66 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from oneshape import readers
 from oneshape.collators.errors import DataError
+from oneshape.config.reading import ReadOptions
 from oneshape.config.where import ABSENT, Where, cell_of, keeps
 from oneshape.encoders.source import SourceEncoder
 from oneshape.prepare import contents
-from oneshape.readers.chunk import Chunk, Record
+from oneshape.readers.chunk import Chunk, InputFile, Record
 from oneshape.store.folder import Folder, fingerprint
-from oneshape.store.shard import ShardWriter, finished_shard, shard_file
+from oneshape.store.shard import Encoded, ShardWriter, finished_shard, shard_file
+from oneshape.text.engine import accelerated
+
+_BATCH_WEIGHT = 2**20
+_SIZED = (str, bytes, list, np.ndarray)
 
 
 class Task(NamedTuple):
-    """The input of one shard: chunks, each with the number and the path of its file, and what those files were."""
+    """The input of one shard: chunks, each with the number and the path of its file, and what those files were.
+
+    Each chunk of a large compressed file is a `part` of one numbered shard, and a shard in its own right. A task that
+    has such a file as its `stream`, with its number and the bytes of a chunk, makes all of those parts.
+    """
 
     shard: int
     chunks: list[tuple[int, str, Chunk]]
     signatures: dict[str, contents.Signature]
+    part: int | None = None
+    stream: tuple[int, InputFile, int] | None = None
+
+    def parts(self, options: ReadOptions) -> Iterator["Task"]:
+        """Itself, or a task for each part of its stream."""
+        if self.stream is None:
+            yield self
+            return
+        number, file, target = self.stream
+        for part, chunk in enumerate(readers.chunks(file, options, target)):
+            yield Task(self.shard, [(number, file.path, chunk)], self.signatures, part)
+
+
+@dataclass
+class Outcome:
+    """What a task gives.
+
+    Attributes:
+        shards: The description of each shard that is finished.
+        error: The file, the number within its chunk and the fault of the record that stopped the next.
+        refusal: Why the fast engine was not used.
+        mismatch: A text for which it gave wrong ids.
+    """
+
+    shards: list[dict[str, Any]] = field(default_factory=list)
+    error: tuple[int, int, str] | None = None
+    refusal: str | None = None
+    mismatch: str | None = None
+
+    @property
+    def failed(self) -> bool:
+        """Whether there is no use in going on."""
+        return bool(self.error or self.mismatch)
 
 
 @dataclass(frozen=True)
@@ -29,37 +74,62 @@ class ShardJob:
     folder: Folder
     encoder: SourceEncoder
     skip_errors: bool
-    storage_options: dict[str, Any] = field(repr=False)
-    where: Where = field(default_factory=dict)
+    options: ReadOptions = field(repr=False)
+    use_engine: bool = False
 
-    def __call__(self, task: Task) -> dict[str, Any]:
-        """Writes a shard unless it is there. Returns its description, or `error` for the record that stopped it."""
-        place = fingerprint([self.folder.name, task.shard, [[file, chunk.size] for file, _, chunk in task.chunks]])
-        if (finished := finished_shard(self.folder, task.shard, place)) is not None:
-            return finished
-        with ExitStack() as cleanup:
-            shard = ShardWriter(self.folder, task.shard, cleanup)
-            last, sieve = 0, _Sieve(self.where)
+    def __call__(self, task: Task) -> Outcome:
+        """Writes the shards of a task, but for those that are there."""
+        outcome = Outcome()
+        for part in task.parts(self.options):
+            self._finish(part, outcome)
+            if outcome.failed:
+                break
+        return outcome
+
+    def _finish(self, task: Task, outcome: Outcome) -> None:
+        name = task.shard if task.part is None else f"{task.shard:06d}-{task.part:06d}"
+        place = fingerprint([self.folder.name, name, [[file, chunk.size] for file, _, chunk in task.chunks]])
+        if (description := finished_shard(self.folder, name, place)) is None:
+            if (description := self._write(task, name, outcome)) is None:
+                return
+            # This file tells a later run to keep the shard, which it must not if the input changed under this one.
+            if contents.signatures(list(task.signatures), self.options.storage_options) == task.signatures:
+                self.folder.write_json(shard_file(name, "json"), {"place": place, "shard": description})
+        outcome.shards.append(description | {"name": name})
+
+    def _write(self, task: Task, name: int | str, outcome: Outcome) -> dict[str, Any] | None:
+        where, in_place = self.options.where, self.options.in_place
+        with ExitStack() as cleanup, accelerated(self.use_engine) as trial:
+            shard = ShardWriter(self.folder, name, cleanup, in_place)
+            last, sieve = 0, _Sieve(where)
             for file, path, chunk in task.chunks:
                 last = 0
-                for records in _batches(map(sieve, chunk) if self.where else chunk, self.encoder.records_at_once):
+                for records in _batches(map(sieve, chunk) if where else chunk, self.encoder.records_at_once):
                     last = records[-1].number
                     sound = [record for record in records if isinstance(record.value, dict)]
-                    encoded, errors = self.encoder.encode([value for _, value in sound], path)  # type: ignore[misc]
+                    values: list[Any] = [value for _, value in sound]
+                    encoded, errors = self.encoder.encode(values, path)
+                    outcome.refusal, outcome.mismatch = outcome.refusal or trial.refusal, trial.mismatch
+                    if outcome.mismatch:
+                        return None
                     faults = [(number, value) for number, value in records if isinstance(value, DataError)]
                     faults += [(sound[index].number, error) for index, error in errors.items()]
                     for number, error in sorted(faults, key=lambda fault: fault[0]):
-                        if not self.skip_errors:
-                            return {"error": [file, number, str(error)]}
+                        if in_place or not self.skip_errors:
+                            outcome.error = file, number, str(error)
+                            return None
                         shard.skip(file, number, str(error))
+                    if in_place and values:
+                        _require_as_read(values, encoded)
                     shard.add(file, [each.number for index, each in enumerate(sound) if index not in errors], encoded)
             description = shard.finish() | {"end": [task.chunks[-1][0], last]}
-        if self.where:
-            description |= {"filtered": sieve.filtered, "where_found": sorted(sieve.found)}
-        # This file tells a later run to keep the shard, which it must not if the input changed under this one.
-        if contents.signatures(list(task.signatures), self.storage_options) == task.signatures:
-            self.folder.write_json(shard_file(task.shard, "json"), {"place": place, "shard": description})
-        return description
+        return description | ({"filtered": sieve.filtered, "where_found": sorted(sieve.found)} if where else {})
+
+
+def _require_as_read(records: list[dict[str, Any]], encoded: Encoded) -> None:
+    read = np.concatenate([record["input_ids"] for record in records])
+    if set(encoded.columns) != {"input_ids"} or not np.array_equal(encoded.columns["input_ids"].values, read):
+        raise DataError("in_place: this collator or `columns` stores something else than the files' tokens. Unset it.")
 
 
 class _Sieve:
@@ -90,8 +160,10 @@ def _batches(records: Iterable[Record], most: int) -> Iterator[list[Record]]:
     for record in records:
         batch.append(record)
         if isinstance(record.value, dict):
-            weight += sum(len(value) for value in record.value.values() if isinstance(value, str | bytes | list))
-        if len(batch) == most or weight > 2**20:
+            for value in record.value.values():
+                if isinstance(value, _SIZED):
+                    weight += len(value)
+        if len(batch) == most or weight > _BATCH_WEIGHT:
             yield batch
             batch, weight = [], 0
     if batch:

@@ -9,6 +9,7 @@ from oneshape import readers
 from oneshape.collators.errors import OneshapeError
 from oneshape.config import Config, SourceConfig
 from oneshape.config.where import exclusive
+from oneshape.prepare.pinned import named_store
 from oneshape.readers import storage
 
 logger = logging.getLogger("oneshape")
@@ -44,6 +45,9 @@ def _files(config: Config, split: str) -> dict[Hashable, list[tuple[SourceConfig
         source = replace(source, storage_options=source.storage_options or config.storage_options)
         # Whatever is wrong with a source is said when it is prepared.
         with suppress(OneshapeError, OSError):
-            for file in readers.list_files(source.paths, config.base, source):
-                found.setdefault(storage.identity(file.path, source.storage_options), []).append((source, file.path))
+            store = named_store(source, config.base)
+            for path in (
+                [store.path] if store else [f.path for f in readers.list_files(source.paths, config.base, source)]
+            ):
+                found.setdefault(storage.identity(path, source.storage_options), []).append((source, path))
     return found

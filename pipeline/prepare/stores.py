@@ -1,35 +1,35 @@
 """Finds the store of a source, or writes it."""
 
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
-
-from tqdm import tqdm
 
 from oneshape import readers
 from oneshape.collators import Collator
-from oneshape.collators.errors import DataError
+from oneshape.collators.errors import ConfigError, DataError
 from oneshape.collators.identity import collator_identity, store_identity
 from oneshape.collators.options import changed_fields
 from oneshape.config import NOT_STORED, SourceConfig
 from oneshape.encoders.source import SourceEncoder
-from oneshape.prepare import contents
-from oneshape.prepare.contents import Signature
-from oneshape.prepare.job import ShardJob, Task
+from oneshape.prepare import contents, pinned
+from oneshape.prepare.job import ShardJob
 from oneshape.prepare.references import referenced_digest
-from oneshape.prepare.workers import Workers, in_order, local_workers
-from oneshape.printable import one_line
+from oneshape.prepare.shards import bad_record, write_shards
+from oneshape.prepare.workers import Workers, local_workers
 from oneshape.readers import storage
 from oneshape.readers.chunk import InputFile
-from oneshape.store.digest import Digest
+from oneshape.store import origin
 from oneshape.store.folder import FORMAT, MANIFEST, Folder, fingerprint
 from oneshape.store.reader import Store
-from oneshape.store.shard import shard_file
+from oneshape.store.shard import forget_shards
 
 REVISION = 1
 """Marks a store whose columnar examples are converted, and whose shards have notes. The first release wrote no mark."""
 
 SMALLEST_SHARD, LARGEST_SHARD = 2**21, 2**28
+_MUCH_TEXT = 2**26
+WORTH_ENGINE = 2**21
+"""Below this many bytes, loading the fast engine costs more than it saves."""
 
 
 def prepare_store(
@@ -42,7 +42,27 @@ def prepare_store(
     workers: Workers = local_workers,
 ) -> Store:
     """The store of a source. Of several hosts that share the cache, one writes it and the others wait."""
+    options = {key: value for key, value in changed_fields(source).items() if key not in (*NOT_STORED, "engine")}
+    if folder := pinned.named_store(source, base):
+        store = pinned.open_store(folder, source, options, encoder, collator)
+    else:
+        store = _from_inputs(source, options, encoder, collator, base, cache, workers)
+    _require_examples(store, source)
+    return store
+
+
+def _from_inputs(
+    source: SourceConfig,
+    options: dict[str, Any],
+    encoder: SourceEncoder,
+    collator: Collator,
+    base: str,
+    cache: Folder,
+    workers: Workers,
+) -> Store:
     files = readers.list_files(source.paths, base, source)
+    if source.in_place:
+        _require_indexable(files, source, collator)
     paths = [path for file in files for path in readers.content_paths(file)]
     signatures = contents.signatures(paths, source.storage_options)
     sizes = {file.path: file.size for file in files}
@@ -51,7 +71,7 @@ def prepare_store(
     recipe = {
         "format": FORMAT,
         "inputs": fingerprint([[digests[path] for path in paths], [file.format for file in files]]),
-        "options": {key: value for key, value in changed_fields(source).items() if key not in NOT_STORED},
+        "options": options,
         "encoder": encoder.identity,
         "collator": store_identity(collator),
     }
@@ -62,31 +82,49 @@ def prepare_store(
         recipe["references"], referenced_bytes = references()
     recipe = _released_recipe(recipe, collator, cache) or recipe
     folder = cache / "stores" / fingerprint(recipe)
-    job = ShardJob(folder, encoder, source.on_error == "skip", source.storage_options, source.where)
+    total = sum(file.size for file in files)
+    # A few lines may name gigabytes of media, so a shard gets the records that stand for its share of all the bytes.
+    work = total + referenced_bytes
+    # Text is encoded so fast that the files of a small shard would cost as much again.
+    least = SMALLEST_SHARD * (4 if work > _MUCH_TEXT and not encoder.takes_files else 1)
+    target = max(1, min(max(work // 1024, least), LARGEST_SHARD) * total // max(work, 1))
+    job = ShardJob(folder, encoder, source.on_error == "skip", source, source.engine == "auto" and total > WORTH_ENGINE)
 
     def require_same_inputs() -> None:
         now = contents.signatures(paths, source.storage_options)
         _require_unchanged(path for path in paths if now.get(path) != signatures[path])
 
     def write() -> dict[str, Any]:
+        origin.record(folder, storage.shown(source.label), files)
         try:
-            manifest = _write_shards(job, files, signatures, source, workers, referenced_bytes)
+            manifest = write_shards(
+                job, files, signatures, label=source.label, workers=workers, target=target, work=work
+            )
         except DataError:
             # A record that seems broken may only have been half written.
             require_same_inputs()
             raise
         require_same_inputs()
         if references and references()[0] != recipe["references"]:
-            for shard in range(len(manifest["shards"])):
-                folder.remove(shard_file(shard, "json"))
+            forget_shards(folder)
             _require_unchanged([f"a file that the records of {source.label} name"])
-        return manifest
+        return manifest | {"revision": REVISION}
 
-    manifest = folder.manifest(recipe, write)
-    store = Store(folder, manifest, files)
-    if store.skipped and not job.skip_errors:
-        raise _bad_record(*next(store.skips()))
-    found = {name for shard in manifest["shards"] for name in shard.get("where_found", ())}
+    return Store(folder, folder.manifest(recipe, write), files, source.storage_options)
+
+
+def _require_indexable(files: Sequence[InputFile], source: SourceConfig, collator: Collator) -> None:
+    if other := next((file for file in files if file.format != "megatron"), None):
+        raise ConfigError(f"in_place: {other} is {other.format}, expected Megatron's .bin and .idx. Unset it.")
+    if not collator.needs.cuttable or source.where:
+        culprit = "`where`" if source.where else f"the collator {collator.name}"
+        raise ConfigError(f"in_place does not go with {culprit}, which needs a copy of the tokens. Unset it.")
+
+
+def _require_examples(store: Store, source: SourceConfig) -> None:
+    if store.skipped and source.on_error != "skip":
+        raise bad_record(*next(store.skips()))
+    found = {name for shard in store.manifest["shards"] for name in shard.get("where_found", ())}
     if (len(store) or store.filtered) and (missing := [name for name in source.where if name not in found]):
         raise DataError(f"{source.label}: where.{missing[0]}: no record has this column. Check its spelling.")
     if not len(store):
@@ -96,7 +134,6 @@ def prepare_store(
         elif store.skipped:
             advice = "All {:,} records are broken; the first is {}: {}".format(store.skipped, *next(store.skips()))
         raise DataError(f"{source.label}: found no example, expected at least one. {advice}")
-    return store
 
 
 def _released_recipe(recipe: dict[str, Any], collator: Collator, cache: Folder) -> dict[str, Any] | None:
@@ -108,61 +145,8 @@ def _released_recipe(recipe: dict[str, Any], collator: Collator, cache: Folder) 
     return earlier if manifest and "revision" not in manifest else None
 
 
-def _write_shards(
-    job: ShardJob,
-    files: Sequence[InputFile],
-    signatures: dict[str, Signature],
-    source: SourceConfig,
-    workers: Workers,
-    referenced_bytes: int,
-) -> dict[str, Any]:
-    """Writes the shards that are missing, and returns the manifest."""
-    total = sum(file.size for file in files)
-    # A few lines may name gigabytes of media, so a shard gets the records that stand for its share of all the bytes.
-    work = total + referenced_bytes
-    target = max(1, min(max(work // 1024, SMALLEST_SHARD), LARGEST_SHARD) * total // max(work, 1))
-    shards: list[dict[str, Any]] = []
-    # A shard may begin within a file. Its `base` is the file's number and the lines of it that earlier shards hold.
-    base = [0, 0]
-    with (
-        workers(job, work) as pool,
-        tqdm(total=total, desc=one_line(f"Preparing {source.label}")[:60], unit="B", unit_scale=True, delay=1) as bar,
-    ):
-        for task, shard in in_order(pool, _tasks(files, signatures, source, target)):
-            file, number, *reason = shard.get("error") or shard["end"]
-            number += base[1] if file == base[0] else 0
-            if reason:
-                raise _bad_record(readers.place(files[file], number), *reason)
-            shards.append(shard | {"base": base})
-            base = [file, number]
-            bar.update(min(total - bar.n, sum(chunk.size for *_, chunk in task.chunks)))
-    digest = functools.reduce(Digest.then, (Digest(int(s["digest"]), s["examples"]) for s in shards), Digest())
-    return {"data": str(digest), "shards": shards, "revision": REVISION}
-
-
-def _tasks(
-    files: Sequence[InputFile], signatures: dict[str, Signature], source: SourceConfig, target: int
-) -> Iterator[Task]:
-    """The input in shards whose bounds follow from the input alone, so that every run writes the same store."""
-    task, size = Task(0, [], {}), 0
-    for number, file in enumerate(files):
-        for index, chunk in enumerate(readers.chunks(file, source, target)):
-            if task.chunks and (index or size + chunk.size > target):
-                yield task
-                task, size = Task(task.shard + 1, [], {}), 0
-            task.chunks.append((number, file.path, chunk))
-            task.signatures.update({path: signatures[path] for path in readers.content_paths(file)})
-            size += chunk.size
-    if task.chunks:
-        yield task
-
-
 def _require_unchanged(changed: Iterable[str]) -> None:
     if (path := next(iter(changed), None)) is not None:
         raise DataError(
             f"{storage.shown(path)} changed while it was being prepared. Prepare again once it is complete."
         )
-
-
-def _bad_record(place: str, reason: str) -> DataError:
-    return DataError(f"{place}: {reason} To leave out and count such records, set on_error: skip.")

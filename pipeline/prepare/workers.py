@@ -5,26 +5,30 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import loky
 
 from oneshape.collators.errors import StoreError
-from oneshape.prepare.job import ShardJob, Task
+from oneshape.prepare.job import Outcome, ShardJob, Task
 
 _WORTH_PROCESSES = 8 * 2**20
 """Below this many bytes, starting processes costs more than it saves; the tokenizer's own threads use the cores."""
 
-WORKER_ENVIRONMENT = {"TOKENIZERS_PARALLELISM": "false", "JAX_PLATFORMS": "cpu", "OMP_NUM_THREADS": "1"}
+WORKER_ENVIRONMENT = {
+    "TOKENIZERS_PARALLELISM": "false",
+    "JAX_PLATFORMS": "cpu",
+    **dict.fromkeys(("OMP_NUM_THREADS", "RAYON_NUM_THREADS", "FASTOKENS_BPE_THREADS"), "1"),
+}
 """A worker keeps to one core, and leaves the accelerators alone."""
 
 
 class Pool(NamedTuple):
     """Somewhere that tasks run: `submit` starts one, and up to `width` are started ahead."""
 
-    submit: Callable[[Task], Future[dict[str, Any]]]
+    submit: Callable[[Task], Future[Outcome]]
     width: int
 
 
@@ -52,22 +56,29 @@ def local_workers(job: ShardJob, input_bytes: int, count: int | None = None) -> 
         processes.shutdown(kill_workers=True)
 
 
-def _done(result: dict[str, Any]) -> Future[dict[str, Any]]:
-    future: Future[dict[str, Any]] = Future()
+def _done(result: Outcome) -> Future[Outcome]:
+    future: Future[Outcome] = Future()
     future.set_result(result)
     return future
 
 
-def in_order(pool: Pool, tasks: Iterable[Task]) -> Iterator[tuple[Task, dict[str, Any]]]:
-    """Each task with its result. Only a few are under way at a time, which bounds memory."""
-    running: deque[tuple[Task, Future[dict[str, Any]]]] = deque()
+def in_order(pool: Pool, tasks: Iterable[Task]) -> Iterator[tuple[int, Outcome]]:
+    """Each task's bytes and outcome. Few are under way, which bounds memory, and a slow one holds up no other."""
+    started: deque[tuple[int, Future[Outcome]]] = deque()
+    running: set[Future[Outcome]] = set()
     for task in tasks:
-        running.append((task, pool.submit(task)))
+        size = task.stream[1].size if task.stream else sum(chunk.size for *_, chunk in task.chunks)
+        started.append((size, future := pool.submit(task)))
+        running.add(future)
         if len(running) >= pool.width:
-            first, future = running.popleft()
-            yield first, future.result()
-    for task, future in running:
-        yield task, future.result()
+            done, running = wait(running, return_when=FIRST_COMPLETED)
+            if any(each.exception() or each.result().failed for each in done):
+                break
+        while started and started[0][1].done():
+            size, future = started.popleft()
+            yield size, future.result()
+    for size, future in started:
+        yield size, future.result()
 
 
 _job: ShardJob
@@ -85,5 +96,5 @@ def _start(job: ShardJob, parent: int) -> None:
     threading.Thread(target=follow_parent, daemon=True).start()
 
 
-def _run(task: Task) -> dict[str, Any]:
+def _run(task: Task) -> Outcome:
     return _job(task)

@@ -11,7 +11,7 @@ from oneshape.readers.chunk import Chunk, InputFile, Part, Record, reading
 from oneshape.readers.compression import COMPRESSED_SUFFIXES
 from oneshape.readers.listing import list_files
 
-__all__ = ["chunks", "content_paths", "decode_record", "list_files", "place"]
+__all__ = ["chunks", "content_paths", "decode_record", "is_stream", "list_files", "place"]
 
 _FORMATS = {
     "jsonl": ("jsonl", "line"),
@@ -38,18 +38,30 @@ def chunks(file: InputFile, options: ReadOptions, target: int) -> Iterator[Chunk
 
     Where the file is broken as a whole, this or a chunk raises DataError.
     """
-    packed = file.format == "parquet" or str(file).lower().endswith(COMPRESSED_SUFFIXES)
     # A small file is left unopened for the process that reads it, so that many are decompressed side by side.
     # ArrayRecord is not, since it may have a warning to give, which every process would repeat.
-    if file.size * (4 if packed else 1) <= target and file.format != "array_record":
+    if _is_small(file, target) and file.format != "array_record":
         yield Part(file, file.size, partial(_read_whole, file, options))
     else:
         yield from _cut(file, options, target)
 
 
+def is_stream(file: InputFile, target: int) -> bool:
+    """Whether it is compressed and has several chunks, which can only be cut by reading all of it."""
+    return _is_compressed(file) and not _is_small(file, target)
+
+
 def place(file: InputFile, number: int) -> str:
     """A record's place, for messages."""
     return f"{file}, {_FORMATS[file.format][1]} {number}"
+
+
+def _is_compressed(file: InputFile) -> bool:
+    return str(file).lower().endswith(COMPRESSED_SUFFIXES)
+
+
+def _is_small(file: InputFile, target: int) -> bool:
+    return file.size * (4 if file.format == "parquet" or _is_compressed(file) else 1) <= target
 
 
 def _cut(file: InputFile, options: ReadOptions, target: int) -> Iterator[Chunk]:

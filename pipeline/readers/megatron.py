@@ -14,7 +14,7 @@ import numpy as np
 from oneshape.collators.errors import DataError
 from oneshape.config.reading import ReadOptions
 from oneshape.readers import storage
-from oneshape.readers.chunk import InputFile, Part, Record, damaged, too_large
+from oneshape.readers.chunk import InputFile, Part, Record, damaged, reading, too_large
 
 _HEADER = struct.Struct("<9sQBQQ")
 _MAGIC = b"MMIDIDX\x00\x00"
@@ -53,6 +53,12 @@ def chunks(file: InputFile, options: ReadOptions, target: int) -> Iterator[Part]
     for start in range(0, count, step):
         end = min(start + step, count)
         yield Part(file, file.size * (end - start) // count, partial(_read, file, options, index, start, end))
+
+
+def token_bytes(file: InputFile, options: ReadOptions) -> int:
+    """The bytes that each token takes."""
+    with reading(file), storage.open_file(index_path(file.path), options.storage_options) as stream:
+        return _read_index(file, stream).dtype.itemsize
 
 
 def _read_index(file: InputFile, stream: BinaryIO) -> _Index:

@@ -12,7 +12,8 @@ from typing import Any, ClassVar
 from oneshape.collators.errors import ConfigError, StoreError
 from oneshape.readers import storage
 from oneshape.readers.storage import is_url
-from oneshape.store.folder import Folder, Item, Result, using_temporary_files
+from oneshape.store.folder import MANIFEST, Folder, Item, Result, using_temporary_files
+from oneshape.store.lease import NAME as LEASE
 from oneshape.store.lease import leased
 
 CONCURRENT_REQUESTS = 64
@@ -42,6 +43,18 @@ class BucketFolder(Folder):
     def names(self) -> list[str]:
         found = self._ask("", lambda fs, path: fs.ls(path.rstrip("/"), detail=False))
         return sorted(os.path.basename(path) for path in found or ())
+
+    def sizes(self) -> dict[str, int]:
+        inner = self._connection()[1].strip("/")
+        found = self._ask("", lambda fs, path: fs.find(path.rstrip("/"), detail=True)) or {}
+        return {path.strip("/").removeprefix(f"{inner}/"): info["size"] for path, info in found.items()}
+
+    def is_locked(self) -> bool:
+        return self.read(LEASE) is not None
+
+    def delete(self) -> None:
+        self.remove(MANIFEST)
+        self.each(self.remove, self.sizes())
 
     def read(self, name: str) -> bytes | None:
         return self._ask(name, lambda fs, path: fs.cat_file(path))

@@ -6,7 +6,7 @@ import os
 import threading
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -86,16 +86,24 @@ class Column:
     def _map(self, files: np.ndarray) -> None:
         with self._lock:
             for file in files[self._files[files, kernels.ADDRESS] == 0]:
-                name, size = self._names[file], self._infos[file].file_bytes
-                with self._folder.opened(name, size) as opened:
-                    address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, opened.fileno(), 0)
-                if address == -1:
-                    raise StoreError(
-                        f"cannot map {self._folder.file(name)}: {os.strerror(ctypes.get_errno())}. "
-                        "Raise vm.max_map_count, or keep the cache on a disk that can be memory-mapped."
-                    )
-                self._mappings.append((address, size))
-                self._files[file, kernels.ADDRESS] = address
+                self._files[file, kernels.ADDRESS] = self._address(file)
+
+    def _address(self, file: int) -> int:
+        size = self._infos[file].file_bytes
+        with self._folder.opened(self._names[file], size) as opened:
+            return self._mapping(opened, 0, size)
+
+    def _mapping(self, opened: BinaryIO, start: int, stop: int) -> int:
+        """Maps these bytes of a file, and returns the address of the first."""
+        first = start - start % mmap.PAGESIZE
+        address = _libc.mmap(None, stop - first, mmap.PROT_READ, mmap.MAP_SHARED, opened.fileno(), first)
+        if address == -1:
+            raise StoreError(
+                f"cannot map {opened.name}: {os.strerror(ctypes.get_errno())}. "
+                "Raise vm.max_map_count, or keep the file on a disk that can be memory-mapped."
+            )
+        self._mappings.append((address, stop - first))
+        return address + start - first
 
 
 def _unmap(mappings: list[tuple[int, int]]) -> None:

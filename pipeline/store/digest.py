@@ -1,7 +1,8 @@
 """A digest of a sequence of examples that does not depend on how they were cut into shards or files."""
 
+import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,7 +39,7 @@ class Digest(NamedTuple):
 def example_hash(example: Mapping[str, Any]) -> int:
     """The 64-bit hash of an example."""
     state = xxhash.xxh3_64()
-    _feed(state, example)
+    _feed(state.update, example)
     return state.intdigest()
 
 
@@ -56,19 +57,25 @@ def example_hashes(examples: Examples) -> list[int]:
     return list(map(xxhash.xxh3_64_intdigest, parts[0] if len(parts) == 1 else map(b"".join, zip(*parts, strict=True))))
 
 
-def _feed(state: xxhash.xxh3_64, value: Any) -> None:
+def _feed(update: Callable[[Any], None], value: Any) -> None:
     """Hashes arrays, numbers, bytes and their containers. Text never reaches a batch, and may be a path."""
     if isinstance(value, np.ndarray):
-        state.update(f"{value.dtype.str}{value.shape}".encode())
-        state.update(value.tobytes())
-    elif isinstance(value, Mapping):
+        update(_header(value.dtype, value.shape))
+        update(value.tobytes())
+    elif type(value) is dict or isinstance(value, Mapping):
         for key in sorted(value):
-            state.update(str(key).encode())
-            _feed(state, value[key])
+            update(str(key).encode())
+            if (item := value[key]) is not None:
+                _feed(update, item)
     elif isinstance(value, list | tuple):
         for item in value:
-            _feed(state, item)
+            _feed(update, item)
     elif isinstance(value, bytes):
-        state.update(value)
+        update(value)
     elif isinstance(value, int | float | np.number):
-        state.update(f"{value};".encode())
+        update(f"{value};".encode())
+
+
+@functools.lru_cache(2**14)
+def _header(dtype: np.dtype, shape: tuple[int, ...]) -> bytes:
+    return f"{dtype.str}{shape}".encode()

@@ -2,10 +2,12 @@
 
 import logging
 import os
+import shutil
 import tempfile
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, BinaryIO, ClassVar, TypeVar
@@ -30,23 +32,43 @@ def fingerprint(value: Any) -> str:
     return xxhash.xxh3_128_hexdigest(orjson.dumps(value, option=orjson.OPT_SORT_KEYS))[:24]
 
 
+_survey: ContextVar[list["Folder"] | None] = ContextVar("survey", default=None)
+
+
+@contextmanager
+def surveying() -> Iterator[list["Folder"]]:
+    """Collects the folders of the stores and plans that are asked for. A missing one is an error, and not made."""
+    asked: list[Folder] = []
+    token = _survey.set(asked)
+    try:
+        yield asked
+    finally:
+        _survey.reset(token)
+
+
 @dataclass(frozen=True)
 class Folder:
-    """A folder that need not exist yet. `way_out` ends the message when it cannot be written to."""
+    """A folder that need not exist yet.
+
+    Attributes:
+        way_out: Ends the message when it cannot be written to.
+        known_as: For a store that stands alone, its name in the cache where it was made. Its inputs may be gone.
+    """
 
     path: str
     way_out: str = field(
         default="set `cache` to another folder, and prepare again; finished shards are kept", repr=False, compare=False
     )
+    known_as: str = field(default="", repr=False, compare=False, kw_only=True)
     remote: ClassVar[bool] = False
 
     def __truediv__(self, name: str) -> "Folder":
-        return replace(self, path=self.file(name))
+        return replace(self, path=self.file(name), known_as="")
 
     @property
     def name(self) -> str:
-        """The last part of its path."""
-        return os.path.basename(self.path)
+        """The last part of its path, or what that once was. Checksums of payloads and names of plans depend on it."""
+        return self.known_as or os.path.basename(self.path)
 
     def file(self, name: str) -> str:
         """The path of a file in it."""
@@ -57,7 +79,11 @@ class Folder:
 
         The manifest is written last, so whoever finds one finds everything.
         """
+        if (asked := _survey.get()) is not None:
+            asked.append(self)
         if (manifest := self.read_json(MANIFEST)) is None:
+            if asked is not None:
+                raise StoreError(f"it needs {self.path}, which is not prepared. Run `oneshape prepare` on it first.")
             with self.locked():
                 if (manifest := self.read_json(MANIFEST)) is None:
                     manifest = write() | {"recipe": recipe}
@@ -90,6 +116,10 @@ class Folder:
 
     def damaged(self, name: str, finding: str) -> StoreError:
         """The error for a file that is not as it was written."""
+        if self.known_as:
+            return StoreError(
+                f"{self.file(name)} is damaged: {finding}. Copy it again, or prepare the store anew from its inputs."
+            )
         return StoreError(
             f"{self.file(name)} is damaged: {finding}. Delete {self.file(MANIFEST)} and prepare again; "
             "whatever is sound will be kept."
@@ -110,6 +140,33 @@ class Folder:
         with self._reading(""), suppress(FileNotFoundError):
             return sorted(os.listdir(self.path))
         return []
+
+    def sizes(self) -> dict[str, int]:
+        """The bytes of every file below it, by its path from here."""
+        found = {}
+        for folder, _, names in os.walk(self.path):
+            for path in (os.path.join(folder, name) for name in names):
+                with suppress(FileNotFoundError):
+                    found[os.path.relpath(path, self.path)] = os.lstat(path).st_size
+        return found
+
+    def is_locked(self) -> bool:
+        """Whether some process is writing here."""
+        if not os.path.exists(self.file(".lock")):
+            return False
+        try:
+            with FileLock(self.file(".lock"), timeout=0):
+                return False
+        except Timeout:
+            return True
+        except OSError:
+            return False
+
+    def delete(self) -> None:
+        """Deletes it with all that it holds. The manifest goes first, so that what is left never counts as whole."""
+        self.remove(MANIFEST)
+        with self._reporting():
+            shutil.rmtree(self.path)
 
     def read(self, name: str) -> bytes | None:
         """A whole file, or None if it is not there."""

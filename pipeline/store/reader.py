@@ -9,10 +9,11 @@ import numpy as np
 from oneshape import readers
 from oneshape.collators.examples import Ragged, starts_of
 from oneshape.readers.chunk import InputFile
-from oneshape.store import kernels
+from oneshape.store import kernels, origin
 from oneshape.store.array_file import ArrayInfo
 from oneshape.store.column import Column
 from oneshape.store.folder import Folder
+from oneshape.store.in_place import InPlaceColumn
 from oneshape.store.payloads import ENDS, PayloadFile, Payloads
 from oneshape.store.remote_column import open_column
 from oneshape.store.shard import shard_file
@@ -21,14 +22,22 @@ from oneshape.store.shard import shard_file
 class Store:
     """Opening a store reads its manifest and nothing else. Examples are numbered in the order of the input."""
 
-    def __init__(self, folder: Folder, manifest: dict[str, Any], files: Sequence[InputFile]) -> None:
-        self.folder, self.manifest, self.files = folder, manifest, files
+    def __init__(
+        self,
+        folder: Folder,
+        manifest: dict[str, Any],
+        files: Sequence[InputFile] | None = None,
+        storage_options: dict[str, Any] | None = None,
+    ) -> None:
+        """`files` are its inputs, unless it stands alone. `storage_options` reach those that are read in place."""
+        self.folder, self.manifest, self._files, self._storage_options = folder, manifest, files, storage_options or {}
         self._shards = manifest["shards"]
         self._starts = starts_of(np.array([shard["examples"] for shard in self._shards], np.int64))
         self._arrays: dict[str, Column] = {}
         names = set().union(*(shard["arrays"] for shard in self._shards))
         self.names = sorted(names)
-        self.columns = [name.removeprefix("column.") for name in self.names if name.startswith("column.")]
+        self.columns = [name.removeprefix("ends.") for name in self.names if name.startswith("ends.")]
+        self.in_place = bool(manifest.get("recipe", {}).get("options", {}).get("in_place"))
         self.kinds = set().union(*(shard["kinds"] for shard in self._shards))
         self.skipped = sum(ArrayInfo(*shard["arrays"].get("skipped", ())).length // 2 for shard in self._shards)
         self.filtered: int = sum(shard.get("filtered", 0) for shard in self._shards)
@@ -39,7 +48,15 @@ class Store:
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Store, (self.folder, self.manifest, self.files)
+        return Store, (self.folder, self.manifest, self._files, self._storage_options)
+
+    @property
+    def files(self) -> Sequence[InputFile]:
+        """The files that it was made from, which may be gone."""
+        if self._files is None:
+            count = self._shards[-1]["end"][0] + 1
+            self._files = origin.files_of(self.folder, count)
+        return self._files
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -125,6 +142,8 @@ class Store:
         files = [(name, [shard]) for name in self.names for shard in self._shards_with(name)]
         self.folder.each(lambda file: self._open(*file).verify(), files)
         self.payloads.verify()
+        if self.in_place:
+            self._array("column.input_ids").verify()
 
     def _shards_with(self, name: str) -> list[int]:
         return [shard for shard, description in enumerate(self._shards) if name in description["arrays"]]
@@ -145,5 +164,8 @@ class Store:
         return self._arrays[name]
 
     def _open(self, name: str, shards: Sequence[int]) -> Column:
+        if self.in_place and name == "column.input_ids":
+            return InPlaceColumn(self.files, [self._shards[shard] for shard in shards], self._storage_options)
         infos = [ArrayInfo(*self._shards[shard]["arrays"].get(name, ())) for shard in shards]
-        return open_column(self.folder, [shard_file(shard, f"{name}.npy") for shard in shards], infos)
+        names = [shard_file(self._shards[shard].get("name", shard), f"{name}.npy") for shard in shards]
+        return open_column(self.folder, names, infos)

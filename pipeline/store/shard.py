@@ -1,11 +1,13 @@
 """Writes one shard of a store."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence, Set
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 
 from oneshape.collators.errors import StoreError
 from oneshape.collators.examples import Ragged
@@ -36,12 +38,17 @@ class Encoded(NamedTuple):
     """Warnings, each with the number of records that it is about."""
 
 
-def shard_file(shard: int, suffix: str) -> str:
-    """The name of one of a shard's files."""
-    return f"{shard:06d}.{suffix}"
+def shard_file(shard: int | str, suffix: str) -> str:
+    """The name of one of a shard's files. A shard goes by its number, unless its description has a `name`."""
+    return f"{shard:0>6}.{suffix}"
 
 
-def finished_shard(folder: Folder, shard: int, place: str) -> dict[str, Any] | None:
+def forget_shards(folder: Folder) -> None:
+    """Sees to it that no shard counts as finished."""
+    folder.each(folder.remove, [name for name in folder.names() if re.fullmatch(r"[\d-]+\.json", name)])
+
+
+def finished_shard(folder: Folder, shard: int | str, place: str) -> dict[str, Any] | None:
     """The description of a shard that an earlier run made for the same place, if all its files are sound."""
     try:
         note = folder.read_json(shard_file(shard, "json"))
@@ -59,10 +66,13 @@ def finished_shard(folder: Folder, shard: int, place: str) -> dict[str, Any] | N
 
 class ShardWriter:
     """A shard has one value an example in `file`, `record`, `key` and each `size.NAME`; `column.NAME` has the arrays of
-    all examples end to end, and `ends.NAME` a 0 and then where each ends.
+    all examples end to end, and `ends.NAME` a 0 and then where each ends. If it is `in_place`, the values of its one
+    column are only counted and hashed.
     """
 
-    def __init__(self, folder: Folder, shard: int, cleanup: ExitStack) -> None:
+    def __init__(self, folder: Folder, shard: int | str, cleanup: ExitStack, in_place: bool = False) -> None:
+        self._left_in_place = xxhash.xxh3_64() if in_place else None
+        self._lengths: Counter[str] = Counter()
         self._folder, self._shard, self._cleanup = folder, shard, cleanup
         self._arrays: dict[str, ArrayWriter] = {}
         self._payloads: PayloadWriter | None = None
@@ -85,11 +95,14 @@ class ShardWriter:
         self._array("key").append(examples.keys)
         for name in self._names("size.", examples.sizes):
             self._array(f"size.{name}", zeros=before).append(examples.sizes.get(name, nothing))
-        for name in self._names("column.", examples.columns):
+        for name in self._names("ends.", examples.columns):
             column = examples.columns.get(name) or Ragged(nothing[:0], nothing)
-            values = self._array(f"column.{name}", dtype=np.int32)
-            self._array(f"ends.{name}", zeros=before + 1).append(values.length + np.cumsum(column.lengths))
-            values.append(column.values)
+            self._array(f"ends.{name}", zeros=before + 1).append(self._lengths[name] + np.cumsum(column.lengths))
+            self._lengths[name] += len(column.values)
+            if self._left_in_place:
+                self._left_in_place.update(column.values.astype("<i4").tobytes())
+            else:
+                self._array(f"column.{name}", dtype=np.int32).append(column.values)
         if self._payloads is None and any(payload is not None for payload in examples.payloads):
             self._payloads = PayloadWriter(self._folder, shard_file(self._shard, "array_record"), self._cleanup)
             for _ in range(before):
@@ -104,7 +117,8 @@ class ShardWriter:
         """Writes the files, and returns the shard's part of the manifest."""
         if self._payloads:
             self._array(ENDS).append(np.array(self._payloads.ends))
-        return {
+        unwritten = self._left_in_place and {"tokens": self._lengths.total(), "hash": self._left_in_place.hexdigest()}
+        return ({"in_place": unwritten} if unwritten else {}) | {
             "examples": self._digest.examples,
             "digest": str(self._digest.value),
             "kinds": sorted(self._kinds),

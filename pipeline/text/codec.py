@@ -6,6 +6,7 @@ import pathlib
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,10 @@ import xxhash
 
 from oneshape.text.builtin import BuiltinTokenizer
 from oneshape.text.chat import Rendered
+from oneshape.text.engine import Engine
 from oneshape.text.landmarks import Landmarks, ranges_after
+from oneshape.text.model_files import sentencepiece_as_json
+from oneshape.text.pieces import in_pieces
 from oneshape.text.tokenizer import token_options
 
 Ranges = list[tuple[int, int]]
@@ -67,6 +71,8 @@ def make_codec(tokenizer: Any) -> Codec:
     """The fastest codec that gives the tokenizer's ids."""
     if isinstance(tokenizer, BuiltinTokenizer):
         return _BuiltinCodec(tokenizer)
+    if getattr(tokenizer, "is_plain_sentencepiece", False):
+        return _SentencePieceCodec(tokenizer)
     try:
         serialized = tokenizer.backend_tokenizer.to_str()
     except Exception:  # It has no such backend, or one with a step in Python, for which nothing narrower is raised.
@@ -108,9 +114,12 @@ class _RustCodec(Codec):
         super().__init__(tokenizer, f"{serialized}{self._split_special}", bare, full)
         if backend.id_to_token(self.size - 1) is None or backend.id_to_token(self.size) is not None:
             self.size = max(backend.get_vocab().values()) + 1
+        words = [token.content for token in backend.get_added_tokens_decoder().values()]
+        self._engine = Engine(partial(_as_it_is, serialized), words, self._split_special)
+        self._landmarks: Landmarks | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_own": None}
+        return self.__dict__ | {"_own": None, "_landmarks": None}
 
     @property
     def _backend(self) -> tokenizers.Tokenizer:
@@ -118,15 +127,19 @@ class _RustCodec(Codec):
         # Any call of the user's tokenizer may switch these on, and then a copy has to serve.
         if own is None or own.truncation or own.padding or own.encode_special_tokens != self._split_special:
             own = self._own = tokenizers.Tokenizer.from_str(self._serialized)
-            own.encode_special_tokens = self._split_special
+            own.encode_special_tokens, self._landmarks = self._split_special, None
         return own
 
     def encode(self, texts: list[str]) -> list[np.ndarray]:
+        return in_pieces(partial(self._engine.encode, reference=self._reference), texts)
+
+    def _reference(self, texts: list[str]) -> list[np.ndarray]:
         encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
         return [np.array(encoding.ids, np.int32) for encoding in encodings]
 
     def encode_spans(self, rendered: Sequence[Rendered]) -> list[tuple[np.ndarray, Ranges]]:
-        landmarks = Landmarks(self._backend)
+        backend = self._backend
+        landmarks = self._landmarks = self._landmarks or Landmarks(backend)
         marked = {index: marks for index, item in enumerate(rendered) if (marks := landmarks.before(*item[:2]))}
         results = {}
         for (index, marks), ids in zip(marked.items(), self.encode([rendered[i].text for i in marked]), strict=True):
@@ -144,6 +157,22 @@ class _RustCodec(Codec):
         ]
 
 
+class _SentencePieceCodec(Codec):
+    """A model file as the library sentencepiece reads it."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        model = self._model = tokenizer.sp_model
+        serialized, bare = model.serialized_model_proto(), model.encode("a")
+        super().__init__(tokenizer, xxhash.xxh3_128_hexdigest(serialized), bare, tokenizer("a")["input_ids"])
+        self._engine = Engine(partial(sentencepiece_as_json, serialized), tokenizer.all_special_tokens, False)
+
+    def encode(self, texts: list[str]) -> list[np.ndarray]:
+        return in_pieces(partial(self._engine.encode, reference=self._reference), texts)
+
+    def _reference(self, texts: list[str]) -> list[np.ndarray]:
+        return [np.array(self._model.encode(text), np.int32) for text in texts]
+
+
 class _PythonCodec(Codec):
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
@@ -159,6 +188,10 @@ class _PythonCodec(Codec):
     def _call(self, **texts: list[str]) -> list[np.ndarray]:
         encoded = self._tokenizer(**texts, add_special_tokens=False, truncation=False, padding=False, verbose=False)
         return [np.array(ids, np.int32) for ids in encoded["input_ids"]]
+
+
+def _as_it_is(serialized: str) -> tuple[str, str]:
+    return serialized, ""
 
 
 def _around(bare: list[int], full: list[int]) -> tuple[list[int], list[int]]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from oneshape.collators.errors import ConfigError
 from oneshape.config.tokenizer import TokenizerOptions
+from oneshape.text import model_files
 from oneshape.text.builtin import BUILTINS, BuiltinTokenizer
 from oneshape.text.template import PLAIN_TEMPLATE
 
@@ -17,7 +18,13 @@ def load_tokenizer(options: TokenizerOptions, base: str) -> Any:
     """The tokenizer of a configuration whose paths are relative to `base`."""
     roles = ("bos_token", "eos_token", "pad_token")
     tokens = {role: token for role in roles if (token := getattr(options, role)) is not None}
-    if isinstance(options.name, str):
+    path = os.path.join(base, os.path.expanduser(options.name)) if isinstance(options.name, str) else ""
+    kind = model_files.kind_of(path) if os.path.isfile(path) and options.name not in BUILTINS else None
+    if kind != "tiktoken" and (options.pattern or options.special_tokens):
+        raise ConfigError("tokenizer: `pattern` and `special_tokens` are only for a tiktoken file. Leave them out.")
+    if kind:
+        tokenizer = _from_model_file(kind, path, options)
+    elif isinstance(options.name, str):
         tokenizer = BUILTINS[options.name]() if options.name in BUILTINS else _pretrained(options, base)
     elif isinstance(options.name, BuiltinTokenizer) or hasattr(options.name, "all_special_ids"):
         tokenizer = copy.deepcopy(options.name) if tokens or options.chat_template else options.name
@@ -35,6 +42,8 @@ def load_tokenizer(options: TokenizerOptions, base: str) -> Any:
             )
         setattr(tokenizer, role, token)
     if options.chat_template is not None:
+        if getattr(tokenizer, "is_plain_sentencepiece", False):
+            raise ConfigError("tokenizer: a chat template cannot be added to this object. Give the path of the file.")
         tokenizer.chat_template = _template(options.chat_template, tokenizer.chat_template, base)
     return tokenizer
 
@@ -50,6 +59,20 @@ def token_options(tokenizer: Any) -> dict[str, int]:
         if (found := next((index for index in ids if index is not None), None)) is not None:
             options[option] = found
     return options
+
+
+def _from_model_file(kind: str, path: str, options: TokenizerOptions) -> Any:
+    # In MaxText, text never stands for a special token. But that is the only way for a template to write one.
+    spelled = options.chat_template is not None
+    try:
+        if kind == "tiktoken":
+            return model_files.from_tiktoken(path, options.pattern, options.special_tokens, spelled)
+        return model_files.from_sentencepiece(path, spelled)
+    except ImportError:
+        raise ConfigError(f"tokenizer: {options.name!r} needs a library. Run `pip install sentencepiece`.") from None
+    except Exception as error:  # Neither library raises anything narrower for a damaged file.
+        reason = " ".join(str(error).split()).rstrip(".")
+        raise ConfigError(f"tokenizer: cannot load {options.name!r} as a {kind} file: {reason}.") from error
 
 
 def _pretrained(options: TokenizerOptions, base: str) -> Any:
@@ -75,7 +98,7 @@ def _pretrained(options: TokenizerOptions, base: str) -> Any:
         reason = next(iter(str(error).strip().splitlines()), type(error).__name__).strip().rstrip(".")
         raise ConfigError(
             f"tokenizer: cannot load {options.name!r}: {reason}. Give a hub name, a folder, a tokenizer.json, "
-            f"{' or '.join(BUILTINS)}."
+            f"a SentencePiece or tiktoken file, {' or '.join(BUILTINS)}."
         ) from error
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise ConfigError(f"tokenizer: {options.name!r} has no vocabulary. Save the tokenizer's files there too.")

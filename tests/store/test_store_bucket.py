@@ -3,6 +3,7 @@
 import json
 import pickle
 import re
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
@@ -11,6 +12,7 @@ import numpy as np
 import pytest
 import store_s3
 import yaml
+from reader_support import megatron
 from store_support import (
     blob,
     blob_store,
@@ -25,7 +27,7 @@ from store_support import (
     trained_on,
 )
 
-from oneshape import cli
+from oneshape import Pipeline, cli
 from oneshape.collators.errors import StoreError
 from oneshape.readers import storage
 from oneshape.store import array_file, bucket, lease
@@ -74,7 +76,7 @@ def assert_same(batch, expected):
 def assert_same_files(s3, url, local):
     expected = files_in(local)
     listed = re.findall(r"<Key>(stores/.*?)</Key>", s3.get(url).decode())
-    assert {name: s3.get(f"{url}/{name}") for name in listed} == expected
+    assert {name: s3.get(f"{url}/{name}") for name in listed if "origin" not in name} == expected
 
 
 def test_a_store_in_a_bucket_is_the_local_one_byte_for_byte(s3, corpus):
@@ -294,3 +296,29 @@ def test_an_export_to_a_bucket_replaces_nothing(s3, small, tmp_path):
     assert [cli.main(["export", str(config), to]) for to in (url, url, str(tmp_path / "out"))] == [0, 1, 0]
     for name in json.loads(s3.get(f"{url}/train.json"))["files"]:
         assert s3.get(f"{url}/{name}") == (tmp_path / "out" / name).read_bytes()
+
+
+def test_a_store_at_a_url_stands_alone_and_can_be_pruned(s3, tmp_path, capsys):
+    url, paths = s3.new_bucket(), [str(tmp_path / name) for name in ("run.yaml", "pinned.yaml")]
+    for seed in (0, 1):
+        (tmp_path / "data.jsonl").write_text(jsonl(documents(20, seed)))
+        config = configuration(tmp_path / "data.jsonl", f"{url}/cache", storage_options=s3.options)
+        (tmp_path / "run.yaml").write_text(yaml.safe_dump(config))
+        assert cli.main(["prepare", paths[0], "--pin", paths[1]]) == 0
+    (tmp_path / "data.jsonl").unlink()
+    assert cli.main(["cache", paths[1], "--prune", "--yes"]) == 0
+    assert "Removed 1 store(s) and 1 plan(s)" in capsys.readouterr().out
+    assert len(folder_at(f"{url}/cache/stores", "", s3.options).names()) == 1
+    assert trained_on(Pipeline.from_config(paths[1])) == sorted(documents(20, 1))
+
+
+def test_megatron_files_at_a_url_are_read_in_place(s3, tmp_path):
+    url = s3.new_bucket()
+    megatron(tmp_path / "a.bin", [[ids] for ids in documents(20)])
+    for name in ("a.bin", "a.idx"):
+        with folder_at(url, "", s3.options).writing(name) as path:
+            shutil.copy(tmp_path / name, path)
+    source = {"path": f"{url}/a.bin", "in_place": True, "storage_options": s3.options}
+    pipe = load("", tmp_path / "cache", sources=[source])
+    assert trained_on(pipe) == sorted(documents(20))
+    store_of(pipe).verify()

@@ -56,9 +56,13 @@ def trained_on(pipe):
 
 
 def files_in(cache):
-    """The bytes of every file of the stores and their plans, hidden ones too."""
+    """The bytes of every file of the stores and their plans, hidden ones too, but for the notes of paths."""
     paths = Path(cache).glob("stores/**/*")
-    return {str(p.relative_to(cache)): p.read_bytes() for p in paths if p.is_file() and p.name != ".lock"}
+    return {
+        str(p.relative_to(cache)): p.read_bytes()
+        for p in paths
+        if p.is_file() and p.name not in (".lock", "origin.json")
+    }
 
 
 def python(*arguments, **options):

@@ -1,0 +1,127 @@
+"""`oneshape cache`."""
+
+import argparse
+import os
+import re
+from typing import NamedTuple
+
+from tqdm import tqdm
+
+from oneshape.assemble import Assembler
+from oneshape.collators.errors import ConfigError, OneshapeError, StoreError
+from oneshape.config import Config, load_config
+from oneshape.printable import one_line
+from oneshape.run.stored_table import StoredTable
+from oneshape.store import origin
+from oneshape.store.bucket import folder_at
+from oneshape.store.folder import MANIFEST, Folder, surveying
+
+_NAME = re.compile(r"[0-9a-f]{24}")
+
+
+class _Entry(NamedTuple):
+    """A store, whose size is without its plans, or a plan."""
+
+    folder: Folder
+    size: int
+    summary: str
+    store: Folder | None = None
+
+
+def run(arguments: argparse.Namespace) -> None:
+    """Lists the stores and plans of a cache, and removes those that the configurations do not use."""
+    configs = {path: load_config(path) for path in arguments.configs}
+    if arguments.prune and not configs:
+        raise ConfigError("--prune keeps what the given configurations use, and none is given. Name at least one.")
+    cache = _cache(arguments.folder, list(configs.values()))
+    used = {place for path, config in configs.items() for place in _used_by(path, config)}
+    entries = [entry for name in _names(cache / "stores") for entry in _entries(cache / "stores" / name)]
+    busy = {entry.store or entry.folder for entry in entries if entry.folder.is_locked()}
+    unused = []
+    for entry in entries:
+        state = (
+            "used" if _place(entry.folder) in used else "busy" if (entry.store or entry.folder) in busy else "unused"
+        )
+        unused += [entry] if state == "unused" else []
+        name = f"{'  plan' if entry.store else 'store '} {entry.folder.name}"
+        print(f"{name} {_bytes(entry.size):>8}  {f'{state:8}' if configs else ''}{one_line(entry.summary)}")
+    print(f"{cache.path} holds {_total(entries)}.")
+    if arguments.prune and not unused:
+        print("Nothing is unused.")
+    elif arguments.prune and (arguments.yes or _agrees(unused)):
+        for entry in reversed(unused):
+            entry.folder.delete()
+        print(f"Removed {_total(unused)}.")
+
+
+def _cache(given: str | None, configs: list[Config]) -> Folder:
+    if given is not None or not configs:
+        return folder_at(given or Config.cache, os.getcwd(), configs[0].storage_options if configs else {})
+    caches = [folder_at(config.cache, config.base, config.storage_options) for config in configs]
+    if len(places := sorted(set(map(_place, caches)))) > 1:
+        raise ConfigError(f"found several caches, {places[0]} and {places[1]}. Choose one with --folder.")
+    return caches[0]
+
+
+def _used_by(path: str, config: Config) -> list[str]:
+    try:
+        with surveying() as asked:
+            assembler = Assembler(config)
+            for split in ["train", "validation"] if config.validation else ["train"]:
+                tables = [source.table for source in assembler.run(split).sources]
+                asked += [table.store.folder for table in tables if isinstance(table, StoredTable)]
+    except OneshapeError as error:
+        raise type(error)(f"cannot tell what {path} uses: {error}") from None
+    return [_place(folder) for folder in asked]
+
+
+def _place(folder: Folder) -> str:
+    """What all spellings of a folder's path have in common."""
+    return folder.path.partition("://")[2] if folder.remote else os.path.realpath(folder.path)
+
+
+def _names(folder: Folder) -> list[str]:
+    return [name for name in folder.names() if _NAME.fullmatch(name)]
+
+
+def _entries(store: Folder) -> list[_Entry]:
+    sizes, plans = store.sizes(), []
+    for name in _names(store / "plans"):
+        size = sum(sizes[path] for path in sizes if path.startswith(f"plans/{name}/"))
+        plans.append(_Entry(store / "plans" / name, size, _summary(store / "plans" / name), store))
+    summary = f"{_summary(store)} of {origin.label_of(store) or 'a source that is not noted'}"
+    return [_Entry(store, sum(sizes.values()) - sum(plan.size for plan in plans), summary), *plans]
+
+
+def _summary(folder: Folder) -> str:
+    try:
+        manifest = folder.read_json(MANIFEST)
+    except StoreError:
+        return "an unreadable manifest"
+    if manifest is None:
+        return "an unfinished part"
+    if "shards" in manifest:
+        return f"{sum(shard['examples'] for shard in manifest['shards']):,} examples"
+    recipe = manifest["recipe"]
+    budget = ", ".join(f"{limit:,} {name}" for name, limit in recipe.get("budget", {}).items())
+    return ", ".join(filter(None, [f"packing: {recipe.get('packing')}", budget, recipe.get("split")]))
+
+
+def _agrees(unused: list[_Entry]) -> bool:
+    print("A store whose inputs are gone cannot be made again, and a job that is reading one will fail.")
+    try:
+        answer = input(f"Remove {_total(unused)}? [y/N] ")
+    except EOFError:
+        answer = ""
+    if not (agreed := answer.strip().lower() in ("y", "yes")):
+        print("Nothing was removed. With --yes, there is no question.")
+    return agreed
+
+
+def _total(entries: list[_Entry]) -> str:
+    plans = sum(entry.store is not None for entry in entries)
+    return f"{len(entries) - plans:,} store(s) and {plans:,} plan(s), {_bytes(sum(entry.size for entry in entries))}"
+
+
+def _bytes(count: int) -> str:
+    return tqdm.format_sizeof(count, "B")

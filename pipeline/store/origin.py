@@ -1,0 +1,41 @@
+"""A note in a store of where it came from, for messages. It is no part of the manifest, which knows no paths."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from oneshape.collators.errors import StoreError
+from oneshape.readers.chunk import InputFile
+from oneshape.store.folder import Folder
+
+NOTE = "origin.json"
+
+
+def record(store: Folder, label: str, files: Sequence[InputFile]) -> None:
+    """Writes the note, if the store can be written to."""
+    with suppress(StoreError):
+        listed = [[_encodable(str(file)), file.size, file.format] for file in files]
+        store.write_json(NOTE, {"source": _encodable(label), "files": listed})
+
+
+def label_of(store: Folder) -> str | None:
+    """What the configuration that made the store called its source."""
+    return _read(store).get("source")
+
+
+def files_of(store: Folder, count: int) -> list[InputFile]:
+    """The store's input files, of which it has at least `count`. Without a note they go by their numbers."""
+    noted = [InputFile(*file) for file in _read(store).get("files", ())]
+    return noted or [InputFile(f"input {number + 1} of {store.path}", 0, "json") for number in range(count)]
+
+
+def _read(store: Folder) -> dict[str, Any]:
+    try:
+        return store.read_json(NOTE) or {}
+    except StoreError:
+        return {}
+
+
+def _encodable(name: str) -> str:
+    """A file's name need not be UTF-8."""
+    return name.encode(errors="backslashreplace").decode()

@@ -1,0 +1,157 @@
+"""A faster engine for a tokenizer's ids: fastokens. The tokenizer itself is the reference, and checks it.
+
+The engine runs only within `accelerated`, which is one shard's work. Whoever opens that must throw away what was
+encoded if it ends with a `mismatch`.
+"""
+
+import random
+import reprlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+Encode = Callable[[list[str]], list[np.ndarray]]
+
+CHECKED_SHARE = 1 / 1024
+"""Of a shard's text, beyond its first sample. The reference is a hundred times slower, so this costs a tenth."""
+_SAMPLE = 2048
+
+_PROBE = (
+    "",
+    " ",
+    "<0x41>",
+    "It's 12345.678 o'clock; they'LL say I'M \"late\"...  Twice!\r\n\r\n\tdef f(x):\n        return x**2  \n\n\n",
+    " a  b   c\u00a0d\u3000e\u2028f\x85g\0h \u2581i\u2581\u2581 <a> </a>",
+    "Ame\u0301lie \u212b \ufb01 İǅ ΣΑΣ привет 你好。こんにちは",
+    "한국어 \u1112\u1161\u11ab مرحبا ٣٤٥ नमस्ते สวัสดี 👩\u200d👩\u200d👧 ½²",
+    "=" * 200 + " " * 200 + "a" * 200 + "\n" * 40 + "7" * 40,
+    *(
+        " a".join(chr(code) for code in range(first, 0x20000, 509) if not 0xD800 <= code < 0xE000)
+        for first in (0x80, 0x17F)
+    ),
+)
+
+
+@dataclass
+class Trial:
+    """What became of the engine in one shard.
+
+    Attributes:
+        refusal: Why some text went to the reference instead. No id is in doubt for that.
+        mismatch: A text for which the engine gave other ids than the reference.
+    """
+
+    refusal: str | None = None
+    mismatch: str | None = None
+    owed: float = 1
+    """The characters that are yet to be checked."""
+    choices: random.Random = field(default_factory=lambda: random.Random(0))
+
+
+_trial: ContextVar[Trial | None] = ContextVar("trial", default=None)
+
+
+@contextmanager
+def accelerated(wanted: bool = True) -> Iterator[Trial]:
+    """Lets codecs use the engine."""
+    trial = Trial()
+    token = _trial.set(trial if wanted else None)
+    try:
+        yield trial
+    finally:
+        _trial.reset(token)
+
+
+class Engine:
+    """The engine for one tokenizer. It is loaded when first used, which takes a second or more, and is never pickled.
+
+    Args:
+        describe: Gives the tokenizer.json, and what must be put before each text. It may raise.
+        words: The tokenizer's added tokens, for the probe.
+        split_special: Whether special tokens that a text spells out are plain text.
+    """
+
+    def __init__(self, describe: Callable[[], tuple[str, str]], words: Sequence[str], split_special: bool) -> None:
+        self._arguments = self._describe, self._words, self._split_special = describe, words, split_special
+        self._loaded: Any = None
+        self._lead = ""
+        self._refusal: str | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Engine, self._arguments
+
+    def encode(self, texts: list[str], reference: Encode) -> list[np.ndarray]:
+        """The ids of each text."""
+        if (trial := _trial.get()) is None or trial.mismatch or not texts:
+            return reference(texts)
+        if self._refusal is None:
+            self._refusal = self._load(reference)
+        if self._refusal:
+            trial.refusal = self._refusal
+            return reference(texts)
+        try:
+            found = self._ids(texts)
+            self._sample(texts, found, reference, trial)
+        except BaseException as error:
+            # SmolLM2's vocabulary lacks some bytes, which its tokenizer leaves out and the engine refuses.
+            trial.refusal = f"fastokens fails on some of it ({_reason(error)})"
+            if len(texts) == 1:
+                return reference(texts)
+            half = len(texts) // 2
+            return self.encode(texts[:half], reference) + self.encode(texts[half:], reference)
+        return found
+
+    def _load(self, reference: Encode) -> str:
+        """Returns why the engine cannot serve, or nothing."""
+        try:
+            import fastokens
+        except ImportError:
+            return "fastokens is not installed"
+        try:
+            serialized, self._lead = self._describe()
+            self._loaded = fastokens.Tokenizer.from_json_str(serialized)
+        except BaseException as error:
+            return f"fastokens does not take this tokenizer ({_reason(error)})"
+        for text in (*_PROBE, *(f"{word}a {word} \n{word}{word}b" for word in self._words)):
+            try:
+                (ids,) = self._ids([text])
+            except BaseException as error:
+                # Such a text goes to the reference, and only wrong ids do harm.
+                _reason(error)
+                continue
+            if not np.array_equal(ids, reference([text])[0]):
+                self._loaded = None
+                return f"fastokens gives other ids than this tokenizer for {reprlib.repr(text)}"
+        return ""
+
+    def _ids(self, texts: list[str]) -> list[np.ndarray]:
+        texts = [text and self._lead + text for text in texts] if self._lead else texts
+        flat, bounds = self._loaded.encode_batch_flat(texts, False, self._split_special)
+        ids = np.frombuffer(bytearray(flat), np.int32)
+        return [ids[start:stop] for start, stop in pairwise(np.frombuffer(bounds, np.uint64).tolist())]
+
+    def _sample(self, texts: list[str], found: list[np.ndarray], reference: Encode, trial: Trial) -> None:
+        trial.owed += sum(map(len, texts)) * CHECKED_SHARE
+        while trial.owed > 0:
+            at = trial.choices.randrange(len(texts))
+            text, ids = texts[at], found[at]
+            if len(text) > 2 * _SAMPLE:
+                start = trial.choices.randrange(len(text) - _SAMPLE)
+                (ids,) = self._ids([text := text[start : start + _SAMPLE]])
+            trial.owed -= len(text) + 16
+            if not np.array_equal(ids, reference([text])[0]):
+                trial.mismatch = reprlib.repr(text)
+                return
+
+
+def _reason(error: BaseException) -> str:
+    """What the engine says of its failure. Anything else, such as an interrupt, is raised again."""
+    # A panic in Rust is no Exception.
+    if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
+        raise error
+    return " ".join(str(error).split())[:200]

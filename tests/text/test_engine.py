@@ -1,0 +1,239 @@
+"""The fast engine and the tokenizers from model files, against tokenizers, sentencepiece and tiktoken themselves."""
+
+import argparse
+import base64
+import inspect
+import json
+import pickle
+import random
+import string
+import sys
+
+import numpy as np
+import pytest
+import sentencepiece
+import tiktoken
+import tokenizers
+from encoders_support import assistant, encode, learned, tokenizer_of, user
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from store_support import files_in, jsonl, load, small_shards  # noqa: F401
+from transformers import PreTrainedTokenizerFast
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from oneshape import ConfigError, Pipeline
+from oneshape.prepare import stores
+from oneshape.text import engine, pieces
+from oneshape.text.codec import make_codec
+from oneshape.text.model_files import LLAMA3_PATTERN
+
+SOURCE = inspect.getsource(argparse)
+GLUE = [
+    " ",
+    "  ",
+    "\n",
+    "\r\n",
+    "\t",
+    "'s",
+    "'LL",
+    "a",
+    "The",
+    "12",
+    ".",
+    "\u0301",
+    "\u0323",
+    "▁",
+    "\xa0",
+    "<s>",
+    "<b>",
+]
+TEXTS = st.lists(st.sampled_from([*GLUE, "<|endoftext|>"]) | st.text(max_size=4), max_size=12).map("".join)
+
+
+def write_tiktoken(path, gpt2, count=50256):
+    letters = {letter: byte for byte, letter in bytes_to_unicode().items()}
+    words = [bytes(map(letters.get, word)) for word in gpt2.convert_ids_to_tokens(range(50256))]
+    words += [b"\xff\xff" + number.to_bytes(3) for number in range(count - len(words))]
+    path.write_bytes(b"".join(b"%s %d\n" % (base64.b64encode(word), rank) for rank, word in enumerate(words)))
+    return {word: rank for rank, word in enumerate(words)}
+
+
+def train_sentencepiece(path, **options):
+    with open(path, "wb") as file:
+        lines = iter([*SOURCE.splitlines(), string.printable[:94]])
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=lines, model_writer=file, vocab_size=900, minloglevel=2, num_threads=1, **options
+        )
+    return sentencepiece.SentencePieceProcessor(model_file=str(path))
+
+
+@pytest.fixture(scope="module")
+def kinds(gpt2, smollm, tmp_path_factory):
+    """Tokenizers built as those of the models that they are named after, each with its codec and its oracle."""
+    folder, found = tmp_path_factory.mktemp("tokenizers"), {}
+    ranks = write_tiktoken(folder / "a.tiktoken", gpt2)
+    keys = {"pattern": LLAMA3_PATTERN, "special_tokens": ("<|endoftext|>",), "eos_token": "<|endoftext|>"}
+    llama = tokenizer_of(str(folder / "a.tiktoken"), **keys)
+    oracle = tiktoken.Encoding("a", pat_str=LLAMA3_PATTERN, mergeable_ranks=ranks, special_tokens={})
+    found["llama3"] = llama, oracle.encode_ordinary
+    qwen = tokenizers.Tokenizer.from_str(llama.backend_tokenizer.to_str().replace("{1,3}", ""))
+    qwen.normalizer = tokenizers.normalizers.NFC()
+    for name, each in {"gpt2": gpt2, "smollm": smollm, "qwen3": PreTrainedTokenizerFast(tokenizer_object=qwen)}.items():
+        found[name] = each, lambda text, each=each: each.backend_tokenizer.encode(text, add_special_tokens=False).ids
+    bpe = {"model_type": "bpe", "byte_fallback": True, "normalization_rule_name": "identity"}
+    bpe |= {"remove_extra_whitespaces": False, "allow_whitespace_only_pieces": True, "character_coverage": 1.0}
+    gemma = bpe | {"add_dummy_prefix": False, "user_defined_symbols": ["<b>", "\n", "▁▁"]}
+    sparse = bpe | {"character_coverage": 0.99}
+    for name, options in {"llama2": bpe, "gemma3": gemma, "t5": {"bos_id": -1}, "sparse": sparse}.items():
+        model = train_sentencepiece(folder / f"tokenizer.{name}", **options)
+        found[name] = tokenizer_of(str(folder / f"tokenizer.{name}")), model.encode
+    return {name: (tokenizer, make_codec(tokenizer), oracle) for name, (tokenizer, oracle) in found.items()}
+
+
+def fast_ids(codec, texts, lacks_bytes=False):
+    with engine.accelerated() as trial:
+        found = [ids.tolist() for ids in codec.encode(texts)]
+    assert trial.mismatch is None
+    assert trial.refusal is None or (lacks_bytes and "has no token in vocabulary" in trial.refusal)
+    return found
+
+
+@pytest.mark.parametrize("name", ["gpt2", "smollm", "qwen3", "llama3", "llama2", "gemma3"])
+@settings(max_examples=25)
+@given(texts=st.lists(TEXTS, min_size=10, max_size=30))
+def test_the_engine_gives_the_references_ids(kinds, name, texts):
+    _, codec, oracle = kinds[name]
+    assert fast_ids(codec, texts, lacks_bytes=name == "smollm") == list(map(oracle, texts))
+
+
+@pytest.mark.parametrize("name", ["gpt2", "qwen3", "llama3", "gemma3"])
+def test_every_character_of_unicode_gives_the_references_ids(kinds, name):
+    _, codec, oracle = kinds[name]
+    draw, characters = random.Random(0), [chr(code) for code in range(0x110000) if not 0xD800 <= code < 0xE000]
+    # The planes that have letters, marks and digits get neighbours of every class.
+    characters[:0x20000] = [each + draw.choice(GLUE) for each in characters[:0x20000]]
+    texts = ["".join(characters[start : start + 200]) for start in range(0, len(characters), 200)]
+    assert [text for text, ids in zip(texts, fast_ids(codec, texts), strict=True) if ids != oracle(text)] == []
+
+
+@pytest.mark.parametrize("name", ["gpt2", "smollm", "qwen3", "llama2", "gemma3", "t5"])
+def test_a_long_text_in_pieces_has_the_ids_of_the_whole(kinds, name, monkeypatch):
+    monkeypatch.setattr(pieces, "PIECE", 400)
+    _, codec, oracle = kinds[name]
+    draw, lengths = random.Random(1), []
+    mixed = "".join(draw.choices([*GLUE, "<|endoftext|>", "你好。", "x" * 300, " " * 300], k=3000))
+
+    def watched(texts):
+        lengths.extend(map(len, texts))
+        return [np.array(oracle(text), np.int32) for text in texts]
+
+    assert pieces.in_pieces(watched, [SOURCE[:30_000]])[0].tolist() == oracle(SOURCE[:30_000])
+    assert max(lengths) < 2000
+    texts = ["a", mixed, "ab" * 2000]
+    assert [ids.tolist() for ids in codec.encode(texts)] == list(map(oracle, texts))
+
+
+@pytest.fixture
+def corpus(tmp_path, monkeypatch, small_shards):  # noqa: F811
+    monkeypatch.setattr(stores, "WORTH_ENGINE", 0)
+    (tmp_path / "a.jsonl").write_text(jsonl({"text": f"{n} {SOURCE[n * 200 :][:200]}"} for n in range(100)))
+    return tmp_path / "a.jsonl"
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (None, None),
+        ("missing", "fastokens is not installed"),
+        ("always wrong", "gives other ids than this tokenizer"),
+        ("wrong in a late shard", "encodes all of this source again"),
+        ("raising", "fastokens fails on some of it (no room)"),
+    ],
+)
+def test_the_store_is_the_same_whatever_becomes_of_the_engine(
+    kinds, corpus, tmp_path, monkeypatch, caplog, fault, message
+):
+    real, calls = engine.Engine._ids, []
+
+    def faulty(self, texts):
+        # The probe gives one text at a time, and a shard all of its own.
+        if len(texts) == 1 and fault != "always wrong":
+            return real(self, texts)
+        calls.append(texts)
+        if fault == "raising" and len(calls) == 3:
+            raise RuntimeError("no room")
+        found = real(self, texts)
+        if fault == "wrong in a late shard" and len(calls) == 1:
+            # Something that the sample of the first shard may miss.
+            found[0] = found[0][:-1]
+        wrong = fault == "always wrong" or (fault == "wrong in a late shard" and len(calls) == 4)
+        return [ids[:-1] for ids in found] if wrong else found
+
+    monkeypatch.setattr(engine.Engine, "_ids", faulty)
+    tokenizer = kinds["llama2"][0]
+    load(corpus, tmp_path / "slow", tokenizer=tokenizer, sources=[{"path": corpus, "engine": "reference"}])
+    assert not calls
+    if fault == "missing":
+        monkeypatch.setitem(sys.modules, "fastokens", None)
+    load(corpus, tmp_path / "fast", tokenizer=tokenizer)
+    assert files_in(tmp_path / "fast") == files_in(tmp_path / "slow")
+    assert caplog.text.count(message) == 1 if fault else len(calls) > 5 and "fastokens" not in caplog.text
+
+
+@pytest.mark.parametrize(("name", "message"), [("t5", "does not take this tokenizer"), ("sparse", "gives other ids")])
+def test_a_tokenizer_that_the_engine_cannot_serve_is_named_once(kinds, corpus, tmp_path, caplog, name, message):
+    # Where `<` is no token of its own, fastokens 0.3 takes the text `<0x41>` for that byte.
+    load(corpus, tmp_path / "cache", tokenizer=kinds[name][0])
+    assert caplog.text.count(f"fastokens {message}") == 1
+
+
+def test_chats_have_the_same_store_on_the_engine(smollm, corpus, tmp_path, caplog):
+    texts = [json.loads(line)["text"] for line in corpus.read_text().splitlines()]
+    corpus.write_text(jsonl({"messages": [user(text[:50]), assistant(text[50:])]} for text in texts))
+    for name in ("auto", "reference"):
+        load(
+            corpus,
+            tmp_path / name,
+            tokenizer=smollm,
+            sources=[{"path": corpus, "engine": name}],
+            collator={"length": 512},
+        )
+    assert files_in(tmp_path / "auto") == files_in(tmp_path / "reference") and "fastokens" not in caplog.text
+
+
+def test_a_sentencepiece_model_frames_text_as_maxtext_does(kinds, tmp_path):
+    for name, bos in (("llama2", [1]), ("t5", [])):
+        tokenizer, codec, oracle = kinds[name]
+        assert encode({"text": "a </s> b"}, tokenizer).columns["input_ids"].tolist() == [*bos, *oracle("a </s> b"), 2]
+        assert pickle.loads(pickle.dumps(codec)).encode(["an option"])[0].tolist() == oracle("an option")
+    assert kinds["llama2"][1].fingerprint != kinds["gemma3"][1].fingerprint
+    chatting = tokenizer_of(kinds["llama2"][0].vocab_file, chat_template="plain")
+    encoded = encode({"messages": [user("help"), assistant("usage")]}, chatting)
+    assert 2 in encoded.columns["labels"] and "usage" in learned(encoded, chatting)[0]
+    with pytest.raises(ConfigError, match=r"chat template.*path of the file"):
+        tokenizer_of(kinds["llama2"][0], chat_template="plain")
+
+
+def test_a_tiktoken_file_of_llama_3s_size_gets_its_special_tokens(gpt2, tmp_path):
+    write_tiktoken(tmp_path / "tokenizer.model", gpt2, 128_000)
+    (tmp_path / "a.jsonl").write_text(jsonl([{"text": "a<|eot_id|>"}]))
+    config = {"sources": [tmp_path / "a.jsonl"], "cache": tmp_path / "cache", "collator": {"length": 16}}
+    pipe = Pipeline.from_config(config, tokenizer=str(tmp_path / "tokenizer.model"), batch_size=1)
+    ids = pipe[0]["input_ids"][pipe[0]["segment_ids"] > 0].tolist()
+    assert ids[:2] == [128_000, 64] and ids[-1] == 128_001 and 128_009 not in ids
+    assert len(pipe.tokenizer) == 128_256 and pipe.tokenizer.convert_tokens_to_ids("<|eot_id|>") == 128_009
+
+
+@pytest.mark.parametrize(
+    ("content", "keys", "message"),
+    [
+        (b"YQ== 0\nYg== 1\n", {}, "not Llama 3's.*Set tokenizer.pattern"),
+        (b"YQ== 0\nYg== 5\n", {}, "gaps or repeats"),
+        (b"\n\x0e\n\x05<unk", {}, "cannot load.*as a sentencepiece file"),
+        (b"{}", {"pattern": "a"}, "only for a tiktoken file"),
+    ],
+)
+def test_a_model_file_that_cannot_serve(tmp_path, content, keys, message):
+    (tmp_path / "file").write_bytes(content)
+    with pytest.raises(ConfigError, match=message):
+        tokenizer_of(str(tmp_path / "file"), **keys)
