@@ -161,7 +161,7 @@ def test_hosts_with_separate_caches_agree(data, tmp_path):
     data.write_text(jsonl(documents(150)))
     (tmp_path / "second").mkdir()
     first, second = load(data, tmp_path / "first"), load(shutil.copy(data, tmp_path / "second"), tmp_path / "second")
-    assert files_in(tmp_path / "first") == files_in(tmp_path / "second")
+    assert files_in(tmp_path / "first", origins=False) == files_in(tmp_path / "second", origins=False)
     assert first.position(5) == second.position(5)
 
 

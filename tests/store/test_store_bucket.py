@@ -76,7 +76,7 @@ def assert_same(batch, expected):
 def assert_same_files(s3, url, local):
     expected = files_in(local)
     listed = re.findall(r"<Key>(stores/.*?)</Key>", s3.get(url).decode())
-    assert {name: s3.get(f"{url}/{name}") for name in listed if "origin" not in name} == expected
+    assert {name: s3.get(f"{url}/{name}") for name in listed} == expected
 
 
 def test_a_store_in_a_bucket_is_the_local_one_byte_for_byte(s3, corpus):

@@ -55,14 +55,10 @@ def trained_on(pipe):
     )
 
 
-def files_in(cache):
-    """The bytes of every file of the stores and their plans, hidden ones too, but for the notes of paths."""
-    paths = Path(cache).glob("stores/**/*")
-    return {
-        str(p.relative_to(cache)): p.read_bytes()
-        for p in paths
-        if p.is_file() and p.name not in (".lock", "origin.json")
-    }
+def files_in(cache, origins=True):
+    """The bytes of every file of the stores and their plans, hidden ones too. `origins` hold the inputs' paths."""
+    paths, left_out = Path(cache).glob("stores/**/*"), [".lock"] if origins else [".lock", "origin.json"]
+    return {str(p.relative_to(cache)): p.read_bytes() for p in paths if p.is_file() and p.name not in left_out}
 
 
 def python(*arguments, **options):
