@@ -20,6 +20,7 @@ class EncodeOptions:
         tool_format: Who writes tools, calls and replies: the `template`, or oneshape as `text` inside the messages.
             `auto` uses text only for what the template ignores.
         allow_unrendered: Accept a chat of which the template leaves something out.
+        special_tokens: Whether a special token that a record's text spells is that `token`, or plain `text`.
         chat_template_kwargs: Variables for the template, such as `enable_thinking`.
         template_date: What a template gets for today's date, so that all hosts and runs agree.
     """
@@ -31,6 +32,7 @@ class EncodeOptions:
     add_bos: bool | None = None
     tool_format: Literal["auto", "template", "text"] = "auto"
     allow_unrendered: bool = False
+    special_tokens: Literal["token", "text"] = "token"
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     template_date: str | datetime.date = "2025-01-01"
 

@@ -37,6 +37,7 @@ from oneshape.records.notes import Notes
 from oneshape.text.chat import ChatFormat, Rendered
 from oneshape.text.codec import Ranges, make_codec
 from oneshape.text.sequences import SIDES, Framing, labelled, paired, weighted
+from oneshape.text.spelled import SpelledTokens
 
 _EDGE = "zq0edge"
 
@@ -66,6 +67,7 @@ class ChatEncoder(Encoder):
             name for name, field in needs.fields.items() if needs.pairs and field == (np.float32, (), False)
         ]
         self._format, self._codec = ChatFormat(templates, tokenizer.special_tokens_map, source), make_codec(tokenizer)
+        self._spelled = SpelledTokens(tokenizer, self._codec, as_text=source.special_tokens == "text")
         self._frame = Framing(self._codec, source.add_bos)
         shared = {name: value for name, value in needs.media.processor_options.items() if hasattr(processor, name)}
         self._expander = Expander(processor, options, shared)
@@ -100,7 +102,9 @@ class ChatEncoder(Encoder):
         fields |= {name: _number(cell, name) for name in self._numbers if not is_blank(cell := cell_of(record, name))}
         if isinstance(record.get("id"), str | int):
             fields["id"] = record["id"]
-        keys = [content_key(side.chat, text_of(side.chat)) for side in sides]
+        texts = [(side, text_of(side.chat)) for side in sides]
+        keys = [content_key(side.chat, text) for side, text in texts]
+        sides = [side._replace(chat=self._spelled.escaped(side.chat, text, notes)) for side, text in texts]
         # The sides of a preference pair have one group of items between them.
         groups = [[self._item(slot, record, path) for slot in side.slots] for side in sides[: 1 + self._rated]]
         stand_ins = [self._stand_ins(items) for items in groups]
@@ -140,12 +144,13 @@ class ChatEncoder(Encoder):
         if slot.kind == "video" and (frames := frames_of(slot.reference)):
             item = self._items.read_frames([self._files.read(frame, record, path) for frame in frames])
         else:
-            item = self._items.read(slot.kind, self._files.read(slot.reference, record, path))
+            read = self._files.read_sound if slot.kind == "audio" else self._files.read
+            item = self._items.read(slot.kind, read(slot.reference, record, path))
         if slot.kind == "video" and self._needs.sound_in_video:
             self._expander.require("audio")
             if slot.sound is None:
                 return item | {"sound": self._items.own_sound(item)}
-            return item | {"sound": self._items.read("audio", self._files.read(slot.sound, record, path))}
+            return item | {"sound": self._items.read("audio", self._files.read_sound(slot.sound, record, path))}
         return item
 
     def _stand_ins(self, items: list[Item]) -> list[tuple[str, Arrays]]:
@@ -175,7 +180,7 @@ class ChatEncoder(Encoder):
                     f"No text may spell that token, and the chat template must write it for each {kind}."
                 )
         text, places = self._expander.expand(text, items, replacements)
-        ids, ranges = self._codec.encode_spans([Rendered(text, _around(spans, places))])[0]
+        ids, ranges = self._spelled.encode_spans([Rendered(text, _around(spans, places))])[0]
         moved_weights = [weight for span, weight in zip(spans, weights, strict=False) for _ in _around([span], places)]
         if side.templated:
             # As apply_chat_template does, the tokenizer adds its BOS unless the template has written it.

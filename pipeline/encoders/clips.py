@@ -16,14 +16,18 @@ from oneshape.media import images, video
 from oneshape.media.columns import Columns
 from oneshape.media.files import MediaFiles
 from oneshape.records import payload
-from oneshape.records.cells import as_text
+from oneshape.records.cells import as_text, is_blank
 from oneshape.records.notes import LAYOUT
+from oneshape.records.unused import dropped
 from oneshape.text.codec import make_codec
+from oneshape.text.spelled import SpelledTokens
 
 _COLUMNS = {
     "video": ("videos", "image", "images", "video_path", "file_name", "file", "path"),
     "caption": ("cap", "text", "prompt"),
 }
+# These name a part of a video, which is always taken whole.
+_OF_PARTS = ("start", "end", "start_time", "end_time", "start_frame", "end_frame", "offset", "cut", "crop")
 
 
 class ClipEncoder(Encoder):
@@ -38,6 +42,8 @@ class ClipEncoder(Encoder):
             )
         self._source, self._collator, self._files = source, collator, files
         self._codecs, self._columns = [make_codec(each) for each in tokenizers], Columns(_COLUMNS, source.columns)
+        as_text = source.special_tokens == "text"
+        self._spelled = [SpelledTokens(*each, as_text=as_text) for each in zip(tokenizers, self._codecs, strict=True)]
         self.identity = {"tokenizer": [codec.fingerprint for codec in self._codecs]}
 
     def references(self, record: Record) -> list[Any]:
@@ -64,17 +70,18 @@ class ClipEncoder(Encoder):
                 size, count = (timeline.height, timeline.width), timeline.count_at(source.video_fps)
                 count = min(count, source.max_video_frames or count)
                 frames = list(range(count)) if count == len(timeline.ticks) else timeline.spread(count)
-        prompts = {
-            name: np.array([*codec.prefix, *codec.encode([caption])[0], *codec.suffix], np.int32)
-            for name, codec in zip(self._slot.captions, self._codecs, strict=True)
-        }
+        notes = {LAYOUT + "captioned clip", *self._columns.unused(record)}
+        notes |= {dropped(key, f"keep_columns: [{key}]") for key in _OF_PARTS if not is_blank(record.get(key))}
+        prompts = {}
+        for name, codec, spelled in zip(self._slot.captions, self._codecs, self._spelled, strict=True):
+            (ids,) = spelled.encode([spelled.escaped(caption, caption, notes)])
+            prompts[name] = np.array([*codec.prefix, *ids, *codec.suffix], np.int32)
         size = self._scaled(*size)
         # Converting looks at every value, so the clip gets its true shape afterwards.
         channels = 7 if self._slot.image_to_video else 3
         converted = self._collator.convert({"video": zeros(channels, 1, 1, 1), **prompts})
         stand_in = {**converted, "video": zeros(channels, len(frames or [0]), *self._cropped(*size))}
         stored = {"file": file.name, "data": file.data, "frames": frames, "size": size, "prompts": prompts}
-        notes = {LAYOUT + "captioned clip", *self._columns.unused(record)}
         return Draft("clip", key, {}, stored, stand_in, converted=True, notes=notes)
 
     def decode(self, columns: Example, stored: Any) -> Example:

@@ -1,6 +1,7 @@
 """Audio files and their transcripts, for whisper."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -10,20 +11,23 @@ from oneshape.collators.examples import Example
 from oneshape.collators.signals import zeros
 from oneshape.config import SourceConfig
 from oneshape.encoders.base import Draft, Encoder, Record, attempt
-from oneshape.media import audio
+from oneshape.media import audio, sound
 from oneshape.media.columns import Columns
-from oneshape.media.files import MediaFiles, require_whole
+from oneshape.media.files import MediaFiles
 from oneshape.media.processor import describe
 from oneshape.records import payload
 from oneshape.records.cells import as_text, is_blank
 from oneshape.records.notes import LAYOUT, Notes
 from oneshape.text.codec import make_codec
+from oneshape.text.spelled import SpelledTokens
 
 _COLUMNS = {
     "audio": ("audios", "audio_filepath", "audio_path", "wav", "file_name", "file", "path"),
     "text": ("transcript", "transcription", "sentence"),
     "language": (),
     "task": (),
+    "sampling_rate": sound.RATES[1:],
+    **sound.BOUNDS,
 }
 _TASKS = ("transcribe", "translate")
 _ENGLISH_ONLY_START = 50257
@@ -44,6 +48,7 @@ class SpeechEncoder(Encoder):
                 f"processor: found a {type(processor).__name__}, expected Whisper's, such as openai/whisper-tiny."
             )
         self._codec, self._columns = make_codec(tokenizer), Columns(_COLUMNS, source.columns)
+        self._spelled = SpelledTokens(tokenizer, self._codec, as_text=source.special_tokens == "text")
         codes = {code: code for code in LANGUAGES} | TO_LANGUAGE_CODE
         self._codes = {name: code for name, code in codes.items() if f"<|{code}|>" in self._special}
         self._language, self._task = source.language or tokenizer.language, source.task or tokenizer.task
@@ -66,13 +71,19 @@ class SpeechEncoder(Encoder):
         return [attempt(self._draft, record, path) for record in records]
 
     def _draft(self, record: Record, path: str) -> Draft:
-        require_whole(record, "offset")
-        file = self._files.read(self.references(record)[0], record, path)
+        start, end, duration, rate = (self._columns.get(record, role) for role in (*sound.BOUNDS, "sampling_rate"))
+        file = self._files.read_sound(self.references(record)[0], {**record, "sampling_rate": rate}, path)
+        with located(file.name):
+            file = file._replace(data=sound.part_of(file.data, start, end, duration))
         text = as_text(self._columns.require(record, "text"), "text")
         key = payload.key_of(text, file.data)
         with located(file.name):
             count = audio.count_samples(file.data, self._extractor.sampling_rate)
         notes = {LAYOUT + "speech", *self._columns.unused(record)}
+        seconds = count / self._extractor.sampling_rate
+        with suppress(TypeError, ValueError):
+            if 0 < float(duration) < seconds - 1:
+                notes.add("`duration` is less than the file's, which is taken whole. To cut it there, add offset: 0.")
         columns = {"labels": self._labels(record, text, notes)}
         blank = {"input_features": zeros(self._extractor.feature_size, self._extractor.nb_max_frames)}
         stored = {"file": file.name, "data": file.data, "num_samples": count}
@@ -87,7 +98,7 @@ class SpeechEncoder(Encoder):
         return {**columns, "input_features": features, "num_samples": stored["num_samples"], "file": stored["file"]}
 
     def _labels(self, record: Record, text: str, notes: Notes) -> np.ndarray:
-        ids = self._codec.encode([text])[0].tolist()
+        ids = self._spelled.encode([self._spelled.escaped(text, text, notes)])[0].tolist()
         if self._special["<|startoftranscript|>"] not in ids:
             own = {role: self._columns.get(record, role) for role in ("language", "task")}
             own = {role: as_text(value, role) for role, value in own.items() if not is_blank(value)}

@@ -16,7 +16,7 @@ from oneshape.config.text import EncodeOptions
 from oneshape.encoders.base import Draft, Encoder, Record, attempt
 from oneshape.records.cells import is_blank
 from oneshape.records.content import Chat, Completion, Content, Document, Pair, Tokens, content_key, text_of
-from oneshape.records.conversation import media_of, texts_of
+from oneshape.records.conversation import MEDIA_KEYS, media_of, texts_of
 from oneshape.records.layouts import Match, Recogniser
 from oneshape.records.marks import PIECES
 from oneshape.records.notes import COLUMN, Notes
@@ -25,6 +25,7 @@ from oneshape.records.unused import dropped
 from oneshape.text.chat import ChatFormat, Rendered
 from oneshape.text.codec import Codec, Ranges, make_codec
 from oneshape.text.sequences import SIDES, Columns, Framing, labelled, paired, weighted
+from oneshape.text.spelled import SpelledTokens
 
 _VERSION = 1
 """Raised whenever the same records and options come to give other ids or labels."""
@@ -57,7 +58,9 @@ class TextEncoder(Encoder):
         self._chats = ChatFormat(templates, tokenizer.special_tokens_map, options) if templates else None
         # Such a tokenizer would encode these as plain text inside a message.
         self._escaped = tokenizer.all_special_tokens if getattr(tokenizer, "sanitize_control_tokens", False) else []
+        self._spelled: SpelledTokens | None = None
         if self._codec is not None:
+            self._spelled = SpelledTokens(tokenizer, self._codec, as_text=options.special_tokens == "text")
             self._frame = Framing(self._codec, False if needs.wrapped else options.add_bos)
             self._frame_target = Framing(self._codec, options.add_bos, target=True)
             for option in ("bos_id", "eos_id"):
@@ -90,7 +93,10 @@ class TextEncoder(Encoder):
         notes: Notes = set()
         content = self._read(record, match, notes)
         notes.add(layout_note(match, content))
-        return content_key(content, text_of(content)), self._plan(content, path, notes), notes
+        key = content_key(content, text := text_of(content))
+        if self._spelled is not None:
+            content = self._spelled.escaped(content, text, notes)
+        return key, self._plan(content, path, notes), notes
 
     def _read(self, record: Record, match: Match, notes: Notes) -> Content:
         layout, as_chat, prompts = match.layout, self._options.as_chat, self._options.generation_prompt
@@ -179,8 +185,11 @@ class TextEncoder(Encoder):
 
     def _format_for(self, chat: Chat, path: str) -> ChatFormat:
         messages = chat.conversation.messages
-        for part in media_of(messages):
-            raise self._media_error(f"a message with {part['type']} content", "remove it")
+        for message in messages:
+            if len(message) > 2 or type(message["content"]) is not str:
+                beside = [kind for key, kind in MEDIA_KEYS.items() if not is_blank(message.get(key))]
+                for kind in [part["type"] for part in media_of([message])] + beside:
+                    raise self._media_error(f"a message with {kind} content", "remove it")
         if self._chats is None:
             raise ConfigError(
                 f"{path} holds chats, but the tokenizer has no chat template. Use the tokenizer of a chat model, or "
@@ -190,13 +199,13 @@ class TextEncoder(Encoder):
             if any(token in text for message in messages for text in texts_of(message)):
                 raise DataError(
                     f"a message spells the special token {token!r}, which this tokenizer is set to escape "
-                    "(sanitize_control_tokens) and oneshape does not. Remove it from the message."
+                    "(sanitize_control_tokens). Set special_tokens: text, or remove it from the message."
                 )
         return self._chats
 
     def _tokenize(self, works: list[_Work]) -> Iterator[list[Any]]:
         """The arguments of each `finish`. The tokenizer gets the whole batch at once, for its threads."""
-        if (codec := self._codec) is None:
+        if (codec := self._spelled) is None:
             return iter([[] for _ in works])
         texts = _all_at_once(codec.encode, [work.texts for work in works])
         targets = _all_at_once(codec.encode_targets, [work.targets for work in works])

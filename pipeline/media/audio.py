@@ -33,6 +33,42 @@ def count_samples(data: bytes, rate: int) -> int:
     return count
 
 
+def seconds_of(data: bytes) -> float:
+    """The file's length by its header, if that has one."""
+    with opened(data) as container:
+        stream = _stream(container)
+        # The header of an MP3 file may be a guess from its first frames.
+        if stream.duration and (container.format.name not in ("mp3", "aac") or stream.start_time):
+            return float(stream.duration * stream.time_base)
+    return count_samples(data, 1000) / 1000
+
+
+def decode_part(data: bytes, start: float, stop: float) -> tuple[np.ndarray, int]:
+    """The mean of the channels between two times in seconds, and its rate, which is the file's."""
+    with opened(data) as container:
+        stream = _stream(container)
+        rate, pieces = stream.codec_context.sample_rate, [np.zeros(0, np.float32)]
+        # Only these formats say exactly where a seek has landed.
+        if seeks := container.format.name in ("wav", "flac"):
+            container.seek(int(start / stream.time_base), stream=stream)
+        resampler, first, last, at = (
+            load("av").AudioResampler(format="flt"),
+            round(start * rate),
+            round(stop * rate),
+            None,
+        )
+        for frame in container.decode(stream):
+            if at is None:
+                at = round(frame.pts * stream.time_base * rate) if seeks else 0
+            if at >= last:
+                break
+            if at + frame.samples > first:
+                samples = np.concatenate([_mono(piece) for piece in resampler.resample(frame)])
+                pieces.append(samples[max(first - at, 0) : last - at])
+            at += frame.samples
+    return np.concatenate(pieces), rate
+
+
 def decode_audio(data: bytes, rate: int, count: int, limit: int | None = None) -> np.ndarray:
     """The mean of the channels as `count` float32 samples, or the first `limit` of them."""
     wanted = min(count, limit or count)

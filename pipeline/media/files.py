@@ -3,6 +3,7 @@
 import base64
 import os
 import posixpath
+import re
 import reprlib
 import urllib.parse
 from collections.abc import Mapping
@@ -12,9 +13,9 @@ from typing import Any, NamedTuple
 from oneshape.collators.errors import DataError, located
 from oneshape.config import SourceConfig
 from oneshape.config.media import KINDS, Kind
-from oneshape.media import urls
+from oneshape.media import sound, urls
 from oneshape.readers import storage
-from oneshape.records.cells import as_list, is_blank
+from oneshape.records.cells import as_list, as_structure, is_blank
 
 _SUFFIXES = {
     "image": "jpg jpeg png webp gif bmp tif tiff avif ppm pgm jp2",
@@ -24,6 +25,13 @@ _SUFFIXES = {
 _EMBEDDED_KEYS = ("bytes", "base64", "data")
 _SOURCE_KEYS = (*_EMBEDDED_KEYS, *KINDS, *(f"{kind}_url" for kind in KINDS), "input_audio", "url", "path", "array")
 _LONGEST_PATH = 4096
+_BASE64 = re.compile(r"[A-Za-z0-9+/_\-\s]{40,}=*\s*")
+# How files of images, sound and video begin.
+_MAGIC = re.compile(
+    rb"\xff\xd8\xff|\x89PNG|GIF8|RIFF|II\*\0|MM\0\*|BM....\0{4}|fLaC|OggS|ID3[\2-\4]|FORM|\xff[\xe3\xf2\xf3\xfa\xfb]"
+    rb"|\0...ftyp|\x1aE\xdf\xa3",
+    re.DOTALL,
+)
 
 
 class File(NamedTuple):
@@ -39,6 +47,10 @@ def references(cell: Any, role: str) -> list[Any]:
         return as_list(cell, role, "a list of files")
     if is_blank(cell):
         return []
+    if isinstance(cell, str) and cell.startswith('{"'):
+        return [as_structure(cell, role, "a file")]
+    if sound.is_samples(cell):
+        return [{"array": cell}]
     if isinstance(cell, dict) and all(isinstance(value, list) for value in cell.values()):
         return as_list(cell, role, "a list of files")
     return list(cell) if isinstance(cell, list | tuple) else [cell]
@@ -53,7 +65,7 @@ def frames_of(reference: Any) -> list[Any]:
     """The images of a video that is given as a list of them; none if it is one file."""
     while isinstance(reference, Mapping):
         reference = next((reference[key] for key in _SOURCE_KEYS if not is_blank(reference.get(key))), None)
-    return list(reference) if isinstance(reference, list | tuple) else []
+    return list(reference) if isinstance(reference, list | tuple) and not sound.is_samples(reference) else []
 
 
 def members(record: Mapping[str, Any]) -> dict[str, bytes]:
@@ -68,7 +80,7 @@ def members_of_kind(record: Mapping[str, Any], *kinds: Kind) -> list[str]:
     return [name for name in members(record) if name.rpartition(".")[2].lower() in suffixes]
 
 
-def require_whole(fields: Mapping[str, Any], *bounds: str) -> None:
+def _require_whole(fields: Mapping[str, Any], *bounds: str) -> None:
     """Raises if one of these keys asks for a part of a file. To ignore it would pair the text with other media."""
     for key in bounds:
         if fields.get(key) not in (None, 0, "", "0"):
@@ -103,11 +115,26 @@ class MediaFiles:
                 raise DataError(f"the file has more than {self._limit:,} bytes. Raise max_record_bytes, or shrink it.")
         return File(name, data)
 
+    def read_sound(self, reference: Any, record: Mapping[str, Any], path: str) -> File:
+        """Likewise for sound, which may also be an array of samples or a part of a file."""
+        keys, inner = _flat(reference)
+        samples = inner if sound.is_samples(inner) else keys.get("array")
+        try:
+            file = self.read(inner, record, path)
+        except DataError:
+            # `datasets` leaves the path that it decoded beside the samples.
+            if is_blank(samples):
+                raise
+            file = File("array", sound.from_samples(samples, keys, record))
+        bounds = {role: [keys[key] for key in (role, *names) if key in keys] for role, names in sound.BOUNDS.items()}
+        with located(file.name):
+            return file._replace(data=sound.part_of(file.data, **{k: found[0] for k, found in bounds.items() if found}))
+
     def local_path(self, reference: Any, record: Mapping[str, Any], path: str) -> str | None:
         """The path on this machine that `read` would open, if any. Links stay in it, so a new target is noticed."""
         roots = self._roots_for(path)
         try:
-            found = _resolve(reference, record)
+            found = _resolve(_flat(reference)[1], record)
             if isinstance(found, File) or storage.is_url(found) or storage.is_url(roots[0]):
                 return None
             _inside(roots, found)
@@ -135,10 +162,22 @@ class MediaFiles:
             raise DataError(f"cannot read the file: {error.strerror}. Check its permissions.") from None
 
 
+def _flat(reference: Any) -> tuple[dict[str, Any], Any]:
+    """All keys of a reference and of those within it, and the innermost one with nothing that names a part."""
+    keys: dict[str, Any] = {}
+    while isinstance(reference, Mapping):
+        keys |= {key: value for key, value in reference.items() if value is not None}
+        key = next((key for key in _SOURCE_KEYS if not is_blank(reference.get(key))), None)
+        if key is None or key in _EMBEDDED_KEYS:
+            return keys, {name: reference[name] for name in (key, "path") if name in reference}
+        reference = reference[key]
+    return keys, reference
+
+
 def _resolve(reference: Any, record: Mapping[str, Any]) -> File | str:
     """The file, if the record holds it; else its path or URL."""
     if isinstance(reference, Mapping):
-        require_whole(reference, "video_start", "video_end", "audio_start", "audio_end")
+        _require_whole(reference, "video_start", "video_end", "start", "end", "start_time", "end_time")
         key = next((key for key in _SOURCE_KEYS if not is_blank(reference.get(key))), None)
         if key is not None:
             value = reference[key]
@@ -146,6 +185,8 @@ def _resolve(reference: Any, record: Mapping[str, Any]) -> File | str:
                 name = posixpath.basename(str(reference.get("path") or "")) or "embedded file"
                 return File(name, value if isinstance(value, bytes) else _from_base64(value.rpartition(",")[2]))
             return _resolve(value, record)
+    if isinstance(reference, str | bytes) and (data := _bare_base64(reference)):
+        return File("embedded file", data)
     if isinstance(reference, bytes):
         # tf.Example holds paths and files alike as bytes.
         text = reference.decode(errors="replace") if len(reference) < _LONGEST_PATH else "\0"
@@ -163,6 +204,20 @@ def _resolve(reference: Any, record: Mapping[str, Any]) -> File | str:
         if reference in (name, member, member.partition(".")[2]):
             return File(member, data)
     return urllib.parse.unquote(reference.removeprefix("file://")) if reference.startswith("file://") else reference
+
+
+def _bare_base64(reference: str | bytes) -> bytes | None:
+    """The file that this is the base64 of, if it is that of an image, a sound or a video. No path looks like one."""
+    head = reference[:64] if isinstance(reference, str) else reference[:64].decode("latin-1")
+    if not (_BASE64.fullmatch(head) and len(head := "".join(head.split())) >= 16):
+        return None
+    if not _MAGIC.match(base64.b64decode(head[:16] + "==", altchars=b"-_")):
+        return None
+    text = reference if isinstance(reference, str) else reference.decode("latin-1")
+    if not _BASE64.fullmatch(text):
+        return None
+    text = "".join(text.split()).rstrip("=").replace("-", "+").replace("_", "/")
+    return _from_base64(text + "=" * (-len(text) % 4))
 
 
 def _from_base64(text: str) -> bytes:

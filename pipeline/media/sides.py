@@ -1,5 +1,6 @@
 """The one or two sequences in a record with media, each as messages with their files."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -12,11 +13,12 @@ from oneshape.media.files import members_of_kind, references
 from oneshape.media.markers import Markers, Slot
 from oneshape.records.cells import as_structure, is_blank, plain_name
 from oneshape.records.content import Chat, Completion, Document, Pair
-from oneshape.records.conversation import Conversation, read_messages
+from oneshape.records.conversation import Conversation, read_messages, texts_of
 from oneshape.records.layouts import Recogniser
 from oneshape.records.notes import LAYOUT, Notes
 from oneshape.records.reader import layout_note, read_content
 
+_HTML_IMAGE = re.compile(r"<img\s[^<>]*src=")
 _RATED = {
     "prompt": (),
     "a_data": (),
@@ -63,6 +65,9 @@ class Sides:
         columns = {kind: references(fields.get(f"{kind}s"), f"{kind}s") for kind in KINDS}
         members = {kind: [] if kind in self._left_out else members_of_kind(record, kind) for kind in KINDS}
         sides = [self._side(each, columns, members) for each in (content if isinstance(content, Pair) else [content])]
+        asked = [each for each in sides[0].chat.conversation.messages if each["role"] == "user" and not sides[0].slots]
+        if any(_HTML_IMAGE.search(text) for message in asked for text in texts_of(message)):
+            notes.add("a prompt has an HTML <img src=...>, which stays text. To show the image, write <img>PATH</img>.")
         if sides[0].slots != sides[-1].slots:
             raise DataError("found media where the sides differ, expected all of it in the prompt that they share.")
         return sides, {}

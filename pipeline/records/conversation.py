@@ -9,7 +9,7 @@ from oneshape.collators.errors import DataError, located, suggest
 from oneshape.records.cells import as_list, as_object, as_text, is_blank, plain_name, without_nulls
 from oneshape.records.marks import PIECES, pieces_of, require_known_marks, weight_of
 from oneshape.records.notes import Notes
-from oneshape.records.parts import read_parts
+from oneshape.records.parts import MEDIA, read_parts
 from oneshape.records.tools import ARGUMENTS, read_call
 
 Message = dict[str, Any]
@@ -28,6 +28,9 @@ class Conversation(NamedTuple):
     variables: dict[str, Any]
     """The record's own `chat_template_kwargs`."""
 
+
+MEDIA_KEYS = {kind + end: kind for kind in MEDIA for end in ("", "s", "_url", "_urls", "_path", "_paths")}
+"""The keys under which a message may have files beside its content."""
 
 _ROLES = {
     "system": "system",

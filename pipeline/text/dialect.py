@@ -1,6 +1,7 @@
 """Learns from a few trial chats what a template can express, and how it opens and closes the assistant's turns."""
 
 import itertools
+import json
 import re
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -11,10 +12,10 @@ from oneshape.records.conversation import Message, texts_of
 from oneshape.text.template import Template
 
 _ASK, _ANSWER, _AGAIN, _OTHER, _ARGUMENT, _REPLY, _ABOUT = (f"trial{number}words" for number in range(7))
-_NAME, _ID = "trialname", "trialid00"
+_NAME, _ID, _OTHER_ID = "trialname", "trialid00", "otherone1"
 _PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": ["x"]}
 _TOOLS = [{"type": "function", "function": {"name": _NAME, "description": _ABOUT, "parameters": _PARAMETERS}}]
-_MARKER = re.compile(r"<[^<>\n]+>|\[/?[A-Z_]+\]")
+_MARKER = re.compile(r"<[^<>\n]+>|\[/?[A-Z_]+\]|\[\|\w+\|\]")
 _PIECE = re.compile(rf"{_MARKER.pattern}|\w+|.", re.DOTALL)
 
 
@@ -23,8 +24,9 @@ class Opening(NamedTuple):
 
     always: str
     """Before every answer, such as `<|im_end|>\\n<|im_start|>assistant\\n`."""
-    prompted: str
-    """What a generation prompt adds, such as `<think>\\n`. Where an answer starts with it, the model is given it."""
+    given: tuple[str, ...]
+    """What may follow and has no loss: the rest of a plain answer's header, and then what a generation prompt adds,
+    such as `<think>\\n`. An answer that begins with reasoning or a call may have neither."""
     header: str
     """The end of `always` that does not belong to the message before."""
 
@@ -35,6 +37,8 @@ class Closing(NamedTuple):
     stop: str
     """The end-of-turn token, which has a loss."""
     rest: str
+    missing: str
+    """What the template leaves off when the answer is the chat's last message, up to the end of that token."""
 
 
 class Dialect:
@@ -43,6 +47,10 @@ class Dialect:
     def __init__(self, template: Template) -> None:
         self._template = template
         self._read: dict[tuple[str, str], bool] = {}
+        self._usual_tools: list[dict[str, Any]] | None = None
+        if self._raw([_user(_ASK)]) is None and self._raw([_user(_ASK)], _TOOLS):
+            # A template for tool use may fail without any.
+            self._usual_tools = _TOOLS
         self.takes_strings = _ASK in (self._raw([_user(_ASK)]) or "")
         parts = [{"type": "text", "text": _ASK}, {"type": "text", "text": _AGAIN}]
         text = self._raw([{"role": "user", "content": parts}]) or ""
@@ -84,6 +92,11 @@ class Dialect:
         return _OTHER in self._try([{"role": "system", "content": _OTHER}, _user(_ASK)])
 
     @cached_property
+    def keeps_system(self) -> bool:
+        """Whether it is so in a chat that ends with an answer."""
+        return _OTHER in self._try([{"role": "system", "content": _OTHER}, _user(_ASK), _assistant(_ANSWER)])
+
+    @cached_property
     def knows_tools(self) -> bool:
         """Whether the list of tools is rendered."""
         return _ABOUT in self._try([_user(_ASK)], _TOOLS)
@@ -118,14 +131,15 @@ class Dialect:
         if not closer.strip() and (marker := _MARKER.match(between.lstrip())):
             # The last turn ends in another way than the others, or only the next role's token ends a turn.
             closer = between[: between.index(marker[0]) + len(marker[0])]
-        closings = [_closing(closer, between)]
+        closings = [_closing(closer, between, self._last_tail)]
         if self.knows_calls:
             between = _between(self._try(_TOOL_USE), _ARGUMENT, _REPLY)
-            closer = _common(between, self._unprompted(_between(self._try(_TOOL_USE[:2]), _ARGUMENT)))
+            tail = _between(self._try(_TOOL_USE[:2]), _ARGUMENT)
+            closer, stop = _common(between, self._unprompted(tail)), closings[0].stop
             marker = _MARKER.match(between, len(between) - len(between[len(closer) :].lstrip()))
-            if marker and (marker[0] == closings[0].stop or not self._last_tail.strip()):
+            if marker and not (stop.strip() and stop in closer) and (marker[0] == stop or not self._last_tail.strip()):
                 closer = between[: marker.end()]
-            closings.append(_closing(closer, between))
+            closings.append(_closing(closer, between, tail))
         return closings
 
     @cached_property
@@ -138,7 +152,8 @@ class Dialect:
     def joint(self) -> str:
         """What stands between two answers in a row."""
         text = self._try([_user(_ASK), _assistant(_ANSWER), _assistant(_OTHER), _user(_AGAIN)])
-        lead = _between(text, _ASK, _ANSWER).removeprefix(self.openings["user"].always)
+        opening = self.openings["user"]
+        lead = _between(text, _ASK, _ANSWER).removeprefix(opening.always).removeprefix(opening.given[0])
         return _between(text, _ANSWER, _OTHER).removesuffix(lead)
 
     @cached_property
@@ -147,10 +162,17 @@ class Dialect:
 
     def _unprompted(self, tail: str) -> str:
         """The end of a chat without the generation prompt, which some templates write even when none is asked for."""
-        opening = self.openings["user"].always.strip()
+        usual = self.openings["user"]
+        opening = (usual.always + usual.given[0]).strip()
         marker = _MARKER.match(opening)
         if marker and tail.rstrip().endswith(opening):
             return tail[: tail.rindex(opening) + marker.end()]
+        # The marker that opens a chat's first turn opens the others too.
+        text = self._try([_user(_ASK)]).removeprefix(self._template.bos_token)
+        if (opener := _MARKER.match(text.lstrip())) and (first := _MARKER.search(tail)):
+            # Unless it only stands there alone, as a token that both begins and ends a text does.
+            kept = first.start() if _MARKER.match(tail, first.end()) else first.end()
+            return tail[:kept] + tail[kept:].partition(opener[0])[0]
         return tail
 
     def _opening(self, messages: list[Message], last_words: str) -> Opening:
@@ -161,12 +183,31 @@ class Dialect:
             _between(self._try(chat), last_words, _ANSWER) for chat in (answered, [*answered, _user(_AGAIN)])
         )
         always = _common(last, earlier or last)
-        if prompted == unprompted and last_words == _ASK:
+        if prompted == unprompted and self._try([_user(_ASK)]) == self._try([_user(_ASK)], prompt=True):
             # With no generation prompt, all before the answer's text is its header, but for a space that joins a word.
             always = prompted = always.removesuffix(" ")
-        always = _common(always, prompted)
+        shared = _common(always, prompted)
+        rest = always[len(shared) :].strip()
+        if rest and unprompted.startswith(shared) and prompted[len(shared) :].rstrip().endswith(rest):
+            # The generation prompt comes to the same header by another way.
+            prompted = always
+        always = plain = _common(always, prompted)
+        others = [(_assistant(_ANSWER) | {"reasoning_content": _OTHER}, _OTHER)]
+        others += [(_assistant("") | {"tool_calls": [_CALL]}, _ARGUMENT)] if self.knows_calls else []
+        for answer, words in others:
+            if other := _between(self._try([*messages, answer]), last_words, words):
+                always = _common(always, other) or always
         header = always[len(_common(always, unprompted)) :]
-        return Opening(always, prompted[len(always) :], header if header.strip() else always)
+        header = header if header.strip() else always
+        if last_words == _REPLY:
+            # What names the call differs from one reply to the next.
+            renamed = json.loads(json.dumps(answered).replace(_ID, _OTHER_ID).replace(_NAME, _OTHER_ID))
+            other = _between(self._try(renamed), last_words, _ANSWER)
+            pairs = zip(_PIECE.findall(last)[::-1], _PIECE.findall(other or last)[::-1], strict=False)
+            alike = sum(len(piece) for piece, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
+            unnamed = always[len(last) - alike :]
+            header = unnamed if unnamed.strip() and len(unnamed) < len(header) else header
+        return Opening(always, (plain[len(always) :], prompted[len(plain) :]), header)
 
     def _try(self, messages: list[Message], tools: list[dict[str, Any]] | None = None, *, prompt: bool = False) -> str:
         as_strings = any("tool_calls" in message for message in messages) and self.string_arguments
@@ -175,7 +216,7 @@ class Dialect:
 
     def _raw(self, messages: list[Message], tools: Any = None, prompt: bool = False) -> str | None:
         try:
-            return self._template.render(messages, tools, prompt=prompt)
+            return self._template.render(messages, tools or self._usual_tools, prompt=prompt)
         except DataError:
             return None
 
@@ -213,6 +254,13 @@ def _common(first: str, second: str) -> str:
     return "".join(piece for piece, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
 
 
-def _closing(closer: str, between: str) -> Closing:
+def _closing(closer: str, between: str, last: str) -> Closing:
+    """`closer` begins `between`. `last` is what stands in its place at the end of a chat."""
     closer = closer.rstrip() or closer
-    return Closing(_PIECE.findall(closer)[-1] if closer.strip() else closer, between[len(closer) :])
+    missing = closer[len(last) :] if closer.startswith(last) and closer.strip() else ""
+    return Closing(_PIECE.findall(closer)[-1] if closer.strip() else closer, between[len(closer) :], missing)
+
+
+def for_reply(text: str, message: Message) -> str:
+    """A template's own text, as it would be beside this reply of a tool."""
+    return text.replace(_ID, str(message.get("tool_call_id", ""))).replace(_NAME, str(message.get("name", "")))

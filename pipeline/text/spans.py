@@ -7,6 +7,7 @@ between two tags, and on both sides of it there is only the template's own text,
                     `------------ opening ---------'  `---- span ----'
 """
 
+import bisect
 import itertools
 import re
 from collections.abc import Iterator
@@ -14,7 +15,7 @@ from typing import Any, NamedTuple
 
 from oneshape.collators.errors import DataError
 from oneshape.records.conversation import Message, texts_of
-from oneshape.text.dialect import Dialect
+from oneshape.text.dialect import Dialect, for_reply
 from oneshape.text.template import Template
 
 _LEADING_MARKER = re.compile(r"<[^<>\n]+>")
@@ -64,18 +65,21 @@ def find_places(template: Template, messages: list[Message], tools: list[dict[st
 def find_spans(dialect: Dialect, messages: list[Message], text: str, places: Places, *, tagged: bool) -> list[Span]:
     """The answers in order. If the template is `tagged` with generation blocks, those decide."""
     spans = []
+    begins = sorted(begin for begin, _ in places.messages.values())
     for run in _runs(messages):
         first = run.start
         if any(0 < index < len(messages) and index not in places.messages for index in (first - 1, run.stop)):
             raise _lost(f"it leaves out a message next to message {first}")
         start = places.messages[first - 1][1] if first - 1 in places.messages else 0
-        stop = min((begin for begin, _ in places.messages.values() if begin > start), default=None)
+        stop = begins[at] if (at := bisect.bisect_right(begins, start)) < len(begins) else None
         if tagged:
-            blocks = [(a, b) for a, b in places.blocks if start <= a < b <= (len(text) if stop is None else stop)]
+            end = len(text) if stop is None else stop
+            near = places.blocks[bisect.bisect(places.blocks, (start,)) : bisect.bisect(places.blocks, (end,))]
+            blocks = [(a, b) for a, b in near if a < b <= end]
             one_each = len(blocks) == len(run)
             found = [Span(*block, run[at : at + 1] if one_each else run) for at, block in enumerate(blocks)]
         else:
-            start = _start(dialect, text, start, stop, messages[first - 1]["role"] if first else "")
+            start = _start(dialect, text, start, stop, messages[first - 1] if first else {"role": ""})
             stop = _stop(dialect, text, start, stop)
             found = list(_divided(dialect, messages, text, Span(start, stop, run)))
         if not found or any(span.start >= span.stop for span in found):
@@ -137,16 +141,22 @@ def _runs(messages: list[Message]) -> Iterator[range]:
         yield range(first, len(messages))
 
 
-def _start(dialect: Dialect, text: str, start: int, stop: int | None, role_before: str) -> int:
-    opening = dialect.openings.get(role_before) or dialect.openings["user"]
-    if role_before in dialect.openings and text.startswith(opening.always, start):
-        start += len(opening.always)
-    elif opening.header.strip() and (found := text.find(opening.header, start, stop)) >= 0:
+def _start(dialect: Dialect, text: str, start: int, stop: int | None, before: Message) -> int:
+    always, given, header = dialect.openings.get(before["role"]) or dialect.openings["user"]
+    if before["role"] == "tool":
+        always = for_reply(always, before)
+    if before["role"] in dialect.openings and text.startswith(always, start):
+        start += len(always)
+    elif header.strip() and (found := text.find(header, start, stop)) >= 0:
         # White space, media or the list of tools came first.
-        start = found + len(opening.header)
+        start = found + len(header)
     else:
-        raise _lost(f"an answer does not open with {opening.header!r}, as others do")
-    return start + len(opening.prompted) if text.startswith(opening.prompted, start) else start
+        raise _lost(f"an answer does not open with {header!r}, as others do")
+    for words in given:
+        if not text.startswith(words, start):
+            break
+        start += len(words)
+    return start
 
 
 def _stop(dialect: Dialect, text: str, start: int, stop: int | None) -> int:
@@ -155,7 +165,11 @@ def _stop(dialect: Dialect, text: str, start: int, stop: int | None) -> int:
     for closing in dialect.closings:
         if (closing.stop or closing.rest) and text.endswith(closing.stop + closing.rest, start, stop):
             return stop - len(closing.rest)
-    # The next header holds a tool's name, or white space or media came before the next message's text.
+    trimmed = start + len(text[start:stop].rstrip())
+    for closing in dialect.closings:
+        if (rest := closing.rest.rstrip()) and text.endswith(closing.stop + rest, start, trimmed):
+            return trimmed - len(rest)
+    # The next header holds a tool's name, or media came before the next message's text.
     ends = [
         found + len(closing.stop)
         for closing in dialect.closings

@@ -34,6 +34,7 @@ class Template:
 
     def __init__(self, source: str, variables: dict[str, Any], today: datetime.date) -> None:
         self._compiled, self.has_generation_tags = _compile(source)
+        self.bos_token = str(variables.get("bos_token") or "")
         self._words = frozenset(re.findall(r"\w+", source))
         self._variables = {"documents": None, **variables, "strftime_now": lambda form: today.strftime(form)}
 

@@ -59,9 +59,10 @@ def test_whisper_takes_30_seconds_and_448_labels_but_no_more(tmp_path):
     assert [(example["file"], len(example["labels"]) - 1) for example in kept] == [("30.wav", 448), ("1.wav", 448)]
 
 
-def test_an_unknown_language_and_a_part_of_a_file_are_refused(tmp_path):
-    with pytest.raises(DataError, match=r"line 1: found offset: 1\.5, but a file is taken whole"):
-        pipeline(write(tmp_path, [{"audio_filepath": "a.wav", "text": "a", "offset": 1.5}]), "whisper")
+def test_an_unknown_language_and_a_part_past_the_end_of_a_file_are_refused(tmp_path):
+    path = write(tmp_path, [{"audio_filepath": "a.wav", "text": "a", "offset": 1.5}], {"a.wav": audio_bytes(tone(0.1))})
+    with pytest.raises(DataError, match=r"line 1: a\.wav: found a part from 1\.5 .* the file has 0\.10"):
+        pipeline(path, "whisper")
     path = write(tmp_path, [{"audio": "a.wav", "text": "a", "language": "elvish"}], {"a.wav": audio_bytes(tone(0.1))})
     with pytest.raises(DataError, match="line 1: language: found 'elvish'"):
         pipeline(path, "whisper")

@@ -78,7 +78,9 @@ def test_reasoning_and_adjacent_replies_keep_the_ids_of_the_whole_render(name):
     last = assistant("Both.", **({"reasoning_content": "last thought"} if thinks else {}))
     messages = [user("When?"), first, *TWO_REPLIES[:-1], last]
     encoded = encode({"messages": messages, "tools": TOOLS}, tokenizer)
-    assert encoded.columns["input_ids"].tolist() == tokenizer.apply_chat_template(messages, tools=TOOLS)["input_ids"]
+    stop = tokenizer.convert_tokens_to_ids(["<|user|>"] * (name == "glm4moe"))
+    whole = tokenizer.apply_chat_template(messages, tools=TOOLS)["input_ids"]
+    assert encoded.columns["input_ids"].tolist() == whole + stop
     early, call, final = learned(encoded, tokenizer)
     assert "Early." in early and "Hull" in call and "Leith" in call and "Both." in final
     assert ("last thought" in final) == thinks
@@ -92,7 +94,7 @@ def test_reasoning_and_adjacent_replies_keep_the_ids_of_the_whole_render(name):
         # Its generation prompt opens the reasoning, so the model never writes that tag.
         ("qwen3_5_think", ["A<|im_end|>", "why\n</think>\n\nB<|im_end|>"]),
         # Here the next role's token ends a turn.
-        ("glm4moe", ["\n<think></think>\nA<|user|>", "\n<think>why</think>\nB"]),
+        ("glm4moe", ["\n<think></think>\nA<|user|>", "\n<think>why</think>\nB<|user|>"]),
     ],
 )
 def test_reasoning_within_content_and_a_warning_for_what_the_template_removes(name, expected):
