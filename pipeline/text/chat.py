@@ -121,7 +121,7 @@ class ChatFormat:
         ]
         if len(contents) < len(messages):
             return None
-        key = (first_answer, *[message["role"] for message in messages])
+        key: tuple[Any, ...] = (first_answer, *[message["role"] for message in messages])
         if key not in self._shortcuts:
             if len(self._shortcuts) >= _OUTLINES:
                 self._shortcuts.clear()

@@ -98,7 +98,7 @@ class SpelledTokens:
         return re.compile("|".join(map(re.escape, self._tokens)))
 
     @cached_property
-    def _renamed(self) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
+    def _renamed(self) -> tuple[tokenizers.Tokenizer, dict[Any, int]]:
         """The copy, and for the id of each private name that of its token."""
         backend = tokenizers.Tokenizer.from_str(self._serialized)
         backend.no_truncation()
@@ -113,7 +113,7 @@ class SpelledTokens:
         backend.add_tokens(
             [tokenizers.AddedToken(n, normalized=False, **s) for n, s in zip(names, strips, strict=True)]
         )
-        return backend, dict(zip(map(backend.token_to_id, names), ids, strict=True))
+        return backend, {backend.token_to_id(name): index for name, index in zip(names, ids, strict=True)}
 
     def _swapped(self, value: Any) -> Any:
         if isinstance(value, str):
@@ -148,7 +148,7 @@ class SpelledTokens:
             own = [originals.get(index, index)]
             if index in special and (index != self._unknown or text[slice(*offset)].strip() in self._ids):
                 # The model's own vocabulary has the token too, as T5's does.
-                own = [each.id for letter in backend.id_to_token(index) for each in backend.model.tokenize(letter)]
+                own = [each.id for letter in str(backend.id_to_token(index)) for each in backend.model.tokenize(letter)]
             ids += own
             offsets += [offset] * len(own)
         starts, stops = ([offset[side] for offset in offsets] for side in (0, 1))

@@ -68,7 +68,9 @@ def test_a_chat_hears_an_array_and_a_part(tmp_path):
     parts = [{"audio": "part.wav"}, {"audio": "all.wav", "audio_start": 0.5, "audio_end": 1}]
     parts += [{"audio": {"array": RISING[8000:16000].tolist(), "sampling_rate": 16000}}]
     records = [chat([{"type": "audio", **part}, "What?"], "A tone") for part in parts]
-    expected, *others = pipeline(write(tmp_path, records, files), "qwen3omni")
+    expected, *others = pipeline(
+        write(tmp_path, records, files), "qwen3omni", collator={"max_audios": 1, "max_audio_frames": 125}
+    )
     assert expected["audio_mask"].any()
     np.testing.assert_equal(others, [expected] * 2)
 

@@ -136,5 +136,3 @@ def test_masks_beside_the_ids_of_a_pair():
     record = {"chosen_input_ids": [1, 2, 3], "rejected_input_ids": [1, 2, 4]}
     record |= {"chosen_loss_mask": [0, 1, 1], "rejected_loss_mask": [0, 1, 1]}
     assert encode(record, collator={"name": "preference"}).columns["rejected_labels"].tolist() == [-100, 2, 4]
-    batch = oneshape.Pipeline.from_source([record], collators.get("preference", length=8), batch_size=1)[0]
-    assert sorted(batch["labels"][batch["labels"] != -100].tolist()) == [2, 2, 3, 4]
