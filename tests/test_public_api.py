@@ -21,6 +21,7 @@ from oneshape.tools.comparison import Alternative
 
 PINNED = Path(__file__).with_name("public_api.txt")
 MODULES = ["", ".collators", ".collators.parts", ".sharding.jax", ".sharding.xla", ".testing", ".tools"]
+MODULES += [".adapters.maxtext", ".adapters.tunix"]
 KEYS = [
     config.Config,
     config.SourceConfig,
