@@ -22,7 +22,7 @@ class Reading:
 
     Attributes:
         warnings: What may make the run train on something else than was meant. These are logged at every start.
-        layouts: What the records were read as.
+        layouts: What the records were read as. A store of the first release does not say.
         unused_columns: The columns that had a value and no part in the examples.
         unused_keys: Likewise for the keys of messages and of their parts.
         remarks: What else was counted.
@@ -63,6 +63,8 @@ class Reading:
 
     def lines(self) -> list[str]:
         """What the report says of it."""
+        if not self.layouts:
+            return ["read as: not recorded"] if self.warnings else []
         lists = {
             "read as": self.layouts,
             "unused columns": self.unused_columns,
