@@ -14,6 +14,7 @@ from oneshape.config.roles import KNOWN_COLUMNS
 from oneshape.encoders.base import Draft, Record
 from oneshape.records import payload
 from oneshape.records.cells import is_blank, opened, plain_name, unwrapped
+from oneshape.records.marks import is_mark
 from oneshape.records.notes import COLUMN, MISSING
 from oneshape.records.unused import dropped
 
@@ -38,7 +39,9 @@ class CarriedColumns:
             if name in (*needs.arrays, *_OF_EXAMPLES) and name not in (needs.columns or ()):
                 raise ConfigError(f"keep_columns: an example has a {name!r} of its own. Rename that column.")
         named = {plain_name(column) for column in roles.values()}
-        self._hidden = ({plain_name(name) for name in (*needs.fields, *(needs.columns or ()))} - named) & KNOWN_COLUMNS
+        own = {plain_name(name) for name in (*needs.fields, *(needs.columns or ()))}
+        marks = {name for name in (*own, *map(plain_name, keep)) if is_mark(name)} - KNOWN_COLUMNS
+        self._hidden = (own & KNOWN_COLUMNS | marks) - named
         self._named = [column for column in roles.values() if column is not None]
         self._paths = [column for column in self._named if "." in column]
         self._taken = {plain_name(name) for name in (*needs.fields, *(needs.columns or ()), *keep)}

@@ -7,7 +7,7 @@ from oneshape.collators.errors import ConfigError, DataError, suggest
 from oneshape.collators.inputs import DOCUMENT_BOUNDS, TOKEN_MASKS
 from oneshape.config.roles import ALIASES, KNOWN_COLUMNS, MEDIA_ROLES, PAIR_IDS, SPLIT_PAIR_IDS
 from oneshape.records.cells import is_blank, plain_name
-from oneshape.records.marks import MARKS
+from oneshape.records.marks import MARKS, is_mark
 from oneshape.records.notes import COLUMN
 
 
@@ -60,7 +60,9 @@ _OWN_CHOSEN = (
 _ANSWERED = Layout("completion", ("messages", "completion"), ("input", "label", *_CONTEXT))
 _RIVALS = ("text", "prompt", "instruction", "completion", "messages", "chosen", "rejected", "input_ids")
 _TELLING = {"reasoning", "reasoning_content", "thinking", "thought", "cot", "rationale", "tool_calls", "system_message"}
-_TELLING |= {"documents", "loss_weight", "is_correct", "correct", *MARKS} - {"weight"}
+_TELLING |= {"documents", "weights", "cu_seqlens", "prompt_len", "prompt_length", "is_correct", "correct", *MARKS} - {
+    "weight"
+}
 _TELLING_ENDS = ("tools", "functions", "mask", "masks")
 _REMEMBERED = 256
 
@@ -148,6 +150,8 @@ class Recogniser:
     def _doubt(self, column: str, layout: Layout) -> str | None:
         """How to say that an unused column is not wanted, if the user may expect it to be used."""
         name = plain_name(column).rpartition(".")[2]
+        if is_mark(name) and self._named.get("loss_mask", "") is None:
+            return None
         if name not in KNOWN_COLUMNS:
             telling = name in _TELLING or name.rpartition("_")[2] in _TELLING_ENDS or name.startswith("rejected_")
             return f"keep_columns: [{column}]" if telling and not name.startswith("special_tokens") else None

@@ -16,6 +16,7 @@ DETAILS = ("train_detail", "train_details", "training_detail")
 PIECES = "loss_pieces"
 """The key of a message whose text differs in weight: all of the text, as a list of (piece, weight)."""
 MARKS = frozenset((*_WEIGHTS, *_NEGATED))
+_MASKED = {"loss", "label", "labels", "train", "target", "answer", "response", "completion", "assistant", "action"}
 _WORDS = {"true": 1, "yes": 1, "false": 0, "no": 0}
 
 
@@ -25,7 +26,7 @@ def weight_of(item: Mapping[str, Any], default: Any = 1) -> Any:
         return default
     weight: float = 1
     for key, value in item.items():
-        if key in MARKS:
+        if key in MARKS and value is not None:
             weight *= (not _number(value, key)) if key in _NEGATED else _number(value, key)
     return weight
 
@@ -33,6 +34,12 @@ def weight_of(item: Mapping[str, Any], default: Any = 1) -> Any:
 def has_loss(message: Mapping[str, Any]) -> bool:
     """Whether the marks leave anything of a message to be learned."""
     return any(weight for _, weight in message[PIECES]) if PIECES in message else bool(weight_of(message))
+
+
+def is_mark(column: str) -> bool:
+    """Whether a column's name says that it marks what is to be learned. `weight` is the collator's matter."""
+    *words, last = (name := plain_name(column)).split("_")
+    return (name in _WEIGHTS and name != "weight") or (last in ("mask", "masks") and not _MASKED.isdisjoint(words))
 
 
 def require_known_marks(item: Mapping[str, Any]) -> None:

@@ -13,7 +13,7 @@ from oneshape.records.layouts import Match
 from oneshape.records.marks import with_marks
 from oneshape.records.notes import COLUMN, JOINED, LAYOUT, TEMPLATED, Notes
 from oneshape.records.tools import read_tools, remove_padding
-from oneshape.records.unused import note_dropped, require_desirable
+from oneshape.records.unused import note_dropped, require_desirable, with_mark_columns
 
 Said = str | list[Message]
 PROMPTED = ("alpaca", "completion", "pair")
@@ -40,6 +40,8 @@ def read_content(
         target: Whether labels need not match the ids' length.
         prompts: Whether only its prompt is wanted.
     """
+    if match.doubtful and match.layout != "text" and not prompts:
+        match = with_mark_columns(record, match)
     notes |= match.unused
     content: Content
     doubtful = match.doubtful

@@ -6,6 +6,7 @@ from typing import Any
 from oneshape.collators.errors import DataError
 from oneshape.readers.arrow_struct import Struct
 from oneshape.records.cells import as_list, as_object, as_structure, without_nulls
+from oneshape.records.marks import weight_of
 from oneshape.records.notes import Notes
 
 Tool = dict[str, Any]
@@ -29,6 +30,8 @@ def read_call(call: Any, what: str) -> dict[str, Any]:
     """A call, with its arguments as an object."""
     call = as_object(call, what, "a tool call")
     function = as_object(call.get("function") or call, what, "a tool call")
+    if weight_of(call) != 1:
+        raise DataError(f"{what}: found a loss mark on one tool call, expected it on the whole message. Move it.")
     given = [each[key] for each in (function, call) for key in ARGUMENTS if each.get(key) is not None]
     unknown = not given and any(value is not None and key not in _OF_CALLS for key, value in function.items())
     if unknown or not isinstance(function.get("name"), str):

@@ -3,11 +3,14 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from oneshape.collators.errors import DataError
 from oneshape.records.cells import as_structure, is_blank, plain_name
 from oneshape.records.content import Content
-from oneshape.records.marks import MARKS
-from oneshape.records.notes import Notes
+from oneshape.records.layouts import Match
+from oneshape.records.marks import MARKS, is_mark
+from oneshape.records.notes import COLUMN, Notes
 
 _BAD = ("false", "bad", "undesirable", "rejected")
 
@@ -27,6 +30,33 @@ def note_dropped(record: Mapping[str, Any], doubtful: Mapping[str, str], content
         texts = list(_strings(cell))
         if not texts or not all(text.strip() in whole for text in texts):
             notes.add(dropped(column, way_out))
+
+
+def with_mark_columns(record: Mapping[str, Any], match: Match) -> Match:
+    """The match, with an unused column that takes the loss from some messages as its `loss_mask`.
+
+    Raises for any other column that takes the loss from something.
+    """
+    for column in filter(is_mark, match.doubtful):
+        cell = record[column]
+        try:
+            marks = np.asarray(as_structure(cell, column, "marks") if _word(cell) != "false" else False)
+        except ValueError:
+            continue
+        # One number under `loss` is more likely a score.
+        score = not marks.ndim and marks.dtype.kind == "f" and plain_name(column) == "loss"
+        if marks.dtype.kind not in "biuf" or score or (marks == 1).all() or (not marks.ndim and marks):
+            continue
+        if match.layout == "messages" and marks.ndim and "loss_mask" not in match.columns:
+            doubtful = {key: way_out for key, way_out in match.doubtful.items() if key != column}
+            columns, unused = match.columns | {"loss_mask": column}, match.unused - {COLUMN + column}
+            match = match._replace(columns=columns, unused=unused, doubtful=doubtful)
+        elif not marks.all():
+            raise DataError(
+                f"the column {column!r} marks something as not to be learned, which cannot be followed here. If it has "
+                f"a value for each token id, set columns: {{loss_mask: {column}}}; to ignore it, set that role to null."
+            )
+    return match
 
 
 def dropped(column: str, way_out: str) -> str:

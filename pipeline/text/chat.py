@@ -24,6 +24,8 @@ from oneshape.text.weights import weighted_spans
 _LONGEST_OUTLINE, _OUTLINES = 64, 1024
 _REMEMBERED = 64
 _OF_MESSAGES = {"role", "content", "tool_calls", "reasoning_content", PIECES, *MARKS, *DETAILS}
+_TELLING = {"reasoning", "think", "thinking", "thought", "thoughts", "analysis", "plan", "refusal", "calls", "context"}
+_RENAME = "Move it into content or reasoning_content, or accept that with allow_unrendered: true."
 _EARLIER_REASONING = (
     "the chat template leaves out the reasoning of earlier answers. To train on it, give each "
     "answer a record of its own, with loss_on: last."
@@ -214,7 +216,11 @@ class ChatFormat:
                 template, dialect = self._learn(bool(tools), variables)
                 used.add(key)
         for message in messages:
-            notes.update(KEY + key for key in message.keys() - used if not dialect.reads(message["role"], key))
+            for key in message.keys() - used:
+                if message[key] not in ("", []) and not dialect.reads(message["role"], key):
+                    notes.add(KEY + key)
+                    if not _TELLING.isdisjoint(key.split("_")):
+                        self._warn(notes, f"the chat template does not write the key {key!r} of a message. {_RENAME}")
         origins = list(range(len(messages)))
         if any(message["role"] == "developer" for message in messages) and not self._mentions("developer"):
             messages = [each | {"role": "system"} if each["role"] == "developer" else each for each in messages]

@@ -79,7 +79,7 @@ class Dialect:
         if not self._template.mentions(key):
             return False
         if (role, key) not in self._read:
-            chat = [*(_TOOL_USE if role == "tool" else [_user(_ASK)]), _assistant(_ANSWER)]
+            chat = [*(_TOOL_USE if self.knows_calls else [_user(_ASK)]), _assistant(_ANSWER)]
             chat = [{"role": role, "content": _OTHER}, *chat] if role in ("system", "developer") else chat
             values = (None, _ABOUT, _TOOLS)
             trials = [[each | {key: v} if each["role"] == role and v else each for each in chat] for v in values]

@@ -61,6 +61,11 @@ def test_a_known_column_that_has_no_place_is_named(record, column, quiet):
     assert "is not used" not in str(encode(record, columns=quiet).notes)
 
 
+def test_a_message_key_that_the_template_ignores_is_named_if_it_seems_to_matter():
+    notes = str(encode({"messages": [CHAT[0], CHAT[1] | {"tool_plan": "Look.", "time": 3}]}).notes)
+    assert "write the key 'tool_plan'" in notes and "write the key 'time'" not in notes
+
+
 def test_a_column_of_reasoning_is_named_unless_it_is_kept(tmp_path):
     records = [{"prompt": "q", "completion": "a", "reasoning": "why"}]
     assert "'reasoning' is not used" in reading_of(pipeline_of(tmp_path, records)).warnings[0]

@@ -32,6 +32,8 @@ def test_a_mark_on_a_message(key, off, on):
     [
         (chat(assistant("Nine.", masked=True)), []),
         (chat(assistant("Nine."), loss_mask=[0, 0, 0, 1]), []),
+        (chat(assistant("Nine."), train=[False, True]), []),
+        (chat(assistant("Nine."), loss=2.5), ["Nine.<eos>"]),
         (chat(assistant("Nine."), loss_mask="[false, true]"), []),
         (chat(assistant("Nine."), loss_mask=np.array([0, 1, 0, 1])), ["Nine.<eos>"]),
         (chat(assistant([part("Nine.", weight=0)])), []),
@@ -63,6 +65,10 @@ def test_each_part_has_its_own_weight(pieces):
         (chat(assistant("a", loss_scale="react")), {}, "expected 0 for no loss"),
         (chat(assistant("a"), loss_mask=[1, 0, 1]), {}, "each of the 4 messages or 2 answers"),
         (chat(assistant("a", loss=False)), {"loss_on": "all"}, "treats all alike"),
+        (chat(assistant("", tool_calls=[{"name": "f", "arguments": {}, "loss": False}])), {}, "on one tool call"),
+        (chat(assistant("a"), train=False), {}, "'train' marks something"),
+        ({"prompt": "q", "completion": "a", "loss_mask": 0}, {}, "'loss_mask' marks something"),
+        ({"input_ids": [1, 2], "response_mask": [0, 1]}, {}, "loss_mask: response_mask"),
         (chat(assistant("a"), label=False), {}, "undesirable"),
         ({"prompt": "q", "completion": "a", "kto_tag": "False"}, {}, "undesirable"),
         (
@@ -75,6 +81,14 @@ def test_each_part_has_its_own_weight(pieces):
 def test_a_mark_that_cannot_be_followed_is_refused(record, options, message):
     with pytest.raises(DataError, match=message):
         encode(record, **options)
+
+
+def test_a_column_of_marks_may_be_named_ignored_or_carried(tmp_path):
+    record = {"input_ids": [1, 2, 3], "response_mask": [0, 0, 1]}
+    assert encode(record, columns={"loss_mask": "response_mask"}).columns["labels"].tolist() == [-100, -100, 3]
+    assert "labels" not in encode(record, columns={"loss_mask": None}).columns
+    pipe = pipeline_of(tmp_path, [record], collator={"length": 3, "token_fields": ["response_mask"]})
+    assert pipe[0]["response_mask"].tolist() == [[0, 0, 1]]
 
 
 def test_a_mark_that_asks_for_a_loss_on_a_question_is_named():
