@@ -1,6 +1,7 @@
 """Describes a collator in JSON, for the fingerprints of stores and positions."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import orjson
@@ -20,6 +21,26 @@ def collator_identity(collator: Collator) -> dict[str, Any]:
     # An option that JSON cannot spell, such as a function, counts by its type: its repr may hold an address.
     flags = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS
     return orjson.loads(orjson.dumps(described, default=lambda value: type(value).__qualname__, option=flags))
+
+
+def is_limit(option: str) -> bool:
+    """Whether an option of a collator says how much a row holds."""
+    return option in ("length", "target_length") or option.startswith("max_")
+
+
+def limits_of(identity: Mapping[str, Any]) -> dict[str, Any]:
+    """The options in a `collator_identity` that say how much a row holds."""
+    options = {key.removeprefix("collator."): value for key, value in identity.items() if key.startswith("collator.")}
+    return {name: value for name, value in options.items() if is_limit(name)}
+
+
+def with_limits(collator: Collator, limits: Mapping[str, Any]) -> Collator:
+    """The same collator, but with the rows of one whose `limits_of` were these."""
+    if not dataclasses.is_dataclass(collator) or limits == limits_of(collator_identity(collator)):
+        return collator
+    # A limit that is not named gets its default.
+    kept = (field.name for field in dataclasses.fields(collator) if field.init and not is_limit(field.name))
+    return type(collator)(**{name: getattr(collator, name) for name in kept}, **limits)
 
 
 def store_identity(collator: Collator) -> dict[str, Any] | None:

@@ -1,5 +1,6 @@
 """From a configuration to a run: the tokenizer or processor, the collator, and each source's store and plan."""
 
+import copy
 import dataclasses
 import logging
 from typing import Any
@@ -8,19 +9,17 @@ import orjson
 
 from oneshape.collators.defaults import configured
 from oneshape.collators.errors import ConfigError, DataError
-from oneshape.collators.identity import plan_identity
 from oneshape.collators.registry import family
-from oneshape.config import Config, SourceConfig
+from oneshape.config import Config, Part, RunOptions, SourceConfig
 from oneshape.config.media import ProcessorOptions
 from oneshape.encoders.reading import Reading
 from oneshape.encoders.source import SourceEncoder
-from oneshape.planning.build import Planned
 from oneshape.prepare.overlap import warn_of_validation_files
-from oneshape.prepare.plans import stored_plan
 from oneshape.prepare.stores import prepare_store
 from oneshape.prepare.workers import Workers, local_workers
+from oneshape.run.report import surprises
 from oneshape.run.run import Run
-from oneshape.run.source import Rules, Source
+from oneshape.run.source import Rules, Source, whole_plan
 from oneshape.run.stored_table import StoredTable, TokenTable
 from oneshape.store.bucket import folder_at
 from oneshape.text.tokenizer import load_tokenizer, token_options
@@ -54,22 +53,23 @@ class Assembler:
             )
 
     def run(self, split: str) -> Run:
-        """The run over `train` or `validation`."""
-        config = self.config
-        sources = [
-            dataclasses.replace(self._source(source, split), number=number)
-            for number, source in enumerate(config.sources_of(split))
-        ]
+        """The run over `train`, `validation` or `validation/NAME`."""
+        config, parts = self.config, self.config.parts_of(split)
+        sources = [self._source(part, split.partition("/")[0]) for part in parts]
         if split == "train" or config.validation is None:
-            warn_of_validation_files(config)
-            return Run.of(sources, config, config.stages(), config.mix)
-        if config.validation.holdout:
-            # A small source may have nothing in the holdout.
-            sources = [source for source in sources if source.planned.counts.examples]
-            if not sources:
-                raise DataError(f"validation.holdout: {config.validation.holdout} holds out no example. Raise it.")
-        batch_size = config.validation.batch_size or config.batch_size
-        return Run.of(sources, dataclasses.replace(config, batch_size=batch_size, shuffle=False, epochs=1, seed=0))
+            warn_of_validation_files(_without_holdout(config))
+            run = Run.of(sources, config, config.stages(), config.mix, config.source_ids)
+            for warning in surprises(run):
+                logger.warning("%s", warning)
+            return run
+        # A small source may have nothing in the holdout.
+        sources = [s for s, part in zip(sources, parts, strict=True) if s.planned.counts.examples or not part.holdout]
+        if not sources:
+            raise DataError(
+                f"validation.holdout: {config.validation.holdout} holds out no example for {split}. Raise it."
+            )
+        options = RunOptions(batch_size=config.validation.batch_size or config.batch_size, shuffle=False)
+        return Run.of(sources, options, source_ids=config.source_ids)
 
     def table(self, source: SourceConfig) -> StoredTable:
         """The examples of a source, of both splits."""
@@ -86,23 +86,22 @@ class Assembler:
         kind = TokenTable if collator.needs.cuttable else StoredTable
         return kind(store, collator, decoder, reading, source.on_error == "skip")
 
-    def _source(self, source: SourceConfig, split: str) -> Source:
+    def _source(self, part: Part, split: str) -> Source:
+        number, source, holdout = part
         table, validation = self.table(source), self.config.validation
-        rules = Rules.choose(table, self.config, source.overflow, sorted(table.store.kinds))
+        rules = Rules.choose(table, self.config, source.overflow, sorted(table.store.kinds), source.packing)
         if split == "validation" and validation:
             grouped = rules.grouped_batch_size and (validation.batch_size or self.config.batch_size)
             rules = dataclasses.replace(rules, shuffle=False, grouped_batch_size=grouped)
-        holdout = validation.holdout if validation else None
-        options = {"holdout": holdout, "split": split} if holdout else {}
-
-        def plan() -> Planned:
-            return rules.plan(table, table.members(holdout, split))
-
-        recipe = {**dataclasses.asdict(rules), **options, **plan_identity(self.collator)}
-        if table.masks_failures and rules.overflow == "truncate":
-            # Such a plan leaves out the oversize examples that cannot be read, where another would stop.
-            recipe["on_error"] = "skip"
-        planned = stored_plan(table.store.folder, recipe, plan)
+        options: dict[str, Any] = {"holdout": holdout, "split": split} if holdout else {}
+        # Runs that take more or less of a source are still judged on the same holdout.
+        if source.take is not None and not (holdout and split == "validation"):
+            options["take"] = source.take
+        planned = whole_plan(table, rules, options)
+        if isinstance(take := options.get("take"), int) and take > planned.counts.examples:
+            logger.warning(
+                "%s: take is %d, but there are only %d examples.", source.label, take, planned.counts.examples
+            )
         if table.skipped:
             first = next(table.store.skips())
             logger.warning(
@@ -112,4 +111,14 @@ class Assembler:
             logger.warning("%s: %s", source.label, warning)
         # A manifest that was just written may hold tuples, where one that was read has lists.
         made = orjson.loads(orjson.dumps(table.store.manifest["recipe"]))
-        return Source(source.label, table, rules, planned, options, made["encoder"] | made["options"])
+        encoding, max_passes = made["encoder"] | made["options"], source.max_passes if split == "train" else None
+        return Source(source.label, table, rules, planned, options, encoding, number, max_passes)
+
+
+def _without_holdout(config: Config) -> Config:
+    """The configuration whose validation split has only its own sources. A holdout shares its files by design."""
+    if not (config.validation and config.validation.sources):
+        return config
+    own = copy.copy(config)
+    object.__setattr__(own, "validation", dataclasses.replace(config.validation, holdout=None))
+    return own

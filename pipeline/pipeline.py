@@ -13,6 +13,7 @@ from oneshape.collators.examples import Example
 from oneshape.collators.options import NonNegative, Positive, build, convert
 from oneshape.collators.spec import ArraySpec, Batch
 from oneshape.config import Overflow, Packing, RunOptions, load_config
+from oneshape.config.steering import Change, EpochEnd
 from oneshape.run.filling import batch_spec, count_loss_tokens, fill_step, read_examples
 from oneshape.run.live_table import LiveTable
 from oneshape.run.lookahead import Lookahead
@@ -43,7 +44,7 @@ class Pipeline:
 
         Args:
             config: The configuration.
-            split: `train`, or `validation`, which is one epoch and not shuffled.
+            split: `train`; `validation`, which is one epoch and not shuffled; or `validation/NAME`, one set of it.
             **overrides: Top-level keys that replace the configuration's, such as `batch_size=64`.
         """
         from oneshape.assemble import Assembler
@@ -65,6 +66,10 @@ class Pipeline:
         seed: int = 0,
         shuffle: bool = True,
         epochs: int | None = 1,
+        epoch_end: EpochEnd = "pad",
+        max_tokens: float | None = None,
+        skip: Sequence[Mapping[str, int]] = (),
+        allow_changes: Sequence[Change] = (),
     ) -> "Pipeline":
         """The pipeline over anything with `__len__` and `__getitem__` that gives the same example each time.
 
@@ -80,11 +85,16 @@ class Pipeline:
             seed: Picks the order.
             shuffle: False keeps as near to the order of the examples as packing allows.
             epochs: None for no end.
+            epoch_end: `continue` lets a batch run on into the next epoch, in place of filler.
+            max_tokens: Ends the run with the step that reaches this budget, unless `epochs` end it first.
+            skip: Batches to leave out, as `[{"step": 1000, "batches": 200}]`.
+            allow_changes: `["length"]` lets `resume` take a position that was saved with rows of another length.
         """
         if not isinstance(collator, Collator):
             raise ConfigError(f"collator: found {collator!r}, expected one from oneshape.collators.get(name, ...).")
         given = {"packing": packing, "overflow": overflow, "seed": seed, "shuffle": shuffle, "epochs": epochs}
-        options = build(RunOptions, {"batch_size": batch_size, **given}, "")
+        steering = {"epoch_end": epoch_end, "max_tokens": max_tokens, "skip": skip, "allow_changes": allow_changes}
+        options = build(RunOptions, {"batch_size": batch_size, **given, **steering}, "")
         table = LiveTable(examples, collator, sizes, decode)
         rules = Rules.choose(table, options, None)
         if rules.overflow != "split":
@@ -122,7 +132,7 @@ class Pipeline:
         return map(self.__getitem__, range(len(self)))
 
     def __repr__(self) -> str:
-        steps = "endless" if self._run.timeline.epochs is None else len(self)
+        steps = "endless" if self._run.timeline.endless else len(self)
         return f"Pipeline({self.collator.name}, steps={steps}, rows={len(self._places)} of {self.batch_size})"
 
     def examples(self, step: int) -> list[list[Example]]:
@@ -170,7 +180,10 @@ class Pipeline:
         return self._run.position(step).to_json()
 
     def resume(self, position: Mapping[str, Any]) -> "Pipeline":
-        """The batches that follow a position, counted from 0. It may come from other hosts and another batch size."""
+        """The batches that follow a position, counted from 0. It may come from other hosts and another batch size.
+
+        Under `allow_changes` they can depend on the position's past, so read them from the pipeline that this returns.
+        """
         return Pipeline(self._run.resume(position), self._places, self._tokenizer)
 
     def report(self) -> Report:

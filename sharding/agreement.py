@@ -29,6 +29,10 @@ def pipeline_facts(pipe: BatchSource, now: Mapping[str, Any], steps: int) -> Fac
         for key, value in (source["identity"] | {"rows in all": source["rows"]}).items()
     }
     run = {"steps": steps, "current step": now["step"], "rows consumed": now["rows"]}
+    # After a change, the rows ahead depend on the position as much as on the configuration.
+    courses = [source.get("course") for source in now["sources"]]
+    run["changes so far"] = digest([now["steering"], courses]) if "steering" in now else "none"
+    run["skips"] = last.get("steering", {}).get("skipped", [])
     arrays = {key: shape(array) for key, array in pipe.spec.items()}
     topics = {"run": run, "options": last["options"], "sources": sources, "arrays": arrays}
     return {topic: {name: brief(value) for name, value in facts.items()} for topic, facts in topics.items()}

@@ -31,7 +31,7 @@ YAML = "sources: [data/a.jsonl]\ncollator: {name: causal_lm, length: 8}\nbatch_s
         ({"batch_size": True}, "batch_size: found True"),
         ({"batch_size": 2.5}, "batch_size: found 2.5"),
         ({"shuffle": "no"}, "expected true or false"),
-        ({"validation": {}}, "either holdout or sources"),
+        ({"validation": {}}, "expected holdout or sources"),
         ({"validation": {"holdout": 5}}, "from 0 to 1"),
         ({"split": "validation"}, "no validation split"),
         ({"split": "valid"}, "Did you mean 'validation'"),

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from oneshape.assemble import Assembler
 from oneshape.collators.errors import ConfigError, DataError, OversizeError
-from oneshape.config import SourceConfig, load_config
+from oneshape.config import Part, load_config
 from oneshape.pipeline import Pipeline
 from oneshape.printable import printable
 from oneshape.run.source import Source
@@ -46,11 +46,11 @@ def _lenient(path: str, split: str, refusal: OversizeError) -> Pipeline:
 
 
 class _DroppingAssembler(Assembler):
-    def _source(self, source: SourceConfig, split: str) -> Source:
+    def _source(self, part: Part, split: str) -> Source:
         try:
-            return super()._source(source, split)
+            return super()._source(part, split)
         except OversizeError:
-            return super()._source(dataclasses.replace(source, overflow="drop"), split)
+            return super()._source(part._replace(source=dataclasses.replace(part.source, overflow="drop")), split)
 
 
 def _budget(text: str) -> tuple[str, list[int]]:

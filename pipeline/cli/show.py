@@ -24,7 +24,7 @@ def run(arguments: argparse.Namespace) -> None:
         for step, row, start in places:
             print(f"step {step}, row {row}" + (f", from token {start}" if start else ""))
         if not places:
-            print("The run ends before it reaches this record.")
+            print("The run skips this record, or ends before it reaches it.")
         return
     batch = show(
         pipe if arguments.position is None else pipe.resume(position), arguments.step or 0, rows=arguments.rows

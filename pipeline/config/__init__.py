@@ -1,10 +1,11 @@
 """The configuration: its keys, and reading it from YAML or a dict."""
 
+import itertools
 import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import yaml
 
@@ -12,17 +13,28 @@ from oneshape.collators.errors import ConfigError, suggest
 from oneshape.collators.options import Between, Positive, Probability, build
 from oneshape.config.media import MediaOptions, ProcessorOptions
 from oneshape.config.reading import ReadOptions
+from oneshape.config.steering import Change, EpochEnd, MixConfig, SkipConfig, Stages, Tokens, Weight
 from oneshape.config.text import EncodeOptions
 from oneshape.config.tokenizer import TokenizerOptions
 
-Weight = Annotated[float, Between(0)]
 Seed = Annotated[int, Between(0, 2**63 - 1)]
 BatchSize = Annotated[int, Between(1, 2**24)]
 Packing = Literal["whole", "concat", "none"]
 Overflow = Literal["split", "truncate", "drop", "error"]
 OnError = Literal["stop", "skip"]
 
-NOT_STORED = ("path", "name", "weight", "overflow", "on_error", "storage_options", "media_root")
+NOT_STORED = (
+    "path",
+    "name",
+    "weight",
+    "overflow",
+    "on_error",
+    "storage_options",
+    "media_root",
+    "packing",
+    "take",
+    "max_passes",
+)
 """The keys of a source that have no bearing on what its examples are."""
 
 
@@ -33,6 +45,10 @@ class SourceConfig(ReadOptions, EncodeOptions, MediaOptions):
     path: str | tuple[str, ...]
     name: str | None = None
     weight: Weight | None = None
+    take: Positive | Probability | None = None
+    """A whole number is a count of examples, and any other a share."""
+    max_passes: Positive | None = None
+    packing: Packing | None = None
     overflow: Overflow | None = None
     on_error: OnError | None = None
     keep_columns: tuple[str, ...] = ()
@@ -50,7 +66,7 @@ class SourceConfig(ReadOptions, EncodeOptions, MediaOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class ValidationConfig:
-    """Either a share of each training source, or sources of its own."""
+    """A share of each training source, sources of its own, or both."""
 
     holdout: Probability | None = None
     sources: tuple[SourceConfig | str, ...] = ()
@@ -58,27 +74,23 @@ class ValidationConfig:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "sources", _spelled_out(self.sources))
-        if (self.holdout is None) == (not self.sources):
-            raise ConfigError("validation: expected either holdout or sources. Give exactly one of them.")
+        if self.holdout is None and not self.sources:
+            raise ConfigError("validation: expected holdout or sources. Give one of them, or both.")
         if self.holdout in (0, 1):
             raise ConfigError(f"validation.holdout: found {self.holdout}, expected a share between 0 and 1, as 0.01.")
 
 
-@dataclass(frozen=True, kw_only=True)
-class StageConfig:
-    """New weights from a row of the run on. A source that is not named keeps its weight."""
+class Part(NamedTuple):
+    """What a split reads of one source.
 
-    start_row: Positive
-    weights: dict[str, Weight]
+    Attributes:
+        number: Its place among the training sources, or among all validation sets.
+        holdout: The share that parts it between training and validation, if any does.
+    """
 
-
-@dataclass(frozen=True, kw_only=True)
-class MixConfig:
-    """How several sources are mixed."""
-
-    by: Literal["tokens", "examples"] = "tokens"
-    epoch_rows: Positive | None = None
-    schedule: tuple[StageConfig, ...] = ()
+    number: int
+    source: SourceConfig
+    holdout: float | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,6 +103,16 @@ class RunOptions:
     seed: Seed = 0
     shuffle: bool = True
     epochs: Positive | None = 1
+    epoch_end: EpochEnd = "pad"
+    max_tokens: Tokens | None = None
+    skip: tuple[SkipConfig, ...] = ()
+    allow_changes: tuple[Change, ...] = ()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "skip", tuple(sorted(self.skip, key=lambda skip: skip.step)))
+        for one, other in itertools.pairwise(self.skip):
+            if one.step == other.step:
+                raise ConfigError(f"skip: found two entries for step {one.step}. Make them one, with all the batches.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,6 +132,7 @@ class Config(RunOptions):
     base: str = field(default="", init=False)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         object.__setattr__(self, "sources", _spelled_out(self.sources))
         if isinstance(self.tokenizer, str):
             named = None if self.tokenizer.lower() == "none" else TokenizerOptions(name=self.tokenizer)
@@ -133,47 +156,52 @@ class Config(RunOptions):
         ]
 
     def sources_of(self, split: str) -> list[SourceConfig]:
-        """The sources that `train` or `validation` reads."""
-        if split not in ("train", "validation"):
-            raise ConfigError(f"split: found {split!r}. {suggest(split, ['train', 'validation'])}")
-        if split == "validation" and self.validation is None:
-            raise ConfigError("there is no validation split. Add `validation: {holdout: 0.01}`, or sources for it.")
-        own = self.validation.sources if split == "validation" and self.validation else ()
-        return list(_spelled_out(own or self.sources))
+        """The sources that `train`, `validation` or `validation/NAME` reads."""
+        return [part.source for part in self.parts_of(split)]
 
-    def stages(self) -> list[tuple[int, list[float | None]]]:
-        """The first row of each stage of training, and the weight of every source in it."""
+    def parts_of(self, split: str) -> list[Part]:
+        """What a split reads. Validation has the holdouts of the training sources first, and then its own sources."""
+        holdout = self.validation.holdout if self.validation else None
+        trained = [Part(number, source, holdout) for number, source in enumerate(_spelled_out(self.sources))]
+        if split == "train":
+            return trained
+        parts = trained if holdout else []
+        own = _spelled_out(self.validation.sources) if self.validation else ()
+        parts = parts + [Part(number, source, None) for number, source in enumerate(own, len(parts))]
+        names = [f"validation/{part.source.label}" for part in parts]
+        if not parts and str(split).partition("/")[0] == "validation":
+            raise ConfigError("there is no validation split. Add `validation: {holdout: 0.01}`, or sources for it.")
+        if split == "validation":
+            return parts
+        if split not in names:
+            raise ConfigError(f"split: found {split!r}. {suggest(split, ['train', 'validation', *names])}")
+        if names.count(split) > 1:
+            raise ConfigError(f"split: several validation sets are called {split!r}. Give each source its own name.")
+        return [parts[names.index(split)]]
+
+    def stages(self) -> Stages:
+        """Where each stage of training starts, and the weight of every source in it."""
         sources = self.sources_of("train")
-        labels = [source.label for source in sources]
-        stages = [(0, [source.weight for source in sources])]
-        for index, stage in enumerate(self.mix.schedule):
-            place = f"mix.schedule[{index}]"
-            if stage.start_row <= stages[-1][0]:
-                raise ConfigError(f"{place}.start_row: found {stage.start_row}, expected more than {stages[-1][0]}.")
-            for label in stage.weights:
-                if labels.count(label) != 1:
-                    found = "several sources are" if label in labels else "no source is"
-                    raise ConfigError(f"{place}.weights: {found} named {label!r}. {suggest(label, labels)}")
-            weights = [stage.weights.get(label, weight) for label, weight in zip(labels, stages[-1][1], strict=True)]
-            stages.append((stage.start_row, weights))
-        for start, weights in stages:
-            if all(weight == 0 for weight in weights):
-                raise ConfigError(f"every weight is 0 from row {start} on. Give some source a weight above 0.")
-        return stages
+        return self.mix.stages([source.label for source in sources], [source.weight for source in sources])
 
 
 def load_config(config: str | os.PathLike[str] | Mapping[str, Any], /, **overrides: Any) -> Config:
     """Reads and checks a configuration. Overrides replace its top-level keys."""
     if isinstance(config, Mapping):
-        loaded, base = build(Config, {**config, **overrides}, ""), os.getcwd()
+        loaded, base = _built({**config, **overrides}), os.getcwd()
     else:
         try:
-            loaded = build(Config, {**_read_yaml(config), **overrides}, "")
+            loaded = _built({**_read_yaml(config), **overrides})
         except ConfigError as error:
             raise ConfigError(f"{os.fspath(config)}: {error}") from None
         base = os.path.dirname(os.path.abspath(config))
     object.__setattr__(loaded, "base", base)
     return loaded
+
+
+def _built(keys: dict[str, Any]) -> Config:
+    """A budget of tokens takes the place of the default of one epoch."""
+    return build(Config, keys if keys.get("max_tokens") is None else {"epochs": None} | keys, "")
 
 
 def _spelled_out(sources: tuple[SourceConfig | str, ...]) -> tuple[SourceConfig, ...]:

@@ -50,10 +50,11 @@ def build_plan(
     else:
         packed = PatternPlan.pack(items, np.array(list(budget.values()), np.int64))
         plan = packed if shuffle else ListedPlan.in_order(packed)
-    return Planned(plan, counts, _digest(plan))
+    return Planned(plan, counts, plan_digest(plan))
 
 
-def _digest(plan: Plan) -> str:
+def plan_digest(plan: Plan) -> str:
+    """Tells a plan from any other."""
     digest = xxhash.xxh3_64(f"{plan.kind} {len(plan)}".encode())
     for name in sorted(plan.arrays):
         array = np.asarray(plan.arrays[name])

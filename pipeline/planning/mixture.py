@@ -2,7 +2,7 @@
 
 import bisect
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -30,32 +30,70 @@ def quotas(weights: Sequence[float | None], amounts: Sequence[int], rows: Sequen
         (Fraction(amount, total) if weight is None else Fraction(str(weight))) * count / amount
         for weight, amount, count in zip(weights, amounts, rows, strict=True)
     ]
-    return tuple(math.ceil(share / sum(shares) * _RESOLUTION) for share in shares)
+    # The sum has a huge denominator if there are many sources, and a quotient of Fractions would reduce it each time.
+    above, below = sum(shares, Fraction()).as_integer_ratio()
+    return tuple(-(-share.numerator * below * _RESOLUTION // (share.denominator * above)) for share in shares)
+
+
+def reduced(parts: Sequence[int]) -> tuple[int, ...]:
+    """Quotas in their lowest terms."""
+    divisor = math.gcd(*parts)
+    return tuple(part // divisor for part in parts)
 
 
 class Mixture:
-    """Interleaves the sources' endless streams of rows, stage by stage."""
+    """Interleaves the sources' endless streams of rows, stage by stage.
 
-    def __init__(self, stages: Sequence[Stage]) -> None:
-        self.stages = [Stage(start, tuple(q // math.gcd(*parts) for q in parts)) for start, parts in stages]
-        self._starts = [stage.start for stage in stages]
-        self._before = [[0] * len(stages[0].quotas)]
-        for stage, end in zip(self.stages, self._starts[1:], strict=False):
-            self._before.append(_plus(self._before[-1], _shares(end - stage.start, stage.quotas)))
+    Args:
+        stages: The first may start at any row.
+        before: The rows that each source has given before it.
+
+    Attributes:
+        end: The row at which every source that is drawn has reached its limit, if there is one.
+    """
+
+    def __init__(self, stages: Sequence[Stage], before: Sequence[int] | None = None) -> None:
+        self.stages, self._starts = [Stage(stages[0].start, reduced(stages[0].quotas))], [stages[0].start]
+        self._before = [list(before or [0] * len(stages[0].quotas))]
+        self.end: int | None = None
+        for stage in stages[1:]:
+            self._begin(stage)
+
+    def follow(self, stage: Stage, limits: Mapping[int, int]) -> None:
+        """Puts a stage in place of all from its start on. Some sources have limits on the rows that they give in all.
+
+        The others take over at the row that would take a source past its limit, so no earlier row depends on a limit.
+        """
+        self.end = None
+        self._begin(stage)
+        while limits and self.end is None:
+            (start, parts), given = self.stages[-1], self._before[-1]
+            room = {source: max(0, limit - given[source]) for source, limit in limits.items() if parts[source]}
+            if not room:
+                return
+            start += _rows_within(room, _drawn(parts), parts) or 0
+            given = self.consumed(start)
+            parts = tuple(0 if given[s] >= limits.get(s, math.inf) else part for s, part in enumerate(parts))
+            if any(parts):
+                self._begin(Stage(start, parts))
+            else:
+                self.end = start
+
+    def _begin(self, stage: Stage) -> None:
+        before, kept = self.consumed(stage.start), bisect.bisect_left(self._starts, stage.start)
+        self.stages[kept:] = [Stage(stage.start, reduced(stage.quotas))]
+        self._starts[kept:], self._before[kept:] = [stage.start], [before]
 
     def consumed(self, rows: int) -> list[int]:
         """How many of the run's first `rows` rows each source gives."""
         index = bisect.bisect_right(self._starts, rows) - 1
         return _plus(self._before[index], _shares(rows - self._starts[index], self.stages[index].quotas))
 
-    def begun(self, rows: int) -> list[Stage]:
-        """The stages that have a say in the first `rows` rows; always the first."""
-        return self.stages[: max(1, bisect.bisect_left(self._starts, rows))]
-
     def locate(self, rows: np.ndarray) -> dict[int, np.ndarray]:
         """For each source that gives any of `rows`: their numbers in its own stream, and -1 for the rest."""
         if len(self._before[0]) == 1:
-            return {0: rows}
+            shift = self._before[0][0] - self._starts[0]
+            return {0: np.where(rows < 0, -1, rows + shift) if shift else rows}
         found: dict[int, np.ndarray] = {}
         stage_of = np.searchsorted(self._starts, rows, side="right") - 1
         for index in np.unique(stage_of[rows >= 0]).tolist():
@@ -91,6 +129,19 @@ def _shares(rows: int, parts: Sequence[int]) -> list[int]:
             taken = _rounded(rows, part, whole)
             pending += [(left, taken), (right, rows - taken)]
     return counts
+
+
+def _rows_within(room: Mapping[int, int], sources: list[int], parts: Sequence[int]) -> int | None:
+    """The most rows that some sources give together before one exceeds its room. This inverts `_shares`."""
+    if len(sources) == 1:
+        return room.get(sources[0])
+    left, right, part, whole = _halve(sources, parts)
+    most = []
+    if (rows := _rows_within(room, left, parts)) is not None:
+        most.append(((rows + 1) * whole - whole // 2 - 1) // part)
+    if (rows := _rows_within(room, right, parts)) is not None:
+        most.append((rows * whole + whole // 2) // (whole - part))
+    return min(most, default=None)
 
 
 def _drawn(parts: Sequence[int]) -> list[int]:

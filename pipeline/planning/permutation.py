@@ -26,6 +26,15 @@ def derive(key: int, value: int) -> int:
 
 
 @numba.njit(cache=True, nogil=True)
+def derive_all(keys: np.ndarray, value: int) -> np.ndarray:
+    """`derive` for each key."""
+    derived = np.empty(len(keys), np.int64)
+    for i in range(len(keys)):
+        derived[i] = derive(keys[i], value)
+    return derived
+
+
+@numba.njit(cache=True, nogil=True)
 def permute(index: int, count: int, key: int) -> int:
     """Where `index` goes in the permutation of `range(count)` that `key` picks. A negative key moves nothing.
 

@@ -88,10 +88,10 @@ def _read_part(run: Run, part: SourceRows, whole: bool) -> Rows:
     if not run.collator.random:
         return rows
     # The key differs from that of the permutations, and is there with `shuffle: false` too.
-    key = derive(derive(run.options.seed, part.source), -1)
+    key = derive(derive(run.options.seed, source.course.slot), -1)
     seeded: list[Sequence[Example | None]] = []
     for row, first, number in zip(rows, part.spans.offsets.tolist(), part.rows.tolist(), strict=False):
-        seeds = (derive(derive(key, number // len(source)), index) for index in part.spans.example[first:])
+        seeds = (derive(derive(key, source.pass_of(number)), index) for index in part.spans.example[first:])
         seeded.append([each and _seeded(run, each, seed) for each, seed in zip(row, seeds, strict=False)])
     return Rows.of(seeded)
 

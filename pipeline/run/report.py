@@ -1,9 +1,11 @@
 """What a pipeline's plan uses, repeats and loses."""
 
+import math
 from dataclasses import asdict, dataclass
 
 from oneshape.encoders.reading import Reading
 from oneshape.printable import printable
+from oneshape.run.outlook import StageReport, stages_ahead
 from oneshape.run.run import Run
 
 
@@ -22,8 +24,8 @@ class SourceReport:
         dropped: Examples that are left out for their size, or because truncation left nothing to learn.
         skipped: Records that are left out because they are broken or filtered.
         lost: What truncation and dropping cost of each budget.
-        share: Its share of the run's rows; of the first epoch's, if the run has no end.
-        repeats: How many passes over it those rows are.
+        share: Its share of the rows from the run's start or last change to its end; or to that epoch's, if it has none.
+        repeats: How many passes over it the run has made by then.
         reading: How its records were read.
     """
 
@@ -45,7 +47,14 @@ class SourceReport:
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
-    """A whole run. `fill` is the share of each budget that its real rows use."""
+    """A whole run.
+
+    Attributes:
+        fill: The share of each budget that its real rows use.
+        stages: What lies ahead of the pipeline's first step.
+        skipped_rows: The rows that `skip` leaves out, behind and ahead.
+        warnings: What is allowed, but is seldom meant.
+    """
 
     batch_size: int
     epochs: int | None
@@ -53,6 +62,9 @@ class Report:
     steps_per_epoch: int
     fill: dict[str, float]
     sources: tuple[SourceReport, ...]
+    stages: tuple[StageReport, ...] = ()
+    skipped_rows: int = 0
+    warnings: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         lines = [f"{self.steps_per_epoch:,} steps an epoch, of {self.batch_size:,} rows; fill: {_shares(self.fill)}"]
@@ -68,13 +80,15 @@ class Report:
                 lines.append(
                     f"  {', '.join(f'{n:,} {fate}' for fate, n in fates.items() if n)}; lost to overflow: {lost}"
                 )
-        return printable("\n".join(lines))
+        lines += [f"skip leaves out {self.skipped_rows:,} rows"] if self.skipped_rows else []
+        return printable("\n".join([*lines, *(f"warning: {warning}" for warning in self.warnings)]))
 
 
 def report_of(run: Run) -> Report:
     """Works a report out from the plans, without reading an example."""
     timeline, budget = run.timeline, run.collator.budget
-    total = timeline.epoch_rows * (timeline.epochs or 1)
+    origin = run.schedule.origin
+    end = timeline.epoch_stop(origin.rows) if timeline.endless else timeline.consumed(len(timeline))
     sources = tuple(
         SourceReport(
             name=source.name,
@@ -85,11 +99,11 @@ def report_of(run: Run) -> Report:
             },
             skipped=source.table.skipped,
             reading=source.table.reading,
-            share=drawn / total,
-            repeats=drawn / len(source),
+            share=(drawn - source.course.since) / (end - origin.rows or 1),
+            repeats=source.passes(drawn),
             **asdict(source.planned.counts),
         )
-        for source, drawn in zip(run.sources, run.mixture.consumed(total), strict=True)
+        for source, drawn in zip(run.sources, run.mixture.consumed(end), strict=True)
     )
     return Report(
         batch_size=timeline.batch_size,
@@ -98,7 +112,48 @@ def report_of(run: Run) -> Report:
         steps_per_epoch=timeline.steps_per_epoch,
         fill={name: sum(source.share * source.fill[name] for source in sources) for name in budget},
         sources=sources,
+        stages=stages_ahead(run),
+        skipped_rows=sum(skip.stop_row - skip.first_row for skip in run.schedule.skipped if skip.first_row < end),
+        warnings=(*surprises(run), *_thin_steps(run)),
     )
+
+
+def surprises(run: Run) -> list[str]:
+    """Where the run is not what its configuration seems to say. These are logged too."""
+    setup, timeline, found = run.schedule.setup, run.timeline, []
+    amounts = [source.amount(setup.mix.by) for source in setup.sources]
+    for _, weights in setup.stages:
+        given = sum(weight or 0 for weight in weights)
+        if given > 1 and None in weights:
+            place, drawn = weights.index(None), sum(a for a, w in zip(amounts, weights, strict=True) if w != 0)
+            others = sum(amount for amount, weight in zip(amounts, weights, strict=True) if weight is None) / drawn
+            share = amounts[place] / drawn / (given + others)
+            found.append(
+                f"{setup.sources[place].name} has no weight, so it gets {share:.1%} "
+                f"of the {setup.mix.by}: a missing weight is at most 1, and the others add up to {given:g}. "
+                "Give every source a weight."
+            )
+            break
+    if (budget := run.options.max_tokens) and (
+        tokens := run.schedule.tokens(timeline.consumed(len(timeline)))
+    ) < budget:
+        found.append(
+            f"the run ends after {tokens:,} tokens, short of max_tokens: {budget:,.0f}. Raise epochs or max_passes."
+        )
+    return found
+
+
+def _thin_steps(run: Run) -> list[str]:
+    timeline = run.timeline
+    size, stop = timeline.batch_size, timeline.epoch_stop(timeline.first_row)
+    end = math.inf if timeline.endless else timeline.consumed(len(timeline))
+    for rows, row in ((stop - timeline.first_row, stop), (timeline.epoch_rows, stop + timeline.epoch_rows)):
+        if not timeline.continues and row < end and 0 < rows % size < size / 2:
+            return [
+                f"an epoch ends in mid-run with a step in which {rows % size:,} of {size:,} rows are real, so its "
+                "gradient is noisy. Set epoch_end: continue."
+            ]
+    return []
 
 
 def _shares(fill: dict[str, float]) -> str:

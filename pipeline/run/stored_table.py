@@ -1,6 +1,6 @@
 """The examples of a store."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -12,9 +12,16 @@ from oneshape.collators.inputs import IGNORE
 from oneshape.encoders.carried import KEPT, from_words, words_each
 from oneshape.encoders.reading import Reading
 from oneshape.encoders.source import Decoder
+from oneshape.planning.build import Planned
+from oneshape.planning.permutation import derive_all
 from oneshape.planning.plan import WHOLE, Spans
+from oneshape.prepare.plans import stored_plan
+from oneshape.run.appended import begins_with
 from oneshape.run.table import Table
 from oneshape.store.reader import Store
+
+_TAKE_SALT = 0x74616B65
+"""Makes `take` independent of the holdout, which goes by the same hashes."""
 
 
 class StoredTable(Table):
@@ -94,6 +101,20 @@ class StoredTable(Table):
             return None
         held_out = self.store.all_numbers("key") < int(Fraction(str(holdout)) * 2**63)
         return np.flatnonzero(held_out == (split == "validation"))
+
+    def taken(self, members: np.ndarray | None, take: float) -> np.ndarray:
+        """Those with the lowest hashes, so that a smaller count or share is part of every larger one."""
+        members = np.arange(len(self)) if members is None else members
+        ranks = derive_all(self.store.all_numbers("key")[members], _TAKE_SALT)
+        if isinstance(take, int):
+            return members[np.sort(np.argsort(ranks, kind="stable")[:take])]
+        return members[ranks <= int(Fraction(str(take)) * 2**63) - 1]
+
+    def begins_with(self, data: str) -> bool:
+        return begins_with(self.store, data)
+
+    def kept(self, recipe: dict[str, Any], build: Callable[[], Planned]) -> Planned:
+        return stored_plan(self.store.folder, recipe, build)
 
     def _size(self, name: str, examples: np.ndarray | None) -> np.ndarray:
         name = f"size.{name}"

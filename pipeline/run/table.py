@@ -1,10 +1,11 @@
 """What all tables have in common."""
 
+import copy
 import itertools
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from oneshape.collators.base import Collator
 from oneshape.collators.errors import DataError, located
 from oneshape.collators.examples import Example, Examples, Rows, starts_of
 from oneshape.encoders.reading import Reading
+from oneshape.planning.build import Planned
 from oneshape.planning.plan import WHOLE, Spans
 
 logger = logging.getLogger("oneshape")
@@ -62,6 +64,24 @@ class Table(ABC):
     @abstractmethod
     def members(self, holdout: float | None = None, split: str = "train") -> np.ndarray | None:
         """The examples of a split, or None for all."""
+
+    def taken(self, members: np.ndarray | None, take: float) -> np.ndarray:
+        """A count or a share of these examples, or of all. Only a store has the hashes for it."""
+        raise NotImplementedError
+
+    def begins_with(self, data: str) -> bool:
+        """Whether its first examples are known to be those of a shorter table, which had this `data`."""
+        return False
+
+    def kept(self, recipe: dict[str, Any], build: Callable[[], Planned]) -> Planned:
+        """The plan for a recipe. A table that has a place for plans builds each only once."""
+        return build()
+
+    def for_rows_of(self, collator: Collator) -> Self:
+        """The same examples, to be planned for a collator that differs only in how much a row holds."""
+        other = copy.copy(self)
+        other.collator = collator
+        return other
 
     def known_loss_tokens(self, examples: np.ndarray) -> np.ndarray | None:
         """The loss tokens of whole examples, if the table has them without reading."""

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from oneshape.pipeline import Pipeline
-from oneshape.printable import table
+from oneshape.printable import one_line, table
+from oneshape.run.outlook import StageReport
 from oneshape.run.report import Report
 from oneshape.tools.comparison import SAMPLE, Alternative, compare, sample_sizes
 
@@ -43,6 +44,11 @@ class Inspection:
                 name: sum(s.share * s.fill[name] * s.rows / s.lower_bound for s in sources) for name in budget
             },
             "sources": list(map(dataclasses.asdict, sources)),
+            "stages": [
+                dataclasses.asdict(stage) | {"sources": list(map(dataclasses.asdict, stage.sources))}
+                for stage in self.report.stages
+            ],
+            "warnings": list(self.report.warnings),
             "alternatives": list(map(dataclasses.asdict, self.alternatives)),
         }
 
@@ -50,17 +56,20 @@ class Inspection:
         """One self-contained page: these figures, the histogram of sizes, and the rows of a step, drawn and decoded."""
         from oneshape.tools.page import page
 
-        return page(self._pipe, self._headline(), self._tables(), self._samples, step, tokenizer)
+        return page(self._pipe, self._headline(), self._tables(), self.report, self._samples, step, tokenizer)
 
     def __str__(self) -> str:
         # A table of two columns holds words alone, which are aligned to the left.
         tables = {title: table(rows, 2 if len(rows[0]) == 2 else 1) for title, rows in self._tables().items()}
         sections = ("\n".join([title, *lines]) for title, lines in tables.items())
-        return "\n\n".join([self._headline(), *sections])
+        warnings = (one_line(f"warning: {warning}") for warning in self.report.warnings)
+        return "\n\n".join([self._headline(), *sections, *warnings])
 
     def _headline(self) -> str:
-        report = self.report
+        report, timeline = self.report, self._pipe._run.timeline
         epochs = {None: "without end", 1: "for one epoch"}.get(report.epochs, f"for {report.epochs} epochs")
+        if any(row is not None for row in (timeline.last_row, timeline.budget_row)):
+            epochs = f"for {len(self._pipe):,} steps"
         steps = f"{report.steps_per_epoch:,} steps an epoch, each of {report.batch_size:,} rows"
         return f"{self._pipe.collator.name}: {steps}, {epochs}"
 
@@ -83,6 +92,10 @@ class Inspection:
             "Fill": [["budget", "a row", "filled", "no packing beats"], *fills],
             "Sources": [["source", "share", "passes", "examples", "rows", *fates, "lost in a pass"], *shares],
         }
+        tables["The run ahead"] = [
+            ["source", "from step", "steps", "share", "rows", "tokens", "passes"],
+            *(row for number, stage in enumerate(self.report.stages, 1) for row in _stage(number, stage)),
+        ]
         if read := [[s.name, line] for s in sources for line in s.reading.lines()]:
             tables["How the records were read"] = [["source", "finding"], *read]
         if self.alternatives:
@@ -108,6 +121,26 @@ def inspect(pipe: Pipeline, *, budgets: Mapping[str, Sequence[int]] | None = Non
 
 def _amounts(amounts: Mapping[str, int]) -> str:
     return ", ".join(f"{count:,} {name}" for name, count in amounts.items() if count) or "nothing"
+
+
+def _stage(number: int, stage: StageReport) -> list[list[str]]:
+    rows = sum(draw.rows for draw in stage.sources)
+    title = f"stage {number}{', without end; each epoch' if stage.endless else ''}"
+    return [
+        [title, f"{stage.first_step:,}", f"{stage.steps:,}", "", f"{rows:,}", f"{stage.tokens:,}", ""],
+        *(
+            [
+                f"- {draw.name}",
+                "",
+                "",
+                f"{draw.rows / rows:.1%}",
+                f"{draw.rows:,}",
+                f"{draw.tokens:,}",
+                f"{draw.passes:.2f}",
+            ]
+            for draw in stage.sources
+        ),
+    ]
 
 
 def _alternative(one: Alternative, names: Sequence[str]) -> list[str]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from oneshape.pipeline import Pipeline
 from oneshape.printable import printable
+from oneshape.run.report import Report
 from oneshape.tools.showing import describe, shortened, show
 from oneshape.tools.thumbnails import thumbnails
 
@@ -20,6 +21,7 @@ def page(
     pipe: Pipeline,
     headline: str,
     tables: Mapping[str, list[list[str]]],
+    report: Report,
     samples: Sequence[np.ndarray],
     step: int,
     tokenizer: Any,
@@ -46,6 +48,8 @@ def page(
     return template.render(
         headline=headline,
         tables=tables,
+        report=report,
+        hues={source.name: (215 + 137 * index) % 360 for index, source in enumerate(report.sources)},
         histograms=histograms,
         batch=batch,
         drawn=drawn,

@@ -12,13 +12,13 @@ import numpy as np
 from oneshape.collators.errors import ConfigError, DataError
 from oneshape.collators.options import NonNegative, Positive, convert
 from oneshape.pipeline import Pipeline
+from oneshape.planning.timeline import MOST_ROWS
 from oneshape.printable import one_line
 from oneshape.run.run import Run
 from oneshape.run.source import Source
 from oneshape.run.stored_table import StoredTable
 from oneshape.store.reader import Store
 from oneshape.tools.decoding import Segment, Stretch, decode_step
-from oneshape.tools.scanning import scan_epoch
 
 _OPEN, _CLOSE = "⟦", "⟧"
 _SHOWN = 240
@@ -68,9 +68,10 @@ def show(pipe: Pipeline, step: int, *, rows: Sequence[int] | None = None, tokeni
     """
     if convert(NonNegative, step, "step") >= len(pipe):
         raise ConfigError(f"there is no step {step:,}: {len(pipe):,} are left in the run, counted from 0.")
-    chosen, position = pipe if rows is None else pipe.select(rows), pipe.position(step)
+    chosen, timeline = pipe if rows is None else pipe.select(rows), pipe._run.timeline
     decoded = decode_step(chosen, step, pipe.tokenizer if tokenizer is None else tokenizer)
-    return ShownBatch(position["step"], position["epoch"], dict(zip(chosen._places.tolist(), decoded, strict=True)))
+    epoch = timeline.epoch_of(timeline.first(step))
+    return ShownBatch(timeline.first_step + step, epoch, dict(zip(chosen._places.tolist(), decoded, strict=True)))
 
 
 def find(
@@ -89,18 +90,23 @@ def find(
     run, found = pipe._run, []
     record, passes = convert(NonNegative, record, "record"), convert(Positive, passes, "passes")
     matches = list(_examples(run, record, None if file is None else os.fspath(file)))
+    absent = []
     for index, example in matches:
         source = run.sources[index]
-        first = run.mixture.consumed(run.timeline.first_row)[index] // len(source)
+        first = source.pass_of(run.mixture.consumed(run.timeline.first_row)[index])
         for epoch in range(first, first + passes):
             pieces = [
                 (int(rows[np.searchsorted(spans.offsets, span, side="right") - 1]), int(spans.start[span]))
-                for rows, spans in scan_epoch(run, index, epoch)
+                for rows, spans in source.scan(source.rows_of(epoch), run.key(index))
                 for span in np.flatnonzero(spans.example == example)
             ]
-            if not pieces:
-                raise DataError(f"{source.table.place(example)} {_absence(source, example)}.")
+            # What is left of a pass after a change lacks what came before it.
+            if not pieces and not (source.rest and epoch == source.course.first_pass):
+                absent.append(f"{source.table.place(example)} {_absence(source, example)}.")
+                break
             found += [Appearance(*place, start) for row, start in pieces if (place := _place_in_run(run, index, row))]
+    if len(absent) == len(matches):
+        raise DataError(absent[0])
     return sorted(found)
 
 
@@ -150,7 +156,8 @@ def _examples(run: Run, record: int, file: str | None) -> Iterator[tuple[int, in
                 yield index, example
     if not matched:
         raise DataError(
-            f"{path} has no example at {record}: it is blank, skipped as broken, or past the end of the file."
+            f"{path} has no example at {record}: it is blank, skipped as broken, left out by `where`, "
+            "or past the end of the file."
         )
 
 
@@ -173,6 +180,9 @@ def _only_match(paths: list[str], file: str | None) -> str:
 def _absence(source: Source, example: int) -> str:
     members = source.members()
     if members is not None and example not in members:
+        others = source.table.members(**{key: value for key, value in source.options.items() if key != "take"})
+        if "take" in source.options and (others is None or example in others):
+            return f"is left out by take: {source.options['take']}"
         return "belongs to the other split" if source.options else "is filtered out"
     return f"is dropped by overflow: {source.rules.overflow}"
 
@@ -180,9 +190,9 @@ def _absence(source: Source, example: int) -> str:
 def _place_in_run(run: Run, source: int, row: int) -> tuple[int, int] | None:
     """The step and the row of its batch that hold a row of a source's stream, or None if the run does not get there."""
     timeline = run.timeline
-    end = min(timeline.consumed(len(timeline)), 2**62)
-    place = bisect.bisect_right(range(end), row, key=lambda place: run.mixture.consumed(place + 1)[source])
-    if not timeline.first_row <= place < end:
+    rows = range(run.schedule.origin.rows, min(timeline.consumed(len(timeline)), MOST_ROWS))
+    if row < run.mixture.consumed(timeline.first_row)[source]:
         return None
-    step, offset = timeline.step_of(place)
-    return timeline.first_step + step, offset
+    place = rows.start + bisect.bisect_right(rows, row, key=lambda place: run.mixture.consumed(place + 1)[source])
+    found = timeline.step_of(place) if place < rows.stop else None
+    return found and (timeline.first_step + found[0], found[1])

@@ -1,27 +1,25 @@
 """Checks a pipeline against its promises. Each check works its answer out by another way than training does."""
 
-import dataclasses
 import json
-import math
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import cloudpickle
 import numpy as np
 
 from oneshape.collators.errors import OneshapeError
-from oneshape.collators.examples import starts_of
 from oneshape.collators.options import Positive, convert
 from oneshape.collators.spec import Batch, spec_mismatch
 from oneshape.pipeline import Pipeline
+from oneshape.planning.timeline import MOST_ROWS
 from oneshape.printable import one_line
 from oneshape.run.run import Run
 from oneshape.run.stored_table import StoredTable
 from oneshape.store.column import Column
-from oneshape.tools.scanning import scan_epoch
+from oneshape.tools.coverage import Failure, check_interleaving, check_pass
 
 
 class Check(NamedTuple):
@@ -45,20 +43,18 @@ class Verification:
         return "\n".join(f"{'ok' if ok else 'FAILED':7}{name:10}{one_line(detail)}" for name, ok, detail in self.checks)
 
 
-class _Failure(Exception):
-    pass
-
-
 def verify(pipe: Pipeline, *, hosts: int | None = None, steps: int = 64) -> Verification:
     """Checks all of the store and the plan, and the batches of some steps.
 
     Args:
-        pipe: The pipeline. Of a shard, the global batches are checked.
+        pipe: The pipeline. Of a shard, the global batches are checked. A run that has been changed, or has passed a
+            skip, is checked from where it was resumed.
         hosts: How many shards to compare with the global batch. By default up to 4, whatever divides it.
-        steps: How many batches to fill: the edges of the first epochs, and others spread evenly between them.
+        steps: How many batches to fill: the edges of the first epochs, skips and stages, and others spread evenly.
     """
+    past = pipe._run.schedule.past
     whole = Pipeline(
-        dataclasses.replace(pipe._run, timeline=dataclasses.replace(pipe._run.timeline, first_row=0, first_step=0))
+        pipe._run if past.origin or past.skipped or not past.rows else pipe._run.restarted(pipe.batch_size)
     )
     hosts = hosts if hosts is not None else max(count for count in (1, 2, 3, 4) if pipe.batch_size % count == 0)
     whole.shard(0, hosts)
@@ -70,7 +66,7 @@ def verify(pipe: Pipeline, *, hosts: int | None = None, steps: int = 64) -> Veri
 def _attempt(check: Callable[[], str]) -> Check:
     try:
         return Check(check.__name__, True, check())
-    except (_Failure, OneshapeError) as failure:
+    except (Failure, OneshapeError) as failure:
         return Check(check.__name__, False, str(failure))
 
 
@@ -86,9 +82,13 @@ class _Checker:
 
     @cached_property
     def steps(self) -> list[int]:
-        epoch = self.run.timeline.steps_per_epoch
-        end = min(len(self.pipe), 2 * epoch)
-        edges = [step for step in (0, epoch - 1, epoch, end - 1) if step < end]
+        timeline, last = self.run.timeline, len(self.pipe)
+        second = timeline.epoch_stop(timeline.first_row)
+        epoch, end = (min(last, timeline.steps_before(row)) for row in (second, second + timeline.epoch_rows))
+        turns = [step - timeline.first_step for step, _ in timeline.skips]
+        turns += [timeline.steps_before(stage.start) for stage in self.run.mixture.stages if stage.start < MOST_ROWS]
+        edges = [0, epoch - 1, epoch, end - 1, *(step + shift for step in turns for shift in (-1, 0))]
+        edges = [step for step in edges + [last - 1] * (not timeline.endless) if 0 <= step < last]
         spread = np.linspace(0, end - 1, min(end, self.step_count)).round().astype(int).tolist()
         return sorted(list(dict.fromkeys(edges + spread))[: self.step_count])
 
@@ -97,7 +97,8 @@ class _Checker:
         for table in tables:
             table.store.verify()
         for source in self.run.sources:
-            for array in source.planned.plan.arrays.values():
+            plans = [planned.plan for planned in (source.planned, source.rest) if planned]
+            for array in (array for plan in plans for array in plan.arrays.values()):
                 if isinstance(array, Column):
                     array.verify()
         if not tables:
@@ -108,14 +109,14 @@ class _Checker:
         spec = self.pipe.spec
         for step in self.steps:
             if mismatch := spec_mismatch(self.pipe[step], spec):
-                raise _Failure(f"step {step}: {mismatch}")
+                raise Failure(f"step {step}: {mismatch}")
         return f"{len(self.steps)} batches have the same {len(spec)} arrays"
 
     def coverage(self) -> str:
-        for index in range(len(self.run.sources)):
-            for epoch in (0, 1):
-                _check_pass(self.run, index, epoch)
-        _check_interleaving(self.run)
+        for index, source in enumerate(self.run.sources):
+            for number in (0, 1):
+                check_pass(self.run, index, source.course.first_pass + number)
+        check_interleaving(self.run)
         counts = [source.planned.counts for source in self.run.sources]
         dropped = sum(count.dropped for count in counts)
         kept = sum(count.examples for count in counts) - dropped
@@ -134,13 +135,15 @@ class _Checker:
         try:
             fresh: Pipeline = pickle.loads(cloudpickle.dumps(self.pipe))
         except (TypeError, pickle.PicklingError) as error:
-            raise _Failure(f"the pipeline cannot be pickled, so no worker process can read it: {error}") from error
+            raise Failure(f"the pipeline cannot be pickled, so no worker process can read it: {error}") from error
         timeline, grouped = fresh._run.timeline, self.pipe.collator.grouped
-        by_row = Pipeline(dataclasses.replace(fresh._run, timeline=dataclasses.replace(timeline, batch_size=1)))
+        by_row = Pipeline(fresh._run.restarted(1))
+        skips = {step - timeline.first_step for step, _ in timeline.skips}
         for step in reversed(self.steps):
             position, batch = json.loads(json.dumps(self.pipe.position(step))), self.pipe[step]
             _require_equal(fresh.resume(position)[0], batch, f"resuming after {step} steps gives another batch")
-            if not grouped:
+            # A skip counts batches, so one that is due leaves out other rows at another batch size.
+            if not grouped and step not in skips:
                 first = {key: array[:1] for key, array in batch.items()}
                 _require_equal(
                     by_row.resume(position)[0], first, f"another batch size misses the next row at step {step}"
@@ -153,61 +156,4 @@ def _require_equal(found: Batch, expected: Batch, complaint: str) -> None:
     for key in sorted(found.keys() | expected.keys()):
         one, other = found.get(key), expected.get(key)
         if one is None or other is None or one.shape != other.shape or one.tobytes() != other.tobytes():
-            raise _Failure(f"{complaint}, in {key!r}. An example or a row must not depend on what was read before it.")
-
-
-def _check_pass(run: Run, index: int, epoch: int) -> None:
-    """Every example's pieces must join up to exactly what the overflow rule leaves of it, and every row must fit."""
-    source, budget = run.sources[index], run.collator.budget
-    table, limits = source.table, np.array(list(budget.values()))
-    sizes = table.sizes(list(budget))
-    if (members := source.members()) is not None:
-        sizes[np.setdiff1d(np.arange(len(sizes)), members)] = 0
-    over = np.flatnonzero((sizes > limits).any(axis=1))
-    if len(over) and source.rules.overflow != "split":
-        sizes[over] = table.shortened_sizes(over) if source.truncates else 0
-    lengths: Any = sizes[:, 0] if table.cuttable else sizes.any(axis=1).astype(np.int64)
-    # The marks of an example's starts and stops cancel out, but for the first and the last, only if its pieces join up.
-    balance = _mark(np.zeros_like(lengths)) - _mark(lengths)
-    for rows, spans in scan_epoch(run, index, epoch):
-        stop = np.minimum(spans.stop, lengths[spans.example])
-        if (empty := stop <= spans.start).any():
-            raise _Failure(f"{table.place(int(spans.example[empty.argmax()]))} is planned, but should be left out")
-        np.add.at(balance, spans.example, _mark(stop) - _mark(spans.start))
-        taken = sizes[spans.example]
-        if table.cuttable:
-            taken[:, 0] = stop - spans.start
-        for axis, (name, limit) in enumerate(budget.items()):
-            used = np.diff(starts_of(taken[:, axis])[spans.offsets])
-            if used.max() > limit:
-                raise _Failure(
-                    f"{source.name}: row {rows[used.argmax()]} has {used.max()} {name}, over the {limit} allowed"
-                )
-    if balance.any():
-        raise _Failure(f"{table.place(int(balance.nonzero()[0][0]))} does not appear exactly once in pass {epoch}")
-
-
-def _mark(places: np.ndarray) -> np.ndarray:
-    """A hash. The products wrap around."""
-    mixed = (places.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
-    return (mixed ^ (mixed >> np.uint64(31))) * np.uint64(0xBF58476D1CE4E5B9)
-
-
-def _check_interleaving(run: Run) -> None:
-    """The steps of the first two epochs must take each source's rows one after the other."""
-    expected = [0] * len(run.sources)
-    for rows in _rows_of_steps(run):
-        for index, own in run.mixture.locate(rows).items():
-            own = own[own >= 0]
-            if (own != expected[index] + np.arange(len(own))).any():
-                raise _Failure(f"{run.sources[index].name}: the steps skip or repeat a row after row {expected[index]}")
-            expected[index] += len(own)
-    if sum(expected) != (total := min(run.timeline.epochs or math.inf, 2) * run.timeline.epoch_rows):
-        raise _Failure(f"the steps hold {sum(expected):,} rows, expected {total:,}")
-
-
-def _rows_of_steps(run: Run) -> Iterator[np.ndarray]:
-    timeline = run.timeline
-    steps, places = range(min(len(timeline), 2 * timeline.steps_per_epoch)), np.arange(timeline.batch_size)
-    for start in range(0, len(steps), 1024):
-        yield np.concatenate([timeline.rows(step, places) for step in steps[start : start + 1024]])
+            raise Failure(f"{complaint}, in {key!r}. An example or a row must not depend on what was read before it.")

@@ -95,12 +95,12 @@ def test_what_starts_in_the_future_is_no_change(mixed, packing):
     assert_same_batches(itertools.islice(after, 5), itertools.islice(before, 5))
     for step in (0, 2, 5):
         assert_same_batches(after.resume(before.position(step)), list(after)[step:])
-    with pytest.raises(oneshape.PositionError, match=r"sources in use were \['a', 'b'\] and are now \['a', 'b', 'c'\]"):
+    with pytest.raises(oneshape.PositionError, match=r"c: is new, with 14 examples\n.*allow_changes: \[sources\]"):
         after.resume(before.position(6))
 
 
 def test_changed_weights_are_refused(mixed):
-    with pytest.raises(oneshape.PositionError, match=r"weights was 1:1 .* is now 1:3"):
+    with pytest.raises(oneshape.PositionError, match=r"a: .* 50.00% of the rows from row 0, and now gives it 25.00%"):
         mixed({"a": 1, "b": 3}).resume(mixed({"a": 1, "b": 1}).position(2))
     assert len(mixed({"a": 2, "b": 2}).resume(mixed({"a": 1, "b": 1}).position(2))) == 8
 
