@@ -80,6 +80,18 @@ def test_positions_over_examples_in_memory_resume_to_the_same_batches():
         assert digests(stream) == saved[name]["streamed"], name
 
 
+@pytest.mark.parametrize("keep_cache", [True, False], ids=["from its plans", "planned again"])
+def test_a_steered_position_resumes_to_the_same_batches(keep_cache, tmp_path):
+    """`steered.json` has positions after changes: each was resumed under a configuration, and run for two steps."""
+    ignored = None if keep_cache else lambda *_: ["cache"]
+    folder = shutil.copytree(RELEASED / "format-2", tmp_path / "run", ignore=ignored)
+    before = stored_files(folder)
+    for saved in json.loads((folder / "steered.json").read_text()):
+        pipe = oneshape.Pipeline.from_config(folder / saved["config"]).resume(saved["position"])
+        assert digests(pipe) == saved["batches"]
+    assert not keep_cache or stored_files(folder) == before, "a plan was not used"
+
+
 def write(folder):
     sys.path.insert(0, str(folder))
     for run in sorted(folder.glob("*.yaml")):

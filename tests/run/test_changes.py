@@ -1,12 +1,16 @@
 import collections
+import itertools
 import json
 import random
 
+import jax
 import pytest
+from jax.sharding import PartitionSpec
 from rows import assert_same_batches, from_list, numbered, segments_of, tokens_of, write_jsonl
 from steered import NAMES, Lab, examples_of, in_order, name_of, on_hosts, saved, tokens_in
 
 from oneshape import Pipeline, PositionError, tools
+from oneshape.sharding.jax import JaxLoader
 
 ALL = ["length", "weights", "sources"]
 LENGTHS = [3, 1, 2, 19, 7, 11, 4, 8, 5, 30] * 3
@@ -234,3 +238,20 @@ def test_what_no_key_allows_is_refused_under_all_of_them(lab, caplog):
         lab("ab", allow_changes=ALL).resume(position)
     lab({"a": {"name": "new"}, "b": {}}, allow_changes=ALL).resume(position)
     assert "a is gone and new is new" in caplog.text
+
+
+def test_a_loader_counts_on_through_a_change(lab):
+    def loader(length, **keys):
+        pipe = lab("ab", length, packing="concat", skip=[{"step": 4, "batches": 1}], **keys)
+        return JaxLoader(pipe, jax.make_mesh((1,), ("data",), devices=jax.devices()[:1]), PartitionSpec("data"))
+
+    first, second = loader(8), loader(16, allow_changes=["length"])
+    early = [jax.device_get(batch) for batch in itertools.islice(first, 3)]
+    second.load_state_dict(first.state_dict())
+    late = []
+    for batch in map(jax.device_get, second):
+        late.append(batch)
+        assert (second.step, second.loss_tokens) == (3 + len(late), (batch["labels"] != -100).sum())
+    assert len(second) == second.step and second.state_dict()["epoch"] == 1
+    tokens = tokens_of(early + late)
+    assert len(set(tokens)) == len(tokens) == len(lab.tokens("ab")) - 4 * 16
