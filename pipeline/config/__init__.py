@@ -14,6 +14,7 @@ from oneshape.collators.options import Between, Positive, Probability, build
 from oneshape.config.media import MediaOptions, ProcessorOptions
 from oneshape.config.reading import ReadOptions
 from oneshape.config.steering import Change, EpochEnd, MixConfig, SkipConfig, Stages, Tokens, Weight
+from oneshape.config.steering import StageConfig as StageConfig
 from oneshape.config.text import EncodeOptions
 from oneshape.config.tokenizer import TokenizerOptions
 

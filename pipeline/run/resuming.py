@@ -102,7 +102,9 @@ class _Resumption:
     def _agrees(self, schedule: Schedule) -> bool:
         now = position_at(schedule, self.saved.step, self.saved.rows)
         ours, theirs = ([(each.identity, each.rows) for each in one.sources] for one in (now, self.saved))
-        return (now.options, ours) == (self.saved.options, theirs)
+        slots = [each.course.slot if each.course else index for index, each in enumerate(now.sources)]
+        saved_slots = [course.slot for course in self.courses[: len(theirs)]]
+        return (now.options, ours, slots) == (self.saved.options, theirs, saved_slots)
 
     def _require_skips_taken(self) -> None:
         taken = {skip.step: skip.batches for skip in self.past.skipped}
