@@ -80,7 +80,7 @@ def of_source(saved: SourcePosition, source: Source, same_data: bool) -> list[Di
             found.append(Difference("sources", f"{name}: grew from {before:,} to {len(source.table):,} examples"))
         else:
             causes = [Difference(None, f"{name}: {cause}") for _, cause in _changed(saved.encoding, source.encoding)]
-            advice = "" if causes else ". Examples can only be appended; under another name it would be a new source"
+            advice = "" if causes else ". Examples can only be appended; or list new files as a source of their own"
             found += [Difference(None, f"{name}: {text}{advice}"), *causes]
     return found
 

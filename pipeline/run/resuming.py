@@ -137,7 +137,9 @@ class _Resumption:
             return None
         alone = len(others) == 1 and "sources" not in self.setup.options.allow_changes
         for source in others:
-            if short_name(source) == entry.name or source.encoding.get("tokenizer") != entry.encoding.get("tokenizer"):
+            # A source with no name of its own is called by all its paths.
+            names = [short_name(source), *(path.rsplit("/", 1)[-1] for path in source.name.split(", "))]
+            if entry.name in names or source.encoding.get("tokenizer") != entry.encoding.get("tokenizer"):
                 return source
         return others[0] if alone and len(self.setup.sources) == len(self.saved.sources) else None
 
@@ -206,16 +208,16 @@ class _Resumption:
     def _changed(self, places: Mapping[int, int], then: Mapping[int, Source], tokens: int) -> Schedule:
         """The schedule that begins at the position."""
         setup, saved, limits = self.setup, self.saved, limits_of(self.setup.identity)
-        kept = {}
+        stage, (rows, whole), kept = setup.stage_at(saved.rows, tokens), self._epoch_left(then), {}
+        # What is added to a run that has just ended joins its last epoch, as it would have a row earlier.
+        epoch = saved.epoch - (setup.is_one_pass(stage) and saved.epoch == setup.options.epochs and rows == whole)
         for index, place in places.items():
-            course = carried_over(then[index], self.entries[index].rows, setup.sources[place], limits, saved.epoch)
+            course = carried_over(then[index], self.entries[index].rows, setup.sources[place], limits, epoch)
             kept[place] = on_course(setup.sources[place], course, self.seed)
-        stage = setup.stage_at(saved.rows, tokens)
         drawn = [place for place, weight in enumerate(setup.stages[stage][1]) if weight != 0]
         if setup.is_one_pass(stage):
-            left = sum(left_of_pass(kept[at], saved.epoch) if at in kept else len(setup.sources[at]) for at in drawn)
+            left = sum(left_of_pass(kept[at], epoch) if at in kept else len(setup.sources[at]) for at in drawn)
         else:
-            rows, whole = self._epoch_left(then)
             left = -(-rows * setup.epoch_rows // whole)
         new = [short_name(setup.sources[place]) for place in drawn if place not in kept]
         gone = [
@@ -229,7 +231,7 @@ class _Resumption:
                 "it was only if its examples are the same or have others appended.",
                 *(", ".join(names[:5]) for names in (gone, new)),
             )
-        origin = Origin(rows=saved.rows, tokens=tokens, epoch=saved.epoch, epoch_stop=saved.rows + left)
+        origin = Origin(rows=saved.rows, tokens=tokens, epoch=epoch, epoch_stop=saved.rows + left)
         return Schedule(setup, replace(self.past, origin=origin, sources=kept, removed=self._removed(places)))
 
     def _epoch_left(self, then: Mapping[int, Source]) -> tuple[int, int]:

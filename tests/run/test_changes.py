@@ -63,13 +63,10 @@ def test_random_chains_of_changes_lose_and_repeat_no_token(tmp_path, seed):
         run["epoch_end"] = rng.choice(["pad", "continue"])
         fresh = lab({name: keys[name] for name in listed}, length, **run)
         pipe = fresh.resume(position) if position else fresh
-        if not len(pipe):
-            # Only finished sources are listed, and the run would be over.
-            continue
         if last:
             steps = 250 // pipe.batch_size if weighted else len(pipe)
         else:
-            steps = min(rng.randint(0, 12 if weighted else 4), len(pipe) - 1)
+            steps = min(rng.randint(0, 12 if weighted else 4), len(pipe))
         batches = on_hosts(pipe, hosts, range(steps))
         assert [pipe.loss_tokens(at) for at in range(steps)] == [(batch["labels"] != -100).sum() for batch in batches]
         now = {name: len(lab.tokens(name)) for name in NAMES}
@@ -161,6 +158,14 @@ def test_a_steered_run_reaches_a_far_step_at_once_and_its_position_forgets_finis
     assert pipe.position(0)["step"] == 8 * (10**9 + 3) and max(sizes) < sizes[0] + 50
 
 
+def test_what_is_added_to_a_finished_run_is_all_that_is_left(lab):
+    before = lab("ab")
+    position, old = saved(before, len(before)), set(lab.tokens("ab"))
+    assert not len(lab("ab", 16, allow_changes=ALL).resume(position))
+    lab.append("a", [5, 20])
+    assert tokens_of(lab("abc", allow_changes=ALL).resume(position)) == sorted(set(lab.tokens("abc")) - old)
+
+
 def test_a_larger_take_adds_only_what_has_not_been_seen(lab):
     before = lab({"a": {"take": 10}})
     after = lab({"a": {"take": 20}}, allow_changes=["sources"]).resume(saved(before, 2))
@@ -182,19 +187,24 @@ def test_examples_in_memory_change_their_length():
     assert tokens_of([*list(before)[:3], *after]) == tokens_in(examples)
 
 
-def test_text_that_is_appended_is_told_by_its_content(tmp_path):
+@pytest.mark.parametrize("weighted", [False, True])
+def test_text_that_is_appended_is_told_by_its_content(tmp_path, weighted):
+    def record(text):
+        chat = [{"role": "user", "content": "q"}, {"role": "assistant", "content": text, "weight": 0.5}]
+        return {"id": text} | ({"messages": chat} if weighted else {"text": text})
+
     def make(*files):
-        paths = [
-            write_jsonl(tmp_path / f"{name}.jsonl", [{"text": f"{name}{n}", "id": n} for n in range(20)])
-            for name in files
-        ]
+        paths = [write_jsonl(tmp_path / f"{name}.jsonl", [record(f"{name}{n}") for n in range(20)]) for name in files]
         source = {"path": paths, "keep_columns": ["id"]}
-        keys = {"tokenizer": "bytes", "collator": {"length": 8}, "batch_size": 2, "cache": tmp_path / "cache"}
+        collator = {"length": 32, "loss_weights": weighted}
+        keys = {"tokenizer": "bytes", "collator": collator, "batch_size": 2, "cache": tmp_path / "cache"}
         return Pipeline.from_config(keys, sources=[source], allow_changes=["sources"])
 
     before = make("x")
     segments = segments_of([before[0], *make("x", "y").resume(saved(before, 1))])
     assert len(set(segments)) == len(segments) == 40
+    with pytest.raises(PositionError, match="can only be appended"):
+        make("y", "x", "z").resume(saved(before, 1))
 
 
 @pytest.mark.parametrize(
