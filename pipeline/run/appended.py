@@ -31,7 +31,7 @@ def begins_with(store: Store, data: str) -> bool:
     # Kept columns are hashed only for a family that reads them, and a weight only if the record gave one.
     choices = dict.fromkeys([tuple(name for name in store.columns if name != KEPT), tuple(store.columns)])
     ways = itertools.product(choices, {False, WEIGHT in store.columns})
-    hashes = (_hashes(store, *way, range(digest.examples, count)) for way in ways)
+    hashes = (_hashes(store, names, drop_ones, range(digest.examples, count)) for names, drop_ones in ways)
     return any(str(digest.extend(list(each))) == data for each in hashes)
 
 
