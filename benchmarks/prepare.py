@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import Any
 
 import corpus
+import numpy as np
 import orjson
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -125,11 +126,15 @@ def _compare_cores(path: Path, tokenizer: Any, copies: int = 8) -> None:
 
 def _watch_memory(folder: Path, tokenizer: Any, size: float) -> None:
     """Prepares one compressed file in this process, and prints its peak memory in each tenth of the shards."""
-    path, texts, done = folder / "watched.jsonl.zst", corpus.prose(seed=1), 0
+    path, random, done = folder / "watched.jsonl.zst", np.random.default_rng(0), 0
+    base = np.fromfile(_write(folder / "base.jsonl", "text", _first(corpus.prose(), 2**24)), np.uint8)
+    # Vowels are changed at random in each copy, so that one word in thirty is new to the engine's cache.
+    vowels = np.flatnonzero(np.isin(base, list(b"aio")))
     with zstandard.open(path, "wb", zstandard.ZstdCompressor(level=1)) as file:
         while done < size:
-            batch = _first(texts, 2**24)
-            done += file.write(b"".join(orjson.dumps({"text": text}) + b"\n" for text in batch))
+            copy, places = base.copy(), random.choice(vowels, len(base) // 180)
+            copy[places] = random.integers(ord("a"), ord("z") + 1, len(places))
+            done += file.write(copy.tobytes())
     peaks = []
 
     def watched(job: Any, input_bytes: int) -> Any:
