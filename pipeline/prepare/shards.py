@@ -95,7 +95,8 @@ def _tasks(
                 yield task
             stream = Task(task.shard + bool(task.chunks), [], own, stream=(number, file, target))
             # A file that is a large share of the work is unpacked here, so that all workers can encode it.
-            yield from [stream] if file.size * min(width, _ENOUGH_STREAMS) <= total else stream.parts(job.options)
+            handed_over = width > 1 and file.size * min(width, _ENOUGH_STREAMS) <= total
+            yield from [stream] if handed_over else stream.parts(job.options)
             task, size = Task(stream.shard + 1, [], {}), 0
             continue
         for index, chunk in enumerate(readers.chunks(file, job.options, target)):
