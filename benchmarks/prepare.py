@@ -49,7 +49,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--tokenizer", action="append", help=f"any, or one of {_TOKENIZERS}; only `text` uses several")
     parser.add_argument("--megabytes", type=float, default=160, help="the size of the prose and of the code")
     parser.add_argument("--text", help="JSON Lines with `text`, in place of the made-up prose")
-    parser.add_argument("--gigabytes", type=float, default=0.6, help="the input over which memory is watched")
+    parser.add_argument("--gigabytes", type=float, default=0.3, help="the input over which memory is watched")
     parser.add_argument("--watch", help=argparse.SUPPRESS)
     args = parser.parse_args(argv)
     os.environ.update(WORKER_ENVIRONMENT)
