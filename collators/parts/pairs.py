@@ -11,7 +11,7 @@ import numpy as np
 from oneshape.collators.base import option_names, require_room
 from oneshape.collators.errors import ConfigError, DataError, located
 from oneshape.collators.examples import Example, Examples, Rows
-from oneshape.collators.inputs import IGNORE, real_tokens, require, token_ids
+from oneshape.collators.inputs import IGNORE, TOKEN_MASKS, real_tokens, require, token_ids
 from oneshape.collators.layouts import LOSS_WEIGHTS, WEIGHT
 from oneshape.collators.needs import Needs, is_stock
 from oneshape.collators.options import Positive, TokenId
@@ -250,7 +250,7 @@ class PreferencePairs(Pairs):
             example = _joined(example)
         converted = super().convert(example)
         sides = self.sides(converted)
-        if example.get("chosen_labels") is None and example.get("rejected_labels") is None:
+        if all(example.get(keys.format(key)) is None for keys in self.side_keys for key in ("labels", *TOKEN_MASKS)):
             prompt = min(_shared_length(sides), *(len(side["input_ids"]) - 1 for side in sides))
             sides = [{**side, "labels": _without_prompt(side["labels"], prompt)} for side in sides]
         self._require_one_prompt(sides)

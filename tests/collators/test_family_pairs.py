@@ -252,3 +252,10 @@ def test_videoalign_never_cuts_a_reward_token(length, rewards, kept):
 def test_videoalign_refuses_wrong_ratings(example, message):
     with pytest.raises(DataError, match=message):
         tiny("videoalign").convert(example)
+
+
+def test_a_pairs_masks_say_where_its_answers_begin_even_if_those_begin_alike():
+    pair = {"chosen_input_ids": [1, 2, 3], "rejected_input_ids": [1, 2, 4]}
+    pair |= {"chosen_completion_mask": [0, 1, 1], "rejected_completion_mask": [0, 1, 1]}
+    batch = collators.get("preference", length=6).batch_fn(1)([pair])
+    assert batch["labels"].tolist() == [[-100, 2, 3, -100, 2, 4]]

@@ -6,7 +6,9 @@ import decimal
 import json
 import logging
 import pickle
+import shutil
 from dataclasses import dataclass
+from pathlib import Path
 
 import grain
 import numpy as np
@@ -444,3 +446,12 @@ def test_source_ids_give_each_rows_place_in_the_configuration(tmp_path):
     assert tools.verify(pipe)
     with pytest.raises(ConfigError, match="must keep that key"):
         oneshape.Collate(pipe).map([[{"input_ids": each["input_ids"]} for each in row] for row in steps[0]])
+
+
+def test_the_kept_columns_of_a_frozen_store_read_back(tmp_path):
+    folder = shutil.copytree(Path(__file__).parents[1] / "released" / "format-1-fields", tmp_path / "run")
+    pipe = oneshape.Pipeline.from_config(folder / "fields.yaml")
+    found = {
+        (each["note"], int(each["big"])) for step in range(len(pipe)) for row in pipe.examples(step) for each in row
+    }
+    assert found == {(f"record {n}", 2**40 + n) for n in range(1, 9)}
