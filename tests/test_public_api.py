@@ -13,8 +13,10 @@ from oneshape import config
 from oneshape.cli.arguments import make_parser
 from oneshape.collators.registry import family
 from oneshape.config.media import ProcessorOptions
+from oneshape.config.steering import SkipConfig
 from oneshape.config.tokenizer import TokenizerOptions
 from oneshape.planning.pack import Packing
+from oneshape.run.outlook import Draw, StageReport
 from oneshape.run.report import Report, SourceReport
 from oneshape.tools import decoding, inspection, showing, verification
 from oneshape.tools.comparison import Alternative
@@ -28,6 +30,7 @@ KEYS = [
     config.ValidationConfig,
     config.MixConfig,
     config.StageConfig,
+    SkipConfig,
     TokenizerOptions,
     ProcessorOptions,
 ]
@@ -37,6 +40,8 @@ RESULTS = [
     Packing,
     Report,
     SourceReport,
+    StageReport,
+    Draw,
     inspection.Inspection,
     Alternative,
     showing.ShownBatch,

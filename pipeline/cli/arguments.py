@@ -16,7 +16,7 @@ def make_parser() -> argparse.ArgumentParser:
     def on_a_split(name: str, summary: str) -> argparse.ArgumentParser:
         added = command(name, summary)
         added.add_argument("config", help="a YAML configuration")
-        added.add_argument("--split", choices=["train", "validation"], default="train", help="default: train")
+        added.add_argument("--split", default="train", help="train (the default), validation or validation/NAME")
         return added
 
     demo = command("demo", "pack some text and train a small model on it, with no download")

@@ -15,10 +15,11 @@ def run(arguments: argparse.Namespace) -> None:
     config = load_config(arguments.config)
     prepared = Assembler(config).run(arguments.split)
     timeline, folder = prepared.timeline, folder_at(arguments.folder, os.getcwd(), config.storage_options)
-    steps = timeline.steps_per_epoch if timeline.epochs is None else len(timeline)
-    written = export_rows(Pipeline(prepared), steps, folder, arguments.split)
-    epochs = timeline.epochs or 1
+    steps = timeline.steps_per_epoch if timeline.endless else len(timeline)
+    prefix = arguments.split.replace("/", "-")
+    written = export_rows(Pipeline(prepared), steps, folder, prefix)
+    epochs = timeline.epoch_of(timeline.consumed(steps) - 1) + 1
     print(
         f"Wrote {written['rows']:,} rows, {epochs} epoch{'s' * (epochs > 1)}, to "
-        f"{folder.file(arguments.split)}-*-of-{len(written['files']):05d}.array_record."
+        f"{folder.file(prefix)}-*-of-{len(written['files']):05d}.array_record."
     )

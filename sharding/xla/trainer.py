@@ -102,10 +102,16 @@ class PackedTrainer(Trainer):
                     "To start a new run from its weights, load them with from_pretrained."
                 )
             saved = json.loads(path.read_text())
-            self.pipe.resume(saved["position"])
+            now = self.pipe.resume(saved["position"]).position(0)
             # The Trainer finds its place by counting steps, so a step must still be as large.
             if saved["step_size"] != self._step_size():
                 raise ConfigError(f"the checkpoint was trained with {saved['step_size']}. Resume with the same.")
+            counted = self.pipe.position(min(now["step"], len(self.pipe)))
+            if now.get("steering", {}).get("origin") or now["rows"] != counted["rows"]:
+                raise PositionError(
+                    "the Trainer finds its place by counting steps, so it cannot follow a change under allow_changes, "
+                    "or a past skip that is no longer listed. Undo the change, or train with XlaLoader."
+                )
         return super().train(resume_from_checkpoint, **arguments)
 
     def get_train_dataloader(self) -> XlaLoader:

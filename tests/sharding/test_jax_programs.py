@@ -52,6 +52,7 @@ def test_the_example_trains_and_resumes(tmp_path, monkeypatch, capsys):
     config = yaml.safe_load((ROOT / "configs/flax.yaml").read_text())
     assert (ROOT / "configs" / config["sources"][0]["path"]).is_file()
     config["tokenizer"], config["collator"]["length"] = "bytes", 24
+    config["epochs"] = 3
     monkeypatch.chdir(tmp_path)
     Path("configs").mkdir()
     Path("configs/flax.yaml").write_text(yaml.safe_dump(config))
@@ -64,10 +65,10 @@ def test_the_example_trains_and_resumes(tmp_path, monkeypatch, capsys):
     main(arguments)
     first = capsys.readouterr().out
     assert losses(first)[-1] < losses(first)[0]
-    assert "step 4/4" in first
+    assert "step 5/5" in first
     assert first.endswith("compilations: 1\n")
 
-    shutil.rmtree("saved/4")
+    shutil.rmtree("saved/5")
     main(arguments)
     assert capsys.readouterr().out.splitlines() == ["resuming after step 3", *first.splitlines()[-2:]]
 
