@@ -1,14 +1,16 @@
 """Runs the shards of a store on this machine's cores."""
 
 import os
+import pickle
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import AbstractContextManager, contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import cloudpickle
 import loky
 
 from oneshape.collators.errors import StoreError
@@ -43,8 +45,10 @@ def local_workers(job: ShardJob, input_bytes: int, count: int | None = None) -> 
     if count == 1:
         yield Pool(lambda task: _done(job(task)), 1)
         return
+    # A process that imported oneshape before it had read all that is sent to it would keep the next from starting.
+    start = cloudpickle.dumps(_Start(job, os.getpid()))
     # Unlike multiprocessing, loky neither forks a process that may hold a device, nor runs the user's script again.
-    processes = loky.ProcessPoolExecutor(count, initializer=_start, initargs=(job, os.getpid()), env=WORKER_ENVIRONMENT)
+    processes = loky.ProcessPoolExecutor(count, initializer=pickle.loads, initargs=(start,), env=WORKER_ENVIRONMENT)
     try:
         yield Pool(lambda task: processes.submit(_run, task), 2 * count)
     except loky.BrokenProcessPool as error:
@@ -82,6 +86,16 @@ def in_order(pool: Pool, tasks: Iterable[Task]) -> Iterator[tuple[int, Outcome]]
 
 
 _job: ShardJob
+
+
+class _Start(NamedTuple):
+    """Unpickling this readies a worker."""
+
+    job: ShardJob
+    parent: int
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _start, (self.job, self.parent)
 
 
 def _start(job: ShardJob, parent: int) -> None:
