@@ -58,6 +58,10 @@ class CarriedColumns:
             else record
         )
 
+    def ignores(self, record: Record) -> bool:
+        """Whether nothing of a record with these columns is carried, and no note depends on their values."""
+        return not (self._taken or self._paths or WEIGHT in record or LOSS_WEIGHTS in record)
+
     def with_paths(self, record: Record) -> Record:
         """The record with a column for each dotted path in `columns`."""
         for path in self._paths:

@@ -14,6 +14,7 @@ from oneshape.collators.inputs import IGNORE
 from oneshape.config import Config, SourceConfig
 from oneshape.encoders.base import Draft, Encoder, Record, attempt
 from oneshape.encoders.carried import KEPT, CarriedColumns, as_words, kept_of, kept_words
+from oneshape.encoders.documents import document_keys, encoded_documents
 from oneshape.encoders.text import TextEncoder
 from oneshape.records import payload
 from oneshape.records.notes import COLUMN, KEY
@@ -23,6 +24,7 @@ from oneshape.store.shard import Encoded
 _MEDIA_VERSION = 1
 """Raised whenever the same records and options come to be stored in another way."""
 
+_MOST_SHAPES = 32
 _MOST_NAMES = 100
 """The unused columns and keys that are noted for one batch of records, whose keys may be data."""
 
@@ -95,6 +97,39 @@ class SourceEncoder:
 
     def encode(self, records: Sequence[Record], path: str) -> tuple[Encoded, dict[int, DataError]]:
         """The examples of these records of the file at `path`, and by its index the fault of each that gives none."""
+        return (whole, {}) if (whole := self._documents(records, path)) else self._one_by_one(records, path)
+
+    def _documents(self, records: Sequence[Record], path: str) -> Encoded | None:
+        """The same, if all are plain documents of which nothing but the text is stored."""
+        raw = self._raw
+        if self.takes_files or not isinstance(raw, TextEncoder) or not self._needs.cuttable or len(records) < 2:
+            return None
+        texts: list[Any] = []
+        # Records with the same columns, and nulls in the same, have the same notes. A short one stands for them.
+        shapes: dict[Any, list[Any]] = {}
+        for record in records:
+            shape = (*record, *[name for name, cell in record.items() if cell is None])
+            if (found := shapes.get(shape)) is None:
+                if len(shapes) == _MOST_SHAPES or not self._carried.ignores(record):
+                    return None
+                if (column := raw.document_column(record)) is None:
+                    return None
+                found = shapes[shape] = [column, {**record, column: "a"}, 0]
+            texts.append(record[found[0]])
+            found[2] += 1
+        if set(map(type, texts)) != {str} or (keys := document_keys(texts)) is None:
+            return None
+        notes = Counter[str]()
+        for _, example, count in shapes.values():
+            encoded, errors = self._one_by_one([example], path)
+            if errors:
+                return None
+            notes.update({note: count * each for note, each in encoded.notes.items()})
+        if len(notes) > _MOST_NAMES or isinstance(ids := attempt(raw.documents, texts, notes), DataError):
+            return None
+        return encoded_documents(keys, ids, dict(sorted(notes.items())))
+
+    def _one_by_one(self, records: Sequence[Record], path: str) -> tuple[Encoded, dict[int, DataError]]:
         raw = [not self.takes_files or self._is_raw(self._carried.with_paths(record)) for record in records]
         contents = [self._carried.content(record) for record, is_raw in zip(records, raw, strict=True) if is_raw]
         drafts = iter(self._raw.encode(contents, path) if self._raw else ())

@@ -1,6 +1,7 @@
 """The encoder of documents, prompts, chats, pairs and token ids."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ import numpy as np
 import xxhash
 
 from oneshape.collators.errors import ConfigError, DataError, located
-from oneshape.collators.examples import Example
+from oneshape.collators.examples import Example, Ragged
 from oneshape.collators.inputs import IGNORE
 from oneshape.collators.needs import Needs
 from oneshape.config.roles import MEDIA_ROLES
@@ -86,6 +87,25 @@ class TextEncoder(Encoder):
         ]
         tokenized = self._tokenize([item[1] for item in planned if not isinstance(item, DataError)])
         return [item if isinstance(item, DataError) else attempt(_draft, *item, next(tokenized)) for item in planned]
+
+    def document_column(self, record: Record) -> str | None:
+        """The column of a plain document's text, if the values of the others have no bearing on how it is read."""
+        if self._codec is None or self._options.generation_prompt or self._seq2seq or self._takes_pairs:
+            return None
+        match = attempt(self._recognise.by_names, record)
+        plain = type(match) is Match and match.layout == "text" and len(match.columns) == 1 and not match.doubtful
+        return match.columns["text"] if plain else None
+
+    def documents(self, texts: list[str], notes: Counter[str]) -> Ragged:
+        """The `input_ids` of plain documents. `notes` gets those that depend on their text."""
+        assert self._spelled is not None
+        escaped = []
+        for text in texts:
+            own: Notes = set()
+            escaped.append(self._spelled.escaped(Document(text), text, own).text)
+            if own:
+                notes.update(own)
+        return self._frame.all(self._spelled.encode(escaped))
 
     def _begin(self, record: Record, match: Match, chats: set[str], path: str) -> tuple[int, _Work, Notes]:
         if not match.chat and match.group in chats:

@@ -98,13 +98,17 @@ class Recogniser:
     def __call__(self, record: Mapping[str, Any]) -> Match:
         """How a record is to be read."""
         try:
-            return self._match(tuple([key for key, value in record.items() if value is not None]), record)
+            return self.by_names(record)
         except _AmbiguousError as error:
             # A CSV file has an empty cell where other formats have no value.
             try:
                 return self._match(tuple(key for key in record if not is_blank(record[key])), record)
             except DataError:
                 raise DataError(str(error)) from None
+
+    def by_names(self, record: Mapping[str, Any]) -> Match:
+        """The same, where the names of the columns that are not null suffice to tell."""
+        return self._match(tuple([key for key, value in record.items() if value is not None]), record)
 
     def _match(self, present: tuple[str, ...], record: Mapping[str, Any]) -> Match:
         shape = present if len(present) == len(record) else (present, tuple(record))

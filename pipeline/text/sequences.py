@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from oneshape.collators.errors import ConfigError, DataError
+from oneshape.collators.examples import Ragged
 from oneshape.collators.inputs import IGNORE
 from oneshape.collators.layouts import LOSS_WEIGHTS
 from oneshape.text.codec import Codec, Ranges, shared_length
@@ -49,6 +50,17 @@ class Framing:
         while stop > start and ids[stop - 1] == self._eos:
             stop -= 1
         return np.concatenate([self._prefix, ids[start:stop], self._suffix]), len(self._prefix) - start
+
+    def all(self, texts: list[np.ndarray]) -> Ragged:
+        """The framed ids of many texts."""
+        lengths, added = np.array(list(map(len, texts)), np.int64), len(self._prefix) + len(self._suffix)
+        if self._eos is not None and lengths.all():
+            parts = [self._prefix, self._prefix, self._suffix] * len(texts)
+            parts[1::3] = texts
+            values, ends = np.concatenate(parts), np.cumsum(lengths + added) - len(self._suffix)
+            if not ((values[ends - lengths] == self._bos) | (values[ends - 1] == self._eos)).any():
+                return Ragged(values, lengths + added)
+        return Ragged.of([self(ids)[0] for ids in texts])
 
 
 def labelled(ids: np.ndarray, ranges: Ranges) -> Columns:

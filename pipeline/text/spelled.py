@@ -46,6 +46,9 @@ class SpelledTokens:
         self._tokens = sorted(self._ids, key=lambda token: (-len(token), token))
         self._firsts = sorted({token[0] for token in self._tokens})
         self._codec, self._as_text, self._unknown = codec, as_text and bool(self._ids), None
+        if not as_text and getattr(tokenizer, "split_special_tokens", False):
+            # Such a tokenizer takes them for text by itself, so there is nothing to note.
+            self._firsts = []
         if self._as_text:
             try:
                 self._serialized = tokenizer.backend_tokenizer.to_str()
