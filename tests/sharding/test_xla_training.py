@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from test_xla_loader import pipeline
+from test_xla_loader import documents, pipeline
 from xla_process import in_forks, in_xla_process
 
+import oneshape
 from oneshape.collators.errors import PositionError
 
 ROOT = Path(__file__).parents[2]
@@ -95,6 +96,10 @@ def test_the_trainer_on_two_ranks_equals_unpacked_training_and_resumes_on_four(t
 
     with pytest.raises(PositionError, match="seed"):
         trainer(tmp_path, pipeline(seed=1), use_cpu=True).train(checkpoint)
+    longer = oneshape.collators.get("causal_lm", length=16)
+    steered = oneshape.Pipeline.from_source(documents(30), longer, batch_size=4, epochs=2, allow_changes=["length"])
+    with pytest.raises(PositionError, match="cannot follow a change"):
+        trainer(tmp_path, steered, use_cpu=True).train(checkpoint)
     with pytest.raises(ValueError, match=r"trained with .*'batch_size': 4"):
         trainer(tmp_path / "two", pipeline(batch_size=2), use_cpu=True).train(True)
     for options in ({"num_train_epochs": 3}, {"max_steps": 99}):
