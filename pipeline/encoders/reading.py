@@ -59,7 +59,8 @@ class Reading:
         def counted(counts: Mapping[str, int]) -> tuple[str, ...]:
             return tuple(f"in {count:,} of {total:,} records, {note}" for note, count in counts.items())
 
-        return cls(counted(warned), layouts, unused, _under(KEY, notes), counted(_under(COUNTED, notes)))
+        filtered = (f"`where` leaves out {store.filtered:,} more records.",) if store.filtered else ()
+        return cls(counted(warned), layouts, unused, _under(KEY, notes), counted(_under(COUNTED, notes)) + filtered)
 
     def lines(self) -> list[str]:
         """What the report says of it."""
