@@ -55,6 +55,13 @@ FAMILIES = {
     "preference": ({"name": "preference"}, pair),
     "llama": ({"name": "llama"}, answer),
     "llama, seq2seq": ({"name": "llama", "target_length": LENGTH // 2}, answer),
+    "masked_lm": ({"name": "masked_lm", "mask_id": 255}, text),
+    "seq2seq": ({"name": "seq2seq", "target_length": LENGTH}, answer),
+    "seq2seq with span_corruption": (
+        {"name": "seq2seq", "target_length": LENGTH // 4, "span_corruption": {"sentinels": [*range(128, 256)]}},
+        text,
+    ),
+    "causal_lm with fim": ({"fim": {"markers": [253, 254, 255]}}, text),
     "a user's family with a label": ({"name": f"{__name__}:Classified"}, text),
 }
 

@@ -11,6 +11,7 @@ import numpy as np
 from oneshape.collators.errors import DataError, located
 from oneshape.collators.examples import Example, Examples, Rows
 from oneshape.collators.needs import Needs, usual_needs
+from oneshape.collators.objectives.objective import Vocabulary
 from oneshape.collators.options import Positive, check_fields, convert
 from oneshape.collators.spec import ArraySpec, Batch
 
@@ -50,6 +51,11 @@ class Collator(ABC):
     def needs(self) -> Needs:
         """What the rest of oneshape may know of the family."""
         return usual_needs(self)
+
+    @classmethod
+    def with_vocabulary(cls, options: Mapping[str, Any], vocabulary: Vocabulary) -> dict[str, Any]:
+        """A configuration's options, with any that the family looks up among the tokenizer's tokens."""
+        return dict(options)
 
     @abstractmethod
     def convert(self, example: Example) -> Example:

@@ -100,6 +100,17 @@ class Examples:
                     item[key] = value
         return items
 
+    def has(self, key: str) -> bool:
+        """Whether there are examples, and all have a key. A column may still be empty for some."""
+        return bool(self.count) and (key in self.columns if self.items is None else all(key in e for e in self.items))
+
+    def with_values(self, key: str, values: np.ndarray) -> "Examples":
+        """The same examples, each with one of these numbers under a key."""
+        if self.items is None:
+            return Examples(self.count, {**self.columns, key: values})
+        pairs = zip(self.items, values.tolist(), strict=True)
+        return Examples.of([item and {**item, key: value} for item, value in pairs])
+
     def ragged(self, key: str) -> Ragged | None:
         """The examples' arrays under a key, or None if none has one."""
         if self.items is None:

@@ -57,6 +57,6 @@ def store_identity(collator: Collator) -> dict[str, Any] | None:
 
 def plan_identity(collator: Collator) -> dict[str, Any]:
     """What a plan takes from the collator."""
-    if (needs := collator.needs).cuttable:
+    if (needs := collator.needs).cuttable and not (needs.objective and needs.objective.resizes):
         return {"budget": collator.budget, "predicts_first_token": needs.trains_first_token}
     return collator_identity(collator)

@@ -9,6 +9,8 @@ LOSS_WEIGHTS = "loss_weights"
 """The array that multiplies the loss of each target, in any layout. It is aligned with the targets."""
 WEIGHT = "weight"
 """The column with one factor for the loss weights of a whole example."""
+MLM_MASK = "mlm_mask"
+"""The array that is true at the tokens that `masked_lm` has chosen. It tells those labels from a causal model's."""
 
 
 class Layout(NamedTuple):
@@ -19,6 +21,10 @@ class Layout(NamedTuple):
         weights: The array that is 0 where a target has no loss. Without one, such a target is -100.
         binary: Whether only 0 or not 0 counts in `weights`.
         decoder_mask: The mask of targets that are a sequence of their own, apart from `ids`.
+        encoder: The ids, positions and segments of an encoder, where the keys above are those of its decoder.
+        masked: Whether a target is the token at its own place, and not the next one.
+        either: Whether the labels are the examples' own, which may be shifted or not, so that only their values tell.
+        marks: More keys that a batch of this layout has.
     """
 
     ids: str = "input_ids"
@@ -29,22 +35,42 @@ class Layout(NamedTuple):
     weights: str | None = None
     binary: bool = False
     decoder_mask: str | None = None
+    encoder: tuple[str, ...] = ()
+    masked: bool = False
+    either: bool = False
+    marks: tuple[str, ...] = ()
 
     @property
     def telling(self) -> list[str]:
         """The keys by which a batch is known to have this layout."""
-        return [key for key in (self.targets, self.weights, self.decoder_mask) if key]
+        return [key for key in (*self.marks, *self.encoder[2:], self.targets, self.weights, self.decoder_mask) if key]
 
+    @property
+    def predicts_next(self) -> bool:
+        """Whether the targets are the next of the very tokens that the model reads, so that it must not look ahead."""
+        return not (self.masked or self.encoder or self.decoder_mask)
+
+
+_T5X = Layout(
+    "decoder_input_tokens",
+    "decoder_positions",
+    "decoder_segment_ids",
+    "decoder_target_tokens",
+    shifted=True,
+    weights="decoder_loss_weights",
+)
 
 LAYOUTS = {
-    "t5x": Layout(
-        "decoder_input_tokens",
-        "decoder_positions",
+    "t5x_seq2seq": _T5X._replace(encoder=("encoder_input_tokens", "encoder_positions", "encoder_segment_ids")),
+    "seq2seq": Layout(
+        "decoder_input_ids",
+        "decoder_position_ids",
         "decoder_segment_ids",
-        "decoder_target_tokens",
         shifted=True,
-        weights="decoder_loss_weights",
+        encoder=("input_ids", "position_ids", "segment_ids"),
+        marks=("decoder_segment_ids",),
     ),
+    "t5x": _T5X,
     "maxtext": Layout(
         "inputs",
         "inputs_position",
@@ -56,6 +82,8 @@ LAYOUTS = {
     ),
     "bagel": Layout(shifted=True, weights="ce_weights"),
     "decoder": Layout(shifted=True, decoder_mask="decoder_attention_mask"),
+    "masked": Layout(shifted=True, masked=True, marks=(MLM_MASK,)),
+    "vita": Layout(either=True, marks=("actual_seq_len", "num_documents")),
     "transformers": Layout(),
 }
 """A batch has the first of these that fits its keys."""

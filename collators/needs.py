@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from oneshape.collators.layouts import LOSS_WEIGHTS, WEIGHT
+from oneshape.collators.objectives.objective import Objective
 
 Task = Literal["text", "chats", "ratings", "speech", "clips"]
 
@@ -66,6 +67,7 @@ class Needs:
         cuttable: Whether an example is a run of `input_ids` that may be cut anywhere. Its size is then its length and
             one segment, and its loss tokens are the labels after the first that are not -100.
         trains_first_token: Whether the first label of a cuttable example, or of a piece of one, has a loss too.
+        objective: The noise that it draws from the `seed` of each cuttable example, or piece, to fill a row.
         columnar: Whether converted examples are nothing but int32 tokens and `fields`, and are the same for rows of
             any size. A store then holds them converted, and hands them over in columns.
         fields: The columns that reach its arrays.
@@ -81,6 +83,7 @@ class Needs:
     wrapped: bool = False
     cuttable: bool = False
     trains_first_token: bool = False
+    objective: Objective | None = None
     columnar: bool = False
     fields: Mapping[str, Field] = field(default_factory=dict)
     columns: tuple[str, ...] | None = None

@@ -7,7 +7,7 @@ import numpy as np
 from oneshape.collators.base import Collator
 from oneshape.collators.examples import Example
 from oneshape.collators.inputs import IGNORE
-from oneshape.collators.layouts import layout_of
+from oneshape.collators.layouts import Layout, layout_of
 
 _PICTURES = ("images", "doclm_images", "pixel_values", "image_tensor_list")
 _SPECTRA = ("input_features", "audios")
@@ -16,13 +16,16 @@ _SPECTRA = ("input_features", "audios")
 def sequences(collator: Collator, example: Example) -> Iterator[tuple[str, tuple[np.ndarray, np.ndarray]]]:
     """The token sequences of an example, each as ids and whether they are predicted, read from the arrays it fills."""
     needs = collator.needs
-    if needs.cuttable:
+    if needs.cuttable and not needs.objective:
         loss = example.get("labels", example["input_ids"]) != IGNORE
         loss[0] &= needs.trains_first_token
         yield "", (example["input_ids"], loss)
         return
     row = {key: array[0] for key, array in collator.fill([[example]]).items()}
     layout = layout_of(row)
+    if needs.objective or layout.encoder:
+        yield from _with_noise_or_target(row, layout)
+        return
     apart = layout.decoder_mask is not None
     if layout.ids in row and layout.segments in row:
         if layout.targets in row and not apart:
@@ -43,6 +46,20 @@ def sequences(collator: Collator, example: Example) -> Iterator[tuple[str, tuple
         if row[key].dtype.kind == "i":
             ids = row[key][row[key.replace("_ids", "_mask")]]
             yield key, (ids, np.zeros(len(ids), bool))
+
+
+def _with_noise_or_target(row: Example, layout: Layout) -> Iterator[tuple[str, tuple[np.ndarray, np.ndarray]]]:
+    """The sequences of a row that holds one example."""
+    real = row[layout.segments] > 0
+    loss = row[layout.weights] != 0 if layout.weights else row[layout.targets] != IGNORE
+    if layout.encoder:
+        ids, _, segments = (row[key] for key in layout.encoder)
+        yield "", (ids[segments > 0], np.zeros(np.count_nonzero(segments), bool))
+        yield "target", (row[layout.targets][loss], loss[loss])
+    elif layout.weights and not layout.binary:
+        yield "", (row[layout.targets][real], loss[real])
+    else:
+        yield "", (row[layout.ids][real], np.roll(loss, int(layout.shifted and not layout.masked))[real])
 
 
 def pictures(collator: Collator, example: Example) -> Iterator[np.ndarray]:

@@ -31,6 +31,8 @@ _BUILT_IN = {
     "qwen2vl_dpo": "qwen2vl_dpo:Qwen2VLDPO",
     "videoalign": "videoalign:VideoAlign",
     "llama": "llama:Llama",
+    "masked_lm": "masked_lm:MaskedLM",
+    "seq2seq": "seq2seq:Seq2Seq",
     "whisper": "whisper:Whisper",
     "open_sora_plan": "open_sora_plan:OpenSoraPlan",
     "unidisc": "unidisc:UniDisc",

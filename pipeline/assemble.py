@@ -23,6 +23,7 @@ from oneshape.run.source import Rules, Source, whole_plan
 from oneshape.run.stored_table import StoredTable, TokenTable
 from oneshape.store.bucket import folder_at
 from oneshape.text.tokenizer import load_tokenizer, token_options
+from oneshape.text.vocabulary import vocabulary_of
 
 logger = logging.getLogger("oneshape")
 
@@ -44,6 +45,8 @@ class Assembler:
             self._tokenizers = [self._processor.tokenizer]
             facts = processor_facts(self._processor, config.processor)
         self.tokenizer: Any = self._tokenizers[0] if self._tokenizers else None
+        if self.tokenizer is not None:
+            options = kind.with_vocabulary(options, vocabulary_of(self.tokenizer))
         self.collator = configured(kind, options, [token_options(each) for each in self._tokenizers], facts)
         pad_id = options.get("pad_id")
         if self.tokenizer is not None and isinstance(pad_id, int) and pad_id >= len(self.tokenizer):

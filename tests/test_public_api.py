@@ -52,7 +52,7 @@ RESULTS = [
     verification.Check,
 ]
 # These join the collators to the rest of oneshape. They may change, and the manual does not name them.
-INTERNAL = {"needs", "convert_batch", "measure", "fill_batch"}
+INTERNAL = {"needs", "convert_batch", "measure", "fill_batch", "with_vocabulary"}
 # Of the parts, the constructors are public, and these members, which a subclass provides or calls.
 OF_PARTS = {
     "Composite": ["markers", "parts", "to_upstream", "tokens"],

@@ -1,19 +1,22 @@
 """Decoder-only language models: pre-training, and fine-tuning with a loss mask."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar, Literal
 
 import numpy as np
 
-from oneshape.collators.base import require_room, write_row
+from oneshape.collators.base import require_room
 from oneshape.collators.errors import ConfigError
-from oneshape.collators.examples import Example, Examples, Ragged, Rows, starts_of
-from oneshape.collators.inputs import IGNORE, real_tokens, token_columns, token_fields
+from oneshape.collators.examples import Examples, Ragged, Rows, starts_of
+from oneshape.collators.inputs import IGNORE
 from oneshape.collators.layouts import LOSS_WEIGHTS, WEIGHT
-from oneshape.collators.needs import Needs, is_stock
+from oneshape.collators.objectives.fim import FillInTheMiddle, FimOptions, with_markers
+from oneshape.collators.objectives.objective import Vocabulary
 from oneshape.collators.options import Positive, TokenId
-from oneshape.collators.parts.fields import WithFields, token_weights
+from oneshape.collators.parts.documents import Documents
+from oneshape.collators.parts.fields import token_weights
 from oneshape.collators.parts.token_kernels import shift_inputs_right, shift_labels_left
 from oneshape.collators.parts.tokens import write_tokens
 from oneshape.collators.spec import ArraySpec, Batch
@@ -40,7 +43,7 @@ _PLANES = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class CausalLM(WithFields):
+class CausalLM(Documents):
     """Packs examples of `input_ids`, with optional `labels` and `attention_mask`. For `a b c` and `d e`:
 
         transformers   input_ids                a    b    c    d    e   pad
@@ -61,6 +64,7 @@ class CausalLM(WithFields):
         wrap: Make each row one segment, `bos a b c d e eos`, in which documents attend to each other.
         bos_id: The token that opens a wrapped row.
         eos_id: The token that closes it.
+        fim: Rearrange some of the documents for fill-in-the-middle.
     """
 
     name: ClassVar[str] = "causal_lm"
@@ -73,6 +77,7 @@ class CausalLM(WithFields):
     wrap: bool = False
     bos_id: TokenId | None = None
     eos_id: TokenId | None = None
+    fim: FimOptions | None = None
 
     def __post_init__(self) -> None:
         if self.wrap is True and self.example_fields:
@@ -82,6 +87,21 @@ class CausalLM(WithFields):
             raise ConfigError("causal_lm.wrap needs a BOS and an EOS token. Set bos_id and eos_id.")
         if self.wrap and self.length < 3:
             raise ConfigError(f"causal_lm.length: found {self.length}, but a wrapped row needs at least 3.")
+        if self.fim and self.wrap:
+            raise ConfigError("causal_lm: fim rearranges each document by itself, but wrap joins them. Unset one.")
+        if self.fim and len(set(self.fim.markers or ())) < 3:
+            raise ConfigError(
+                "causal_lm.fim needs three different markers, and no tokenizer has given known ones such as "
+                "<|fim_prefix|>. Name those of the prefix, the suffix and the middle, as fim: {markers: [...]}."
+            )
+        if self.fim and self.eos_id is None:
+            raise ConfigError("causal_lm.fim needs the EOS token, which stays at a document's end. Set eos_id.")
+        self._take_objective()
+
+    @classmethod
+    def with_vocabulary(cls, options: Mapping[str, Any], vocabulary: Vocabulary) -> dict[str, Any]:
+        given = options.get("fim")
+        return {**options, **({"fim": with_markers(given, vocabulary)} if isinstance(given, Mapping) else {})}
 
     @property
     def row_spec(self) -> dict[str, ArraySpec]:
@@ -105,53 +125,11 @@ class CausalLM(WithFields):
         """Whether something stands before an example's first token for it to be predicted from."""
         return self.wrap or self.layout == "t5x"
 
-    @property
-    def needs(self) -> Needs:
-        plain = {"cuttable": True, "columnar": True, "trains_first_token": self.predicts_first_token}
-        return replace(super().needs, columns=None, **plain)  # type: ignore[arg-type]
-
-    def convert(self, example: Example) -> Example:
-        fields = token_fields(example)
-        if self._carried:
-            fields |= self._carried.read(example, real_tokens(example, "attention_mask"))
-            fields |= self._carried.masked(fields)
-        return fields
-
-    def convert_batch(self, examples: Sequence[Any]) -> Examples | None:
-        return token_columns(examples) if not self._carried and is_stock(self, "convert") else None
-
-    def size(self, example: Example) -> dict[str, int]:
-        return {"tokens": len(example["input_ids"]), "segments": 1}
-
-    def loss_tokens(self, example: Example) -> int:
-        labels = example.get("labels", example["input_ids"])
-        return int(np.count_nonzero(labels[0 if self.predicts_first_token else 1 :] != IGNORE))
-
-    def measure(self, examples: Examples) -> dict[str, np.ndarray]:
-        if not is_stock(self, "size", "loss_tokens"):
-            return super().measure(examples)
-        ids, labels, skip = examples.tokens("input_ids"), examples.ragged("labels"), not self.predicts_first_token
-        counts = ids.lengths - skip
-        if labels:
-            trained, starts = labels.over(ids) != IGNORE, starts_of(ids.lengths)[:-1]
-            counts = np.add.reduceat(trained, starts, dtype=np.int64) - skip * trained[starts]
-        return {"tokens": ids.lengths, "segments": np.ones_like(counts), "loss_tokens": counts}
-
-    def truncate(self, example: Example) -> Example | None:
-        head = {
-            key: value[: self.budget["tokens"]] if self._per_token(key) else value for key, value in example.items()
-        }
-        return None if "labels" in head and not self.loss_tokens(head) else head
-
-    def write(self, row: Batch, examples: Sequence[Example]) -> None:
-        write_row(row, self.fill_batch(Rows.of([examples])))
-
     def fill_batch(self, rows: Rows) -> Batch:
         rows, layout = self._wrapped(rows) if self.wrap else rows, self.layout
         spare = 0 if layout == "transformers" else 2
-        out = write_tokens(
-            rows, self.length, self.max_segments, self.pad_id, label_first=layout == "t5x", numbering=None, spare=spare
-        )
+        limits = (self.length, self.max_segments, self.pad_id)
+        out = write_tokens(self._noised(rows), *limits, label_first=layout == "t5x", numbering=None, spare=spare)
         fields = self._carried.fill_batch(rows, {"labels": out[1], "segment_ids": out[3]}) if self._carried else {}
         if layout == "maxtext":
             shift_labels_left(out, self.pad_id)
@@ -163,8 +141,9 @@ class CausalLM(WithFields):
             shift_inputs_right(out, self.pad_id)
         return {key: out[plane] for key, plane in _PLANES[layout].items()} | fields
 
-    def _per_token(self, key: str) -> bool:
-        return key not in self._carried.columns or self._carried.columns[key].per_token
+    @cached_property
+    def _objective(self) -> FillInTheMiddle | None:
+        return FillInTheMiddle(self.fim, self.bos_id, self.eos_id or 0) if self.fim else None
 
     def _wrapped(self, rows: Rows) -> Rows:
         """Each row that holds anything as one example, between BOS and EOS. Those two have 0 in a token field."""

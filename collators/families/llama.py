@@ -8,12 +8,13 @@ import numpy as np
 
 from oneshape.collators.base import require_room, write_row
 from oneshape.collators.examples import Example, Rows
-from oneshape.collators.inputs import IGNORE, real_tokens, require, token_fields, token_ids
+from oneshape.collators.inputs import IGNORE, real_tokens, require, token_fields
 from oneshape.collators.layouts import LOSS_WEIGHTS
 from oneshape.collators.needs import Needs, is_stock
 from oneshape.collators.options import Positive, TokenId
 from oneshape.collators.parts.composite import refuse_unread_media, side_data
 from oneshape.collators.parts.fields import WithFields, loss_weights
+from oneshape.collators.parts.targets import prompt_and_target
 from oneshape.collators.parts.tokens import PLANES, at_tokens, write_tokens
 from oneshape.collators.spec import ArraySpec, Batch
 
@@ -73,7 +74,7 @@ class Llama(WithFields):
         fields = token_fields({**example, "labels": None} if self.target_length else example)
         real = labelled = real_tokens(example, "attention_mask")
         if self.target_length:
-            fields, real, labelled = _prompt_and_target(example, real)
+            fields, real, labelled = prompt_and_target(example, real)
         refuse_unread_media(example, fields, self.name)
         fields |= self._carried.read(example, real, labelled)
         # A target's labels are the decoder's input too, so a weight of 0 leaves them as they are.
@@ -132,27 +133,3 @@ class Llama(WithFields):
             return example["labels"]
         # The first token would be predicted from padding, and the loss would then depend on the row's length.
         return example.get("labels", example["input_ids"])[1:]
-
-
-def _prompt_and_target(example: Example, real: np.ndarray) -> tuple[dict[str, np.ndarray], np.ndarray, np.ndarray]:
-    """`input_ids` and `labels` of lengths of their own, and which of the example's ids and labels they are.
-
-    With no labels, the target is empty.
-    """
-    ids = token_ids(example["input_ids"], "input_ids")
-    labels = token_ids([] if example.get("labels") is None else example["labels"], "labels", labels=True)
-    trained = labels != IGNORE
-    target = np.logical_or.accumulate(trained) & np.logical_or.accumulate(trained[::-1])[::-1]
-    if len(labels) == len(ids) and (answer := _last_answer(ids[real], labels[real])):
-        number = np.cumsum(real) - 1
-        real, target = real & (number < answer.start), real & (answer.start <= number) & (number < answer.stop)
-    return {"input_ids": ids[real], "labels": labels[target]}, real, target
-
-
-def _last_answer(input_ids: np.ndarray, labels: np.ndarray) -> slice | None:
-    """The last run of tokens with a loss, if the labels are the ids themselves behind a prompt of -100."""
-    trained = labels != IGNORE
-    if trained[0] or not trained.any() or not np.array_equal(labels[trained], input_ids[trained]):
-        return None
-    stop = np.flatnonzero(trained)[-1] + 1
-    return slice(np.flatnonzero(~trained[:stop])[-1] + 1, stop)

@@ -82,3 +82,19 @@ def shift_inputs_right(out: np.ndarray, pad_id: int) -> None:
             weights[index] = targets[index] != IGNORE
             if targets[index] == IGNORE:
                 targets[index] = ids[index]
+
+
+@numba.njit(cache=True, nogil=True)
+def shift_targets_right(out: np.ndarray, start_id: int, pad_id: int) -> None:
+    """After `fill_segments` of a decoder's targets, puts its inputs in `out[4]` and its weights in `out[5]`.
+
+    As in transformers, a target of -100 is padding among the ids.
+    """
+    for row in range(out.shape[1]):
+        ids, labels, positions, segments = out[0, row], out[1, row], out[2, row], out[3, row]
+        inputs, weights = out[4, row], out[5, row]
+        previous = 0
+        for index in range(len(ids)):
+            inputs[index] = pad_id if segments[index] == 0 else previous if positions[index] else start_id
+            weights[index] = labels[index] != IGNORE
+            previous = ids[index] = labels[index] if weights[index] else pad_id

@@ -78,9 +78,11 @@ class Tokens(ColumnPart):
     def convert(self, example: Example) -> Fields:
         require(example, "input_ids")
         numbering = "attention_mask" if example.get("segment_ids") is None else "segment_ids"
-        fields = token_fields({key: unbatched(example[key], key, 1) for key in _TEXT if example.get(key) is not None})
+        # A mask that is one of the family's own fields is the family's to apply.
+        given = [key for key in _TEXT if example.get(key) is not None and key not in self.fields]
+        fields = token_fields({key: unbatched(example[key], key, 1) for key in given})
         count = len(fields["input_ids"])
-        if self.shifted_labels and (mask := next((k for k in TOKEN_MASKS if example.get(k) is not None), None)):
+        if self.shifted_labels and (mask := next((key for key in given if key in TOKEN_MASKS), None)):
             raise DataError(f"found {mask!r} beside labels that are shifted. Put -100 into those, and remove it.")
         specs = dict(self.fields)
         if self.positions and example.get("position_ids") is not None:

@@ -160,7 +160,10 @@ class TextEncoder(Encoder):
             return _Work("prompt", self._open_prompt, texts=(content[0],))
         if isinstance(content, Document):
             if self._seq2seq:
-                raise DataError("found plain text, but target_length asks for a prompt and a completion. Unset it.")
+                raise DataError(
+                    "found plain text, but target_length asks for a prompt and a completion. Unset it; or to pre-train "
+                    "T5, use the collator seq2seq with span_corruption: {}."
+                )
             return _Work("text", self._document, texts=(content.text,))
         if self._seq2seq:
             return _Work("completion", self._translation, texts=(content.prompt,), targets=(content.completion or "",))

@@ -40,6 +40,7 @@ def build_plan(
     """Plans `examples` (None for all), whose sizes have one column for each of the rule's budgets."""
     budget = overflow.budget
     items, counts = overflow.apply(sizes, examples, cut=packing != "concat")
+    items = overflow.with_room(items, counts)
     plan: Plan
     if grouping:
         plan = GroupedPlan.group(items, grouping.groups[items.all_codes() // items.pieces], grouping.batch_size)

@@ -8,6 +8,7 @@ import numpy as np
 
 from oneshape.collators.errors import OversizeError
 from oneshape.collators.examples import ranges
+from oneshape.collators.objectives.objective import Objective, limits_before, sizes_after
 from oneshape.config import Overflow
 from oneshape.planning.plan import WHOLE
 
@@ -52,6 +53,7 @@ class OverflowRule:
         cuttable: Whether examples are plain runs of tokens, which a plan can cut anywhere.
         place: Names an example's file and record.
         shorten: The sizes of these examples after truncation; all zeros where nothing to learn is left.
+        objective: The family's. The rule cuts by the tokens as they are read, and leaves room for it.
     """
 
     rule: Overflow
@@ -59,10 +61,11 @@ class OverflowRule:
     cuttable: bool
     place: Callable[[int], str]
     shorten: Callable[[np.ndarray], np.ndarray]
+    objective: Objective | None = None
 
     def apply(self, sizes: np.ndarray, examples: np.ndarray | None, *, cut: bool = True) -> tuple[Items, Counts]:
         """The items of `examples` (None for all), of these sizes. Without `cut`, splitting is left to the plan."""
-        limits = np.array(list(self.budget.values()))
+        limits = np.array(list(limits_before(self.objective, self.budget).values()))
         over = np.flatnonzero((sizes > limits).any(axis=1))
         counts = Counts(examples=len(sizes))
         items, before = Items(sizes, examples), sizes.sum(axis=0)
@@ -87,11 +90,22 @@ class OverflowRule:
         counts.lost = dict(zip(self.budget, np.maximum(before - after, 0).tolist(), strict=True))
         return items, counts
 
+    def with_room(self, items: Items, counts: Counts) -> Items:
+        """The items of `apply` at the sizes that the objective needs. It sets `counts.used` to what that fills."""
+        if not (self.objective and self.objective.resizes):
+            return items
+        sizes = sizes_after(self.objective, self.budget, items.sizes)
+        counts.used = dict(zip(self.budget, sizes.sum(axis=0).tolist(), strict=True))
+        counts.used["tokens"] -= self.objective.unused(len(sizes), counts.examples - counts.dropped - counts.truncated)
+        return items._replace(sizes=sizes)
+
     def _complaint(self, sizes: np.ndarray, examples: np.ndarray, total: int) -> str:
-        axis, (name, limit) = next((i, item) for i, item in enumerate(self.budget.items()) if sizes[0, i] > item[1])
+        limits = limits_before(self.objective, self.budget)
+        before = f" before {self.objective.name}" if self.objective and self.objective.resizes else ""
+        axis, (name, limit) = next((i, item) for i, item in enumerate(limits.items()) if sizes[0, i] > item[1])
         rules = "split (plain text only), truncate or drop" if self.cuttable else "truncate or drop"
         return (
-            f"{self.place(int(examples[0]))}: found {sizes[0, axis]} {name}, but a row holds {limit}. "
+            f"{self.place(int(examples[0]))}: found {sizes[0, axis]} {name}, but a row holds {limit}{before}. "
             f"{len(examples):,} of {total:,} examples do not fit, and the largest has {sizes[:, axis].max()} {name}. "
             f"Raise the collator's budget, or set overflow to {rules}."
         )

@@ -7,6 +7,7 @@ import numpy as np
 from oneshape.collators.examples import Example, Examples, Rows, starts_of
 from oneshape.collators.spec import ArraySpec, Batch
 from oneshape.planning.permutation import derive
+from oneshape.run.noise import noise_key, noised_loss_tokens, read_seeded
 from oneshape.run.run import PlannedStep, Run, SourceRows
 
 SKIPPED = "skipped"
@@ -52,6 +53,8 @@ def batch_spec(run: Run, rows: int) -> dict[str, ArraySpec]:
 
 def count_loss_tokens(run: Run, planned: PlannedStep) -> int:
     """The loss tokens of these rows, from stored counts wherever an example is whole."""
+    if objective := run.sources[0].table.needs.objective:
+        return sum(noised_loss_tokens(run, part, objective) for part in planned.parts)
     if run.collator.random:
         # What is dropped at random has no loss, and only the example and its seed can tell.
         return sum(run.collator.loss_tokens(each) for each in _read(run, planned, False).examples.each if each)
@@ -84,11 +87,12 @@ def _read(run: Run, planned: PlannedStep, whole: bool) -> Rows:
 
 def _read_part(run: Run, part: SourceRows, whole: bool) -> Rows:
     source = run.sources[part.source]
+    if objective := source.table.needs.objective:
+        return read_seeded(run, part, objective, whole)
     rows = (source.table.examples if whole else source.table.read)(part.spans, source.truncates)
     if not run.collator.random:
         return rows
-    # The key differs from that of the permutations, and is there with `shuffle: false` too.
-    key = derive(derive(run.options.seed, source.course.slot), -1)
+    key = noise_key(run, part)
     seeded: list[Sequence[Example | None]] = []
     for row, first, number in zip(rows, part.spans.offsets.tolist(), part.rows.tolist(), strict=False):
         seeds = (derive(derive(key, source.pass_of(number)), index) for index in part.spans.example[first:])

@@ -98,7 +98,7 @@ class LiveTable(Table):
 
     def measure_oversize(self) -> None:
         """Reads the examples whose bound is over the budget, so that none is refused or lost for a loose bound."""
-        budget = self.collator.budget
+        budget = self.limits
         over = (self.sizes(list(budget)) > list(budget.values())).any(axis=1)
         for index, example in () if self.exact_sizes else self.whole(np.flatnonzero(over)):
             size = self.collator.size(example) if example else dict.fromkeys(budget, 1)
@@ -148,6 +148,7 @@ class LiveTable(Table):
     def _declared(self, sizes: Any) -> np.ndarray:
         """Every example is one segment, so that budget may be left out."""
         given = [name for name in self._names if name != "segments" or (isinstance(sizes, Mapping) and name in sizes)]
+        given = [name for name in given if name in ("tokens", "segments") or not self.cuttable]
         table = size_table(sizes, given or ["segments"])
         if len(table) != len(self):
             raise ConfigError(f"sizes: found {len(table)}, expected one for each of the {len(self)} examples.")
@@ -175,7 +176,7 @@ class HeldTable(Table):
         return None
 
     def read(self, spans: Spans, truncate: bool) -> Rows:
-        if any((self._sizes[name] > limit).any() for name, limit in self.collator.budget.items()):
+        if any((self._sizes[name] > limit).any() for name, limit in self.limits.items()):
             return self.examples(spans, truncate)
         return Rows(Examples.of(self.fetch(spans)), spans.offsets)
 

@@ -44,13 +44,26 @@ class Rules:
         """Fills in the defaults for records of these kinds, and refuses to cut what would lose its meaning."""
         collator = table.collator
         packing = packing or run.packing or ("concat" if table.needs.wrapped else "whole")
+        if (objective := table.needs.objective) and objective.resizes:
+            if packing == "concat":
+                raise ConfigError(
+                    f"packing: concat leaves {objective.name} no room for the tokens that it adds to each piece. "
+                    "Use packing: whole, which splits long documents and fills the rows nearly as well."
+                )
+            if others := sorted(set(kinds) - {"text", "tokens"}):
+                raise ConfigError(
+                    f"{objective.name} takes plain documents, but the source that begins at {table.place(0)} has "
+                    f"{others[0]} records. Unset it, or name one column of text, as in columns: {{text: body}}."
+                )
         plain = packing == "concat" or (table.cuttable and set(kinds) == {"text"})
         overflow = overflow or run.overflow or ("split" if plain else "error")
         if packing == "concat" or overflow == "split":
             setting = "packing: concat" if packing == "concat" else "overflow: split"
             way_out = "Use packing: whole, with overflow: truncate, drop or error."
             if not table.cuttable:
-                raise ConfigError(f"{setting} cuts examples into pieces, which only causal_lm allows. {way_out}")
+                raise ConfigError(
+                    f"{setting} cuts examples into pieces, which {collator.name} does not allow here. {way_out}"
+                )
             if others := sorted(set(kinds) - {"text", "tokens"}):
                 raise ConfigError(
                     f"{setting} would part answers from their prompts in the {others[0]} records of the source that "
@@ -65,7 +78,8 @@ class Rules:
 
     def overflow_rule(self, table: Table) -> OverflowRule:
         """What becomes of a table's oversize examples."""
-        return OverflowRule(self.overflow, table.collator.budget, table.cuttable, table.place, table.shortened_sizes)
+        budget, objective = table.collator.budget, table.needs.objective
+        return OverflowRule(self.overflow, budget, table.cuttable, table.place, table.shortened_sizes, objective)
 
     def recipe(self, table: Table) -> dict[str, Any]:
         """All that a stored plan takes from the rules and the collator."""

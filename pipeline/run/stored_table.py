@@ -145,7 +145,7 @@ class TokenTable(StoredTable):
         return counts
 
     def shortened_sizes(self, examples: np.ndarray) -> np.ndarray:
-        length = self.collator.budget["tokens"]
+        length = self.limits["tokens"]
         sizes = np.ones((len(examples), len(self.collator.budget)), np.int64)
         sizes[:, 0] = length
         if self._labelled:
@@ -157,8 +157,8 @@ class TokenTable(StoredTable):
         return sizes
 
     def _size(self, name: str, examples: np.ndarray | None) -> np.ndarray:
-        if name == "segments":
-            return np.ones(len(self if examples is None else examples), np.int64)
+        if name != "tokens":
+            return np.full(len(self if examples is None else examples), name == "segments", np.int64)
         if examples is None:
             return self.store.all_numbers("ends.input_ids")
         return self.store.spans("input_ids", *self.store.locate(examples))[1]

@@ -12,8 +12,10 @@ import numpy as np
 from oneshape.collators.base import Collator
 from oneshape.collators.errors import DataError, located
 from oneshape.collators.examples import Example, Examples, Rows, starts_of
+from oneshape.collators.objectives.objective import SEED, limits_before
 from oneshape.encoders.reading import Reading
 from oneshape.planning.build import Planned
+from oneshape.planning.permutation import derive
 from oneshape.planning.plan import WHOLE, Spans
 
 logger = logging.getLogger("oneshape")
@@ -83,6 +85,17 @@ class Table(ABC):
         other.collator = collator
         return other
 
+    @property
+    def limits(self) -> dict[str, int]:
+        """The largest `sizes` that fit a row. They are its budget, unless an objective changes the lengths."""
+        return limits_before(self.needs.objective, self.collator.budget)
+
+    def piece_lengths(self, spans: Spans) -> np.ndarray | None:
+        """The tokens in each span of cuttable examples, if the table has them without reading."""
+        if not self.exact_sizes:
+            return None
+        return np.minimum(spans.stop, self.sizes(["tokens"], spans.example)[:, 0]) - spans.start
+
     def known_loss_tokens(self, examples: np.ndarray) -> np.ndarray | None:
         """The loss tokens of whole examples, if the table has them without reading."""
         return self.sizes(["loss_tokens"], examples)[:, 0]
@@ -137,11 +150,14 @@ class Table(ABC):
         """A piece of a converted example, if the family's examples are cut. Each piece has the example's own fields."""
         if not self.cuttable or (start == 0 and stop >= len(example["input_ids"])):
             return example
-        fields = self.needs.fields
+        fields, example = self.needs.fields, dict(example)
+        # In a stream an example has its seed before it is cut, and each piece needs its own.
+        seed = example.pop(SEED, None) if self.needs.objective else None
         piece = {
             key: value if key in fields and not fields[key].per_token else value[start:stop]
             for key, value in example.items()
         }
+        piece |= {} if seed is None else {SEED: derive(seed, start)}
         return piece if len(piece["input_ids"]) else {}
 
     def _piece(self, fetched: Any, index: int, start: int, stop: int, *, truncate: bool) -> Example | None:

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from oneshape.collators.errors import ConfigError, suggest
+from oneshape.collators.objectives.objective import limits_before, sizes_after
 from oneshape.collators.options import Positive, convert
+from oneshape.config import Overflow
 from oneshape.planning.build import build_plan
-from oneshape.planning.overflow import OverflowRule
 from oneshape.planning.permutation import shuffled_rows
 from oneshape.run.run import Run
 from oneshape.run.source import Source
@@ -50,12 +51,12 @@ def sample_sizes(source: Source) -> np.ndarray:
 
 def compare(run: Run, samples: Sequence[np.ndarray], wanted: Mapping[str, Sequence[int]] | None) -> list[Alternative]:
     """The alternatives for each budget, of which one is suggested."""
-    budget = run.collator.budget
+    budget, objective = run.collator.budget, run.collator.needs.objective
     if wanted is None and (run.collator.grouped or run.collator.needs.wrapped):
         # Sizes alone do not give the rows of grouped steps, and wrapped rows are full at any length.
         return []
     if wanted is None:
-        largest = np.max([sizes.max(axis=0) for sizes in samples], axis=0).tolist()
+        largest = np.max([sizes_after(objective, budget, sizes).max(axis=0) for sizes in samples], axis=0).tolist()
         wanted = {name: _candidates(budget[name], most) for name, most in zip(budget, largest, strict=True) if most}
         wanted = {name: limits for name, limits in wanted.items() if name not in _COUNTS}
     found = []
@@ -63,8 +64,12 @@ def compare(run: Run, samples: Sequence[np.ndarray], wanted: Mapping[str, Sequen
         if name not in budget:
             raise ConfigError(f"compare: {run.collator.name} has no budget {name!r}. {suggest(name, budget)}")
         limits = sorted({budget[name], *(convert(Positive, limit, f"compare.{name}") for limit in limits)})
+        limits = [limit for limit in limits if limits_before(objective, budget | {name: limit})[next(iter(budget))]]
         tried = [_try(run, samples, name, limit) for limit in limits]
-        best = _best(tried, tolerant=all(source.rules.overflow != "error" for source in run.sources))
+        rules = {source.rules.overflow for source in run.sources}
+        # An objective's pieces are bounded by all budgets together, so raising one only leaves its rows emptier.
+        any_split = objective and len(objective.room(np.ones(1, np.int64))) > 1 and rules == {"split"}
+        best = _best(tried, 1 if any_split else 0 if "error" in rules else _OUTLIERS)
         found += [dataclasses.replace(one, suggested=one is best) for one in tried]
     return found
 
@@ -82,9 +87,8 @@ def _try(run: Run, samples: Sequence[np.ndarray], name: str, limit: int) -> Alte
     used = dict.fromkeys(budget, 0.0)
     for source, sizes in zip(run.sources, samples, strict=True):
         rules, scale = source.rules, source.planned.counts.examples / len(sizes)
-        rule = OverflowRule(
-            "split" if rules.overflow == "split" else "drop", budget, source.table.cuttable, str, np.asarray
-        )
+        overflow: Overflow = "split" if rules.overflow == "split" else "drop"
+        rule = dataclasses.replace(rules.overflow_rule(source.table), rule=overflow, budget=budget)
         plan, counts, _ = build_plan(sizes, None, rule, rules.packing, shuffle=True)
         rows, examples = rows + scale * len(plan), examples + scale * len(sizes)
         oversize += scale * (counts.split + counts.dropped)
@@ -96,13 +100,13 @@ def _try(run: Run, samples: Sequence[np.ndarray], name: str, limit: int) -> Alte
     )
 
 
-def _best(tried: Sequence[Alternative], tolerant: bool) -> Alternative:
+def _best(tried: Sequence[Alternative], tolerated: float) -> Alternative:
     """The smallest limit that loses as little as any, and fills its rows about as well as any of those.
 
     Attention costs more for each token the longer the row, so a larger limit must earn its place. Where the overflow
     rule tolerates them, one example in a hundred may be too large, so that a few outliers do not decide.
     """
-    allowed = max(min(one.oversize for one in tried), _OUTLIERS if tolerant else 0)
+    allowed = max(min(one.oversize for one in tried), tolerated)
     fitting = [(one, sum(one.fill.values()) / max(1, len(one.fill))) for one in tried if one.oversize <= allowed]
     fullest = max(fill for _, fill in fitting)
     return next(one for one, fill in fitting if fill >= fullest - _FILL_MARGIN)

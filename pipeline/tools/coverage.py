@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from oneshape.collators.examples import starts_of
+from oneshape.collators.objectives.objective import sizes_after
 from oneshape.run.legs import seen_in_legs
 from oneshape.run.run import Run
 
@@ -17,7 +18,7 @@ class Failure(Exception):
 def check_pass(run: Run, index: int, epoch: int) -> None:
     """Every example's pieces must join up to exactly what the overflow rule leaves of it, and every row must fit."""
     source, budget = run.sources[index], run.collator.budget
-    table, limits = source.table, np.array(list(budget.values()))
+    table, limits = source.table, np.array(list(source.table.limits.values()))
     sizes = table.sizes(list(budget))
     if (members := source.members()) is not None:
         sizes[np.setdiff1d(np.arange(len(sizes)), members)] = 0
@@ -41,6 +42,7 @@ def check_pass(run: Run, index: int, epoch: int) -> None:
         taken = sizes[spans.example]
         if table.cuttable:
             taken[:, 0] = stop - spans.start
+            taken = sizes_after(table.needs.objective, budget, taken)
         for axis, (name, limit) in enumerate(budget.items()):
             used = np.diff(starts_of(taken[:, axis])[spans.offsets])
             if used.max() > limit:

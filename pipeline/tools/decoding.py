@@ -62,6 +62,8 @@ def decode_step(pipe: Pipeline, step: int, tokenizer: Any) -> list[list[Segment]
         for span, row in enumerate(np.repeat(np.arange(len(counts)), counts).tolist()):
             for example in found[span]:
                 size = {} if example is None else collator.size(example)
+                if example is not None and (objective := source.table.needs.objective):
+                    size |= objective.size(example)
                 texts = {} if example is None else dict(sequences(collator, example))
                 segment = Segment(
                     source=source.name,

@@ -7,6 +7,7 @@ from typing import Any
 import jinja2
 import numpy as np
 
+from oneshape.collators.objectives.objective import sizes_after
 from oneshape.pipeline import Pipeline
 from oneshape.printable import printable
 from oneshape.run.report import Report
@@ -29,7 +30,7 @@ def page(
     """The whole page."""
     budget = pipe.collator.budget
     batch = show(pipe, step, rows=range(min(len(pipe._places), _ROWS_DRAWN)), tokenizer=tokenizer)
-    sizes = np.concatenate(samples)
+    sizes = sizes_after(pipe.collator.needs.objective, budget, np.concatenate(samples))
     histograms = [
         _histogram(name, limit, sizes[:, axis])
         for axis, (name, limit) in enumerate(budget.items())

@@ -6,6 +6,8 @@ from oneshape.sharding.jax.loader import JaxLoader
 from oneshape.sharding.jax.media import merge_media, vision_attention_mask
 from oneshape.sharding.jax.packed import attention_mask, count_loss_tokens, packed_loss
 from oneshape.sharding.jax.pairs import pair_log_probs, pair_sums
+from oneshape.sharding.jax.segments import example_log_probs, example_sums, pool_examples
+from oneshape.sharding.jax.seq2seq import seq2seq_masks
 
 __all__ = [
     "JaxLoader",
@@ -13,9 +15,13 @@ __all__ = [
     "bagel_attention_mask",
     "check_hosts_agree",
     "count_loss_tokens",
+    "example_log_probs",
+    "example_sums",
     "merge_media",
     "packed_loss",
     "pair_log_probs",
     "pair_sums",
+    "pool_examples",
+    "seq2seq_masks",
     "vision_attention_mask",
 ]

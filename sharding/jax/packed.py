@@ -54,23 +54,27 @@ def packed_loss(
             optimiser step, and the losses and gradients of its microbatches add up to those of one large batch.
     """
     targets, weights = loss_targets(batch)
+    losses = token_losses(logits, targets, weights != 0)
+    if LOSS_WEIGHTS in batch:
+        losses *= _at_logits(batch, LOSS_WEIGHTS, 0)
+    total = (losses * weights).sum()
+    count = jnp.asarray(weights.sum() if loss_tokens is None else loss_tokens, jnp.float32)
+    return total / jnp.where(count > 0, count, 1)
+
+
+def token_losses(logits: ArrayLike, targets: jax.Array, trained: jax.Array) -> jax.Array:
+    """The cross-entropy at each place in float32, and 0 where it is not `trained`."""
     logits = jnp.asarray(logits, jnp.float32)
     if logits.shape[:-1] != targets.shape:
         raise DataError(
             f"logits: found the shape {list(logits.shape)}, expected {list(targets.shape)} and then the vocabulary. "
             "Pass the logits of every place, unshifted."
         )
-    trained = weights != 0
     # Replaced rather than multiplied by 0, so that whatever a model makes of padding stays out of the gradients.
-    logits = _keep(logits, trained[..., None])
+    logits = keep(logits, trained[..., None])
     # A sum needs no gather, so it also works where the vocabulary is split among devices.
-    chosen = _keep(logits, targets[..., None] == jnp.arange(logits.shape[-1])).sum(-1)
-    losses = _keep(jax.nn.logsumexp(logits, -1) - chosen, targets < logits.shape[-1], otherwise=jnp.nan)
-    if LOSS_WEIGHTS in batch:
-        losses *= _at_logits(batch[LOSS_WEIGHTS], layout_with_targets(batch).shifted, 0)
-    total = _keep(losses * weights, trained).sum()
-    count = jnp.asarray(weights.sum() if loss_tokens is None else loss_tokens, jnp.float32)
-    return total / jnp.where(count > 0, count, 1)
+    chosen = keep(logits, targets[..., None] == jnp.arange(logits.shape[-1])).sum(-1)
+    return keep(keep(jax.nn.logsumexp(logits, -1) - chosen, targets < logits.shape[-1], otherwise=jnp.nan), trained)
 
 
 def count_loss_tokens(batch: Mapping[str, ArrayLike]) -> jax.Array:
@@ -81,22 +85,32 @@ def count_loss_tokens(batch: Mapping[str, ArrayLike]) -> jax.Array:
 def loss_targets(batch: Mapping[str, ArrayLike]) -> tuple[jax.Array, jax.Array]:
     """The token that each place's logits predict, and the weight of its loss."""
     layout = layout_with_targets(batch, ConfigError)
-    targets = _at_logits(batch[layout.targets], layout.shifted, IGNORE)
+    targets = _at_logits(batch, layout.targets, IGNORE)
     if layout.weights is None:
         return targets, targets != IGNORE
     weights = jnp.asarray(batch[layout.weights])
     return targets, weights != 0 if layout.binary else weights
 
 
-def _at_logits(values: ArrayLike, shifted: bool, pad: float) -> jax.Array:
+def _at_logits(batch: Mapping[str, ArrayLike], key: str, pad: float) -> jax.Array:
     """A value of each target, at the logits that predict it. Moving these costs far less than moving the logits."""
-    values = jnp.asarray(values)
-    if shifted:
+    layout, values = layout_with_targets(batch), jnp.asarray(batch[key])
+    if layout.shifted:
         return values
+    if not layout.either:
+        return _following(values, pad)
+    # A row's labels are shifted already if each is the next token of its document, and some differ from their own.
+    ids, labels, segments = (jnp.asarray(batch[name]) for name in (layout.ids, layout.targets, layout.segments))
+    inner = (labels != IGNORE) & (segments == _following(segments, 0))
+    shifted = ~(inner & (labels != _following(ids, 0))).any(-1) & (inner & (labels != ids)).any(-1)
+    return keep(values, shifted[..., None]) + keep(_following(values, pad), ~shifted[..., None])
+
+
+def _following(values: jax.Array, pad: float) -> jax.Array:
     return jnp.pad(whole_rows(values)[..., 1:], [(0, 0)] * (values.ndim - 1) + [(0, 1)], constant_values=pad)
 
 
-def _keep(values: jax.Array, condition: jax.Array, otherwise: float = 0) -> jax.Array:
+def keep(values: jax.Array, condition: jax.Array, otherwise: float = 0) -> jax.Array:
     """`jnp.where`, with the condition split among devices as the values are, which jax 0.7 needs on Explicit axes."""
     return jnp.where(condition & jnp.ones_like(values, bool), values, otherwise)
 

@@ -12,6 +12,8 @@ from oneshape.sharding.xla.pairs import pair_log_probs, pair_sums
 from oneshape.sharding.xla.patches import encode_patches
 from oneshape.sharding.xla.registry import register_model
 from oneshape.sharding.xla.sampler import DistributedSampler, MarkFiller
+from oneshape.sharding.xla.segments import example_log_probs, example_sums, pool_examples
+from oneshape.sharding.xla.seq2seq import seq2seq_masks
 from oneshape.sharding.xla.whisper import whisper_inputs
 
 __all__ = [
@@ -24,13 +26,17 @@ __all__ = [
     "check_hosts_agree",
     "count_loss_tokens",
     "encode_patches",
+    "example_log_probs",
+    "example_sums",
     "merge_media",
     "model_inputs",
     "packed_forward",
     "packed_loss",
     "pair_log_probs",
     "pair_sums",
+    "pool_examples",
     "register_model",
+    "seq2seq_masks",
     "vision_attention_mask",
     "whisper_inputs",
 ]

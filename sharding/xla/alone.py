@@ -38,7 +38,15 @@ def stock_outputs(model: torch.nn.Module, batch: Tensors) -> list[torch.Tensor]:
         ids = row["decoder_input_ids"][row[str(layout.decoder_mask)]].long()
         features = row["input_features"].to(stock.dtype)
         return [token_outputs(model(input_features=features[None], decoder_input_ids=ids[None], use_cache=False))[0]]
-    if layout.targets in row:
+    if layout.encoder:
+        ids, _, segments = (row[key] for key in layout.encoder)
+        labels = loss_targets(row)[row[layout.segments] > 0].long()
+        # The model makes its decoder's input from the labels, with its own start token.
+        inputs = {"input_ids": ids[segments > 0].long()[None], "labels": labels[None]}
+        if "labels" not in inspect.signature(stock.forward).parameters:
+            inputs["decoder_input_ids"] = stock._shift_right(inputs.pop("labels"))
+        return [token_outputs(model(**inputs, use_cache=False))[0]]
+    if layout.targets in row and not layout.masked:
         row["labels"] = functional.pad(loss_targets(row)[..., :-1], (1, 0), value=IGNORE)
     sides = range(2) if row[layout.segments].ndim == 2 else [None]
     entry, outputs = MODELS.get(stock.config.model_type), []

@@ -1,11 +1,13 @@
 """Why a mask and positions are not enough for a model. Most reasons are read from its configuration and its classes."""
 
 import inspect
+from collections.abc import Container
 from typing import Any
 
 import torch
 
 from oneshape.collators.errors import ConfigError
+from oneshape.collators.layouts import layout_of
 
 _MASKED = ("full_attention", "sliding_attention", "chunked_attention")
 # Nothing in the configurations of these tells what is wrong. They were found by comparing with the stock forward pass.
@@ -35,6 +37,15 @@ def is_causal(model: Any) -> bool:
         return bool(getattr(config, "is_decoder", False) or getattr(config, "causal", False))
     flags = [module.is_causal for module in model.modules() if "is_causal" in vars(module)]
     return any(flags) or not flags or model.can_generate()
+
+
+def refuse_masked(model: Any, batch: Container[str]) -> None:
+    """For a causal model: raises if the batch is of `masked_lm`."""
+    if layout_of(batch).masked:
+        raise ConfigError(
+            f"{type(model).__name__} is causal, but the batch is of masked_lm, whose tokens are to see in both "
+            "directions. Use an encoder, or the collator causal_lm."
+        )
 
 
 def why_not_packed(model: Any, length: int) -> str | None:

@@ -55,18 +55,11 @@ def packed_loss(
             are averaged, as by `xm.optimizer_step`, pass `loader.loss_tokens / N`. A new value compiles nothing.
     """
     targets = loss_targets(batch)
-    if logits.shape[:-1] != targets.shape:
-        raise DataError(
-            f"the logits have shape {list(logits.shape)}, expected {list(targets.shape)} and the vocabulary. "
-            "Pass those of every position, unshifted."
-        )
-    losses = functional.cross_entropy(
-        logits.float().flatten(0, -2), targets.flatten().long(), ignore_index=IGNORE, reduction="none"
-    )
+    losses = token_losses(logits, targets).flatten()
     layout = layout_with_targets(batch)
     weights = (targets != IGNORE if layout.weights is None or layout.binary else batch[layout.weights]).flatten()
     if LOSS_WEIGHTS in batch:
-        losses = losses * _at_logits(batch[LOSS_WEIGHTS], layout.shifted, 0).flatten()
+        losses = losses * _at_logits(batch, LOSS_WEIGHTS, 0).flatten()
     total = (losses * weights).sum()
     if loss_tokens is None:
         count = weights.sum()
@@ -77,6 +70,19 @@ def packed_loss(
         count = torch.tensor([float(loss_tokens)], dtype=torch.float32).to(total.device)
     count = count.float().reshape(())
     return total / torch.where(count > 0, count, torch.ones_like(count))
+
+
+def token_losses(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    """The cross entropy at each position in float32, and 0 where the target is IGNORE."""
+    if logits.shape[:-1] != targets.shape:
+        raise DataError(
+            f"the logits have shape {list(logits.shape)}, expected {list(targets.shape)} and the vocabulary. "
+            "Pass those of every position, unshifted."
+        )
+    losses = functional.cross_entropy(
+        logits.float().flatten(0, -2), targets.flatten().long(), ignore_index=IGNORE, reduction="none"
+    )
+    return losses.view(targets.shape)
 
 
 def count_loss_tokens(batch: Tensors) -> torch.Tensor:
@@ -100,13 +106,26 @@ def mask_as(allowed: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 def loss_targets(batch: Tensors) -> torch.Tensor:
     """What each position is to predict, or IGNORE."""
     layout = layout_with_targets(batch)
-    targets = _at_logits(batch[layout.targets], layout.shifted, IGNORE)
+    targets = _at_logits(batch, layout.targets, IGNORE)
     return targets if layout.weights is None else targets.masked_fill(batch[layout.weights] == 0, IGNORE)
 
 
-def _at_logits(values: torch.Tensor, shifted: bool, pad: float) -> torch.Tensor:
+def _at_logits(batch: Tensors, key: str, pad: float) -> torch.Tensor:
     """A value of each target, at the logits that predict it."""
-    return values if shifted else functional.pad(values[..., 1:], (0, 1), value=pad)
+    layout, values = layout_with_targets(batch), batch[key]
+    if layout.shifted:
+        return values
+    if not layout.either:
+        return _following(values, pad)
+    # A row's labels are shifted already if each is the next token of its document, and some differ from their own.
+    ids, labels, segments = batch[layout.ids], batch[layout.targets], batch[layout.segments]
+    inner = (labels != IGNORE) & (segments == _following(segments, 0))
+    shifted = ~(inner & (labels != _following(ids, 0))).any(-1) & (inner & (labels != ids)).any(-1)
+    return torch.where(shifted[..., None], values, _following(values, pad))
+
+
+def _following(values: torch.Tensor, pad: float) -> torch.Tensor:
+    return functional.pad(values[..., 1:], (0, 1), value=pad)
 
 
 def stock_model(model: torch.nn.Module) -> Any:

@@ -18,6 +18,11 @@ Mask = Callable[..., torch.Tensor]
 def text_arrays(batch: Tensors) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """The ids, positions and segment ids of a batch in any layout."""
     layout = layout_of(batch)
+    if layout.encoder:
+        raise ConfigError(
+            "the batch is for an encoder and a decoder, but the model is not known to have both, and would miss one "
+            "side. Use T5, or register_model with seq2seq_masks; or use the collator causal_lm."
+        )
     if not all(key in batch for key in (layout.ids, layout.positions, layout.segments)):
         raise DataError(
             f"the batch has the keys {sorted(batch)}, expected input_ids, position_ids, segment_ids or another "
@@ -46,9 +51,10 @@ def text_inputs(model: Any, batch: Tensors, mask: Mask | None = None, *, mrope: 
         mask: The model's own kind of mask, if that is not causal.
         mrope: Whether the model takes several positions for each token.
     """
-    name, (ids, positions, segments) = type(model).__name__, text_arrays(batch)
+    name = type(model).__name__
     if model.config.is_encoder_decoder:
         raise ConfigError(f"{name} has an encoder and a decoder, whose masks are not known. Use register_model.")
+    ids, positions, segments = text_arrays(batch)
     if positions.ndim == 3 and not mrope:
         raise DataError(f"the batch has M-RoPE positions, which {name} is not known to take. Use the model's family.")
     limits.require_fixed_shape_serves(model, ids.shape[-1])
@@ -57,6 +63,8 @@ def text_inputs(model: Any, batch: Tensors, mask: Mask | None = None, *, mrope: 
         # A fourth row in front holds plain positions, from which transformers would build masks of its own.
         inputs["position_ids"] = positions[:, -3:].transpose(0, 1)
     causal = mask is None and limits.is_causal(model)
+    if causal:
+        limits.refuse_masked(model, batch)
     reason = limits.why_not_packed(model, ids.shape[-1])
     if mask is None and not causal:
         reason = "attends in both directions, under a mask that is not known (see register_model)"

@@ -271,10 +271,10 @@ class PackedTrainer(Trainer):
             )
         if "pair_mask" in pipe.spec and LOSS_WEIGHTS in pipe.spec:
             raise ConfigError("the DPO loss takes no loss_weights. To weight a pair, list weight in example_fields.")
-        if not layout.shifted and not is_causal(model):
+        if layout.predicts_next and not is_causal(model):
             raise ConfigError(
                 f"{type(model).__name__} attends in both directions, so it would see the next token, which these "
-                "labels ask it to predict. Train a causal model, or use labels that are made for this one."
+                "labels ask it to predict. Train a causal model, or use the collator masked_lm."
             )
 
 

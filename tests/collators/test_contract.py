@@ -122,7 +122,7 @@ class TestEveryFamily:
         labels = batch["labels"] = np.where(batch["labels"] == -100, -100, batch["labels"] % 5)
         logits = np.random.default_rng(0).normal(size=(*labels.shape, 5)).astype(np.float32)
         scores = special.log_softmax(logits, -1)
-        scores = scores if name in ("whisper", "bagel") else np.roll(scores, 1, -2)
+        scores = scores if name in ("whisper", "bagel", "masked_lm", "seq2seq") else np.roll(scores, 1, -2)
         losses = -np.take_along_axis(scores, np.maximum(labels, 0)[..., None], -1)[..., 0]
         expected = pytest.approx(np.average(losses, weights=batch.get("ce_weights", labels != -100)), rel=1e-5)
         assert float(jax.jit(packed_loss)(logits, batch)) == expected

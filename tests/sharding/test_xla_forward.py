@@ -63,7 +63,8 @@ def test_the_loss_and_gradients_are_those_of_each_example_alone(name, attention)
 
 @pytest.mark.parametrize(
     ("name", "reentrant"),
-    [(name, False) for name in MODELS if name not in (*ENCODERS[1:], *HYBRIDS, "idefics3")] + [("smolvlm", True)],
+    [(name, False) for name in MODELS if name not in (*ENCODERS[1:], *HYBRIDS, "idefics3", "mt5")]
+    + [("smolvlm", True)],
 )
 def test_lora_with_checkpointing_trains_as_stock_and_every_layer_runs_its_hooks(name, reentrant):
     import peft
@@ -71,8 +72,8 @@ def test_lora_with_checkpointing_trains_as_stock_and_every_layer_runs_its_hooks(
 
     stock, calls = build(name), []
     stock.activation_checkpointing_enable({"use_reentrant": reentrant})
-    attention = r".*\.(q_proj|v_proj|qkv|query|value)"
-    task = None if name in ("bert", "whisper") else "CAUSAL_LM"
+    attention = r".*\.(q_proj|v_proj|qkv|query|value|q|v)"
+    task = None if name in ("bert", "whisper", "t5") else "CAUSAL_LM"
     config = peft.LoraConfig(r=2, target_modules=attention, init_lora_weights=False, task_type=task)
     model = peft.get_peft_model(stock, config).train()
     layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
@@ -81,6 +82,7 @@ def test_lora_with_checkpointing_trains_as_stock_and_every_layer_runs_its_hooks(
     assert all(values.any() for values in gradients.values())
 
     parts = [next(layer.children()) for layer in layers]
+    parts = [part[0] if isinstance(part, torch.nn.ModuleList) else part for part in parts]
     for module in layers + parts:
         module.register_forward_pre_hook(lambda module, _: calls.append(module))
     loss = loss_of(model, batch)
@@ -221,7 +223,7 @@ def test_what_would_be_wrong_is_refused_by_name():
         (phi, text, "Phi3ForCausalLM has longrope .* length to 8 or less"),
         (build("fnet", head="MaskedLM"), text, "FNetForMaskedLM lets a token see the padding"),
         (dynamic, text, "has dynamic rotary positions"),
-        (build("t5", head="Seq2SeqLM", d_ff=8, num_decoder_layers=1), text, "T5For.* has an encoder and a decoder"),
+        (build("t5"), text, "T5For.* has an encoder and a decoder"),
         (build("qwen3_5"), batch_of("qwen3_vl"), "Qwen3_5For.* has linear_attention layers"),
     ]:
         for call in (packed_forward, lambda model, batch: model_inputs(batch, model)):

@@ -76,6 +76,21 @@ def loss_weights(folder):
     assert_takes_the_step(trainer(folder, model, pipe), total / sum(counts))
 
 
+def objectives(folder):
+    model, (_, examples) = build("t5"), data("t5")
+    assert_takes_the_step(trainer(folder, model, pipeline("t5", batch_size=1)), loss_alone(model, examples))
+    # Every token is chosen and kept, so that the stock loss needs no noise.
+    model, (_, examples), ids = build("bert"), data("bert"), {"mask_id": 1, "vocab_size": 64, "special_ids": []}
+    kept = collators.get("masked_lm", length=32, rate=1, mask_share=0, replace_share=0, **ids)
+    inputs = [stock_inputs(model, one) for one in examples]
+    total = sum(model(**one).loss * one["labels"].numel() for one in inputs)
+    pipe = Pipeline.from_source(examples, kept, batch_size=1)
+    assert_takes_the_step(trainer(folder, model, pipe), total / sum(one["labels"].numel() for one in inputs))
+    shifted = Pipeline.from_source(examples, collators.get("causal_lm", length=32, layout="maxtext"), batch_size=1)
+    with pytest.raises(ConfigError, match="would see the next token"):
+        trainer(folder, model, shifted)
+
+
 def experts(folder):
     model, (_, examples) = build("mixtral", router_aux_loss_coef=0.5), data("mixtral")
     ids = torch.nn.utils.rnn.pad_sequence([torch.tensor(one["input_ids"]) for one in examples], batch_first=True)
@@ -190,6 +205,8 @@ def run(check, folder):
         raise AssertionError(str(failure)) from failure
 
 
-@pytest.mark.parametrize("check", [loader, media, loss_weights, experts, pairs, refusals, unpacked_validation])
+@pytest.mark.parametrize(
+    "check", [loader, media, loss_weights, objectives, experts, pairs, refusals, unpacked_validation]
+)
 def test_without_torch_xla(check, laptop, tmp_path):
     laptop.submit(run, check, tmp_path).result()

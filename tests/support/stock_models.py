@@ -39,6 +39,8 @@ _WHISPER = {"vocab_size": 64, "d_model": 8, "num_mel_bins": 4, "max_source_posit
 _WHISPER |= {"pad_token_id": 0, "bos_token_id": 2, "eos_token_id": 2}
 for _side in ("encoder", "decoder"):
     _WHISPER |= {f"{_side}_layers": 1, f"{_side}_attention_heads": 2, f"{_side}_ffn_dim": 8}
+_T5 = {"vocab_size": 64, "d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 2, "num_heads": 2, "dropout_rate": 0.0}
+_T5 |= {"decoder_start_token_id": 0}
 
 # The family of each model's batches, and its configuration. A name is a model type, but for what follows a dot.
 MODELS = {
@@ -54,6 +56,8 @@ MODELS = {
     "xlm-roberta": ("causal_lm", TEXT),
     "camembert": ("causal_lm", TEXT),
     "whisper": ("whisper", _WHISPER),
+    "t5": ("seq2seq", _T5),
+    "mt5": ("seq2seq", _T5),
     "qwen2_vl": ("qwen2vl", _qwen(PATCHES | {"embed_dim": 16, "hidden_size": 32})),
     "qwen2_5_vl": (
         "qwen2_5vl",
@@ -88,6 +92,7 @@ def build(name, attention=None, head=None, **options):
     copied = {key: dict(value) if isinstance(value, dict) else value for key, value in (settings | options).items()}
     config = transformers.AutoConfig.for_model(name.split(".")[0], **copied)
     heads = {"causal_lm": "MaskedLM" if name in ENCODERS else "CausalLM", "whisper": "SpeechSeq2Seq"}
+    heads["seq2seq"] = "Seq2SeqLM"
     auto = getattr(transformers, f"AutoModelFor{head or heads.get(family, 'ImageTextToText')}")
     torch.manual_seed(0)
     model = auto.from_config(config, attn_implementation=attention)
@@ -100,11 +105,14 @@ def build(name, attention=None, head=None, **options):
 def data(name, count=7):
     """A collator for the model, and examples."""
     family, rng = MODELS.get(name, ["causal_lm"])[0], np.random.default_rng(0)
-    if family not in ("causal_lm", "whisper"):
+    if family not in ("causal_lm", "whisper", "seq2seq"):
         return tiny(family), draw(family, count, seed=1)
     texts = [rng.integers(16, 32, rng.integers(3, 12)).tolist() for _ in range(count)]
     if family == "causal_lm":
         return collators.get(family, length=32), [{"input_ids": ids, "labels": ids} for ids in texts]
+    if family == "seq2seq":
+        examples = [{"input_ids": ids, "labels": other[:6]} for ids, other in zip(texts, texts[::-1], strict=True)]
+        return collators.get(family, length=32, target_length=20), examples
     collator = collators.get(family, length=12, num_mel_bins=4, max_source_positions=10, decoder_start_token_id=1)
     return collator, [{"input_features": rng.standard_normal((4, 20), np.float32), "labels": ids} for ids in texts]
 
@@ -140,7 +148,7 @@ def loss_alone(model, examples):
         if model.config.model_type in ENCODERS:
             # An encoder's loss does not shift. Any targets serve for a comparison, so it gets those of packed_loss.
             inputs["labels"] = functional.pad(inputs["labels"][:, 1:], (0, 1), value=-100)
-        shifts = model.config.model_type not in (*ENCODERS, "whisper")
+        shifts = model.config.model_type not in (*ENCODERS, "whisper", "t5", "mt5")
         tokens = (inputs["labels"][:, int(shifts) :] >= 0).sum()
         if getattr(model.config.get_text_config(), "output_router_logits", False):
             inputs["output_router_logits"] = False

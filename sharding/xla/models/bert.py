@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from oneshape.sharding.xla.hooks import Arguments
+from oneshape.sharding.xla.limits import refuse_masked
 from oneshape.sharding.xla.model import Tensors, attention_mask
 from oneshape.sharding.xla.registry import register_model
 from oneshape.sharding.xla.text import layer_masks, text_arrays
@@ -15,6 +16,8 @@ from oneshape.sharding.xla.text import layer_masks, text_arrays
 def inputs(model: Any, batch: Tensors) -> Arguments:
     ids, positions, segments = text_arrays(batch)
     causal = bool(getattr(model.config, "is_decoder", False))
+    if causal:
+        refuse_masked(model, batch)
 
     def mask(window: int | None) -> torch.Tensor:
         # ModernBERT's window is the greatest distance at which a token is still seen.

@@ -1,0 +1,129 @@
+"""What an objective tells the planner, and what it may ask of a tokenizer."""
+
+import bisect
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from oneshape.collators.errors import ConfigError, DataError
+from oneshape.collators.examples import Example, Examples, starts_of
+from oneshape.collators.inputs import IGNORE
+
+SEED = "seed"
+"""The column from which an example's noise is drawn."""
+
+
+class Vocabulary(NamedTuple):
+    """What a tokenizer has.
+
+    Attributes:
+        size: The number of its ids.
+        mask_id: That of its mask token, if it has one.
+        special_ids: Gives those that stand for no text.
+        find: Gives the id of a token, or None.
+    """
+
+    size: int
+    mask_id: int | None
+    special_ids: Callable[[], list[int]]
+    find: Callable[[str], int | None]
+
+    def ids(self, tokens: Iterable[Any], place: str) -> list[Any]:
+        """The ids of tokens that the user has given by name or by id."""
+        found = []
+        for token in tokens:
+            index = self.find(token) if isinstance(token, str) else token
+            if index is None or (isinstance(index, int) and index >= self.size):
+                raise ConfigError(
+                    f"{place}: found {token!r}, which is not among the tokenizer's {self.size} tokens. "
+                    "Choose one that is, or add it to the tokenizer and to the model's embedding."
+                )
+            found.append(index)
+        return found
+
+
+class Objective(ABC):
+    """Noise on a run of `input_ids`, or on a piece of one. It is a function of the tokens and their `seed`.
+
+    Attributes:
+        name: What a configuration calls it.
+        resizes: Whether it lays the tokens out anew. A plan then cuts by the tokens as they are read, and packs by the
+            `room` of each piece. Such an objective takes no example that has a loss on only some of its tokens.
+    """
+
+    name: ClassVar[str]
+    resizes: ClassVar[bool] = True
+
+    def __call__(self, examples: Examples) -> Examples:
+        """The `input_ids` that the model gets, and the `labels` unless they are those ids."""
+        if not examples.count:
+            return examples
+        if not examples.has(SEED):
+            raise DataError(
+                f"found an example with no {SEED!r}, from which {self.name} draws its noise. Use a Pipeline or "
+                "PackIterDataset, which give one; or add a whole number that is new for each example and epoch."
+            )
+        return self.apply(examples, np.ascontiguousarray(examples.stacked(SEED), np.int64))
+
+    @abstractmethod
+    def apply(self, examples: Examples, seeds: np.ndarray) -> Examples:
+        """The noise itself, on one or more examples."""
+
+    def room(self, lengths: np.ndarray) -> dict[str, np.ndarray]:
+        """The most that pieces of these lengths take of each budget but `segments`. It never falls as they grow."""
+        return {"tokens": lengths}
+
+    def unused(self, pieces: int, ends: int) -> int:
+        """The tokens of `room` that stay empty on average, in so many pieces of which so many end their example."""
+        return 0
+
+    def labelled(self, lengths: np.ndarray, seeds: np.ndarray) -> np.ndarray | None:
+        """How many labels pieces of these lengths get, or None if that depends on their tokens."""
+        return None
+
+    def size(self, example: Example) -> dict[str, int]:
+        """What one example with a seed takes of each budget but `segments`."""
+        noised, keys = self(Examples.of([example])), {"tokens": "input_ids", "target_tokens": "labels"}
+        return {name: int(noised.lengths(keys[name])[0]) for name in self.room(np.ones(1, np.int64))}
+
+    def longest(self, budget: Mapping[str, int]) -> int:
+        """The length of the longest piece that fits a row."""
+
+        def is_over(length: int) -> bool:
+            return any(size[0] > budget[name] for name, size in self.room(np.array([length])).items())
+
+        return bisect.bisect_left(range(1, sum(budget.values()) + 1), True, key=is_over)
+
+    def check(self, examples: Examples, place: Callable[[int], str] | None = None) -> None:
+        """Raises if an example has labels that the noise would overwrite. `place` names an example by its index."""
+        if not (labels := examples.ragged("labels")):
+            return
+        ids = examples.tokens("input_ids")
+        values, starts = labels.over(ids), starts_of(ids.lengths)
+        wrong = values != ids.values
+        if self.resizes:
+            wrong[starts[:-1]] &= values[starts[:-1]] != IGNORE
+        else:
+            wrong &= values != IGNORE
+        if wrong.any():
+            at = int(wrong.argmax())
+            where = f"{place(int(np.searchsorted(starts, at, side='right')) - 1)}: " if place else ""
+            raise DataError(
+                f"{where}found the label {values[at]} on the token {ids.values[at]}, but {self.name} makes the labels "
+                "itself. Give plain text, or ids with no labels."
+            )
+
+
+def limits_before(objective: Objective | None, budget: Mapping[str, int]) -> dict[str, int]:
+    """What a row holds of one example as it is read, before any noise."""
+    return {**budget, "tokens": objective.longest(budget)} if objective and objective.resizes else dict(budget)
+
+
+def sizes_after(objective: Objective | None, budget: Mapping[str, int], sizes: np.ndarray) -> np.ndarray:
+    """The room that pieces need, from their sizes as they are read. Both have a column for each budget."""
+    if not (objective and objective.resizes):
+        return sizes
+    room = objective.room(sizes[:, 0])
+    return np.stack([room.get(name, sizes[:, axis]) for axis, name in enumerate(budget)], axis=1)
