@@ -15,15 +15,19 @@ class ProcessorFacts(NamedTuple):
         name: That of its class.
         options: Token ids and the like, which mean the same to every family.
         patches: The sizes of its patches, which mean something else to a family that takes no grids.
-        grids: Whether it gives images as patches with a grid. None if it takes no images.
+        layout: How it gives images: as `tiles`, or as patches with `grids` or with `positions`. None if it takes none.
         tiles: Works out the size and the tokens of a tile.
+        tiling: Works out all options of `auto`, or refuses.
+        pixels: The means and the standard deviations by which it normalises.
     """
 
     name: str
     options: Mapping[str, Any]
     patches: Mapping[str, Any]
-    grids: bool | None
+    layout: str | None
     tiles: Callable[[], Mapping[str, Any]]
+    tiling: Callable[[], Mapping[str, Any]]
+    pixels: Mapping[str, Any]
 
 
 def configured(
@@ -35,6 +39,8 @@ def configured(
     """The collator with the options that the user has `given`. The rest come from the tokenizers' special ids."""
     wanted = option_names(family)
     found = _of_processor(family, wanted, given, processor) if processor else {}
+    if _is_shaped_by_processor(family) and not (processor or {"image_size", "image_token_id"} <= given.keys()):
+        raise ConfigError(f"{family.name} takes its shape from a processor. Set the configuration's `processor`.")
     found |= tokenizers[0] if tokenizers else {}
     if len(tokenizers) > 1:
         if "prompt_length" not in wanted:
@@ -49,15 +55,32 @@ def _of_processor(
 ) -> dict[str, Any]:
     if family._text_only:
         raise ConfigError(f"processor: {family.name} takes only text. Set `tokenizer`, or another collator.")
-    takes_grids = "spatial_merge_size" in wanted
-    found = {**processor.options, **(processor.patches if takes_grids else {})}
-    if processor.grids is False and "image_seq_length" in wanted:
+    layout = "grids" if "spatial_merge_size" in wanted else "positions" if "max_soft_tokens" in wanted else "tiles"
+    found = {**processor.options, **(processor.patches if layout != "tiles" else {})}
+    if given.get("pixel_dtype") == "uint8":
+        found |= processor.pixels
+    elif hasattr(family, "_usual_normalization") and (keys := sorted(processor.pixels.keys() & given.keys())):
+        raise ConfigError(
+            f"collator.{keys[0]}: it normalises bytes, but with floats the processor does that. Set it in "
+            "processor.images_kwargs, or set pixel_dtype: uint8."
+        )
+    if _is_shaped_by_processor(family):
+        found |= {"image_start_token_id": None, "image_end_token_id": None, **processor.tiling()}
+    elif processor.layout == "tiles" and "image_seq_length" in wanted:
         found |= processor.tiles()
+        if found["image_seq_length"] is None and "image_seq_length" not in given:
+            raise ConfigError(
+                f"processor: the tiles of a {processor.name} take differing numbers of tokens. Use the collator auto."
+            )
         if "max_doclm_images" in wanted and "max_images" not in given and isinstance(given.get("length"), int):
-            found["max_tiles"] = max(1, given["length"] // max(found["image_seq_length"], 1))
-    elif processor.grids not in (None, takes_grids) and family.name != Collator.name:
+            found["max_tiles"] = max(1, given["length"] // (found["image_seq_length"] or 1))
+    elif processor.layout not in (None, layout) and family.name != Collator.name:
         raise ConfigError(
             f"processor: a {processor.name} does not make the examples of {family.name}. Choose the family of your "
             "model; or give processed examples, and no processor."
         )
     return found
+
+
+def _is_shaped_by_processor(family: type[Collator]) -> bool:
+    return getattr(family, "_shaped_by_processor", False)

@@ -1,15 +1,16 @@
 """What a family declares of itself. Outside `collators`, only this and its methods are known of it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from oneshape.collators.layouts import LOSS_WEIGHTS, WEIGHT
 from oneshape.collators.objectives.objective import Objective
+from oneshape.collators.pixels import Normalization
 
-Task = Literal["text", "chats", "ratings", "speech", "clips"]
+Task = Literal["text", "chats", "ratings", "speech", "clips", "prefixes", "tile_grids", "mosaics", "plans", "codes"]
 
 
 class Field(NamedTuple):
@@ -29,6 +30,10 @@ class MediaNeeds(NamedTuple):
         sound_in_video: Whether a video's sound is heard with it.
         processor_options: Settings that the processor must share with the family, if it has them.
         pixel_key: What the family calls the processor's `pixel_values`.
+        as_bytes: Whether it takes pixels from 0 to 255, which are normalised on the device.
+        normalization: That of each kind of media, where the family knows it.
+        placeholder: The token whose count it wants for each image, as `tokens_per_image`.
+        preparation: The sizes and ids with which its task's encoder does the work of a processor.
     """
 
     frame_multiple: int = 1
@@ -36,6 +41,10 @@ class MediaNeeds(NamedTuple):
     sound_in_video: bool = False
     processor_options: Mapping[str, Any] = {}
     pixel_key: str = "pixel_values"
+    as_bytes: bool = False
+    normalization: Mapping[str, Normalization | None] = {}
+    placeholder: int | None = None
+    preparation: Mapping[str, Any] = {}
 
 
 class ClipNeeds(NamedTuple):
@@ -98,6 +107,7 @@ def usual_needs(family: Any) -> Needs:
     arrays = frozenset(family.row_spec)
     options = {name: getattr(family, name, None) for name in ("pad_id", "bos_id", "eos_id")}
     shared = [name for name in ("position_id_per_seconds", "n_window") if hasattr(family, name)]
+    images = getattr(family, "normalization", None)
     return Needs(
         task="text" if family._text_only else "chats",
         text_alone="modality" not in arrays and not family.random,
@@ -114,8 +124,15 @@ def usual_needs(family: Any) -> Needs:
             sound_in_video=getattr(family, "use_audio_in_video", False),
             processor_options={name: getattr(family, name) for name in shared},
             pixel_key="images" if "images" in arrays and "pixel_values" not in arrays else "pixel_values",
+            as_bytes=hasattr(family, "normalization") and getattr(family, "pixel_dtype", None) == "uint8",
+            normalization={"image": images, "video": getattr(family, "video_normalization", images)},
         ),
     )
+
+
+def prepared(needs: Needs, task: Task, **preparation: Any) -> Needs:
+    """`needs` for a model that has no processor in transformers, so that the encoder of its task does that work."""
+    return replace(needs, task=task, media=needs.media._replace(preparation=preparation))
 
 
 def is_stock(instance: object, *members: str) -> bool:

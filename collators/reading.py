@@ -1,5 +1,6 @@
 """Reads an example back for people: its token sequences, and pictures of its media as the model gets it."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -10,6 +11,7 @@ from oneshape.collators.inputs import IGNORE
 from oneshape.collators.layouts import Layout, layout_of
 
 _PICTURES = ("images", "doclm_images", "pixel_values", "image_tensor_list")
+_POSITIONS = {"pixel_values": "image_position_ids", "pixel_values_videos": "video_position_ids"}
 _SPECTRA = ("input_features", "audios")
 
 
@@ -70,6 +72,8 @@ def pictures(collator: Collator, example: Example) -> Iterator[np.ndarray]:
             continue
         if grids != key and grids in example:
             yield from _from_patches(value, example[grids], collator)
+        elif (positions := _POSITIONS.get(key, "")) in example:
+            yield from map(_from_positions, value, example[positions])
         elif key in _PICTURES:
             yield from (item for item in value if np.ndim(item) == 3)
         elif key == "video" and np.ndim(value) == 4:
@@ -77,6 +81,12 @@ def pictures(collator: Collator, example: Example) -> Iterator[np.ndarray]:
         elif key in _SPECTRA:
             clips = [value] if isinstance(value, np.ndarray) and value.ndim == 2 else value
             yield from ((clip.T if key == "audios" else clip)[None, ::-1] for clip in clips if np.ndim(clip) == 2)
+
+
+def _from_positions(patches: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    (across, down), side = positions.max(axis=0) + 1, math.isqrt(patches.shape[1] // 3)
+    cells = patches[: across * down].reshape(down, across, side, side, 3)
+    return cells.transpose(4, 0, 2, 1, 3).reshape(3, down * side, across * side)
 
 
 def _from_patches(patches: np.ndarray | list, grids: np.ndarray, collator: Collator) -> Iterator[np.ndarray]:

@@ -16,7 +16,8 @@ def finite_floats(value: Any, key: str) -> np.ndarray:
     array = as_array(value, key)
     if array.dtype == np.uint8:
         raise DataError(
-            f"{key!r} is uint8, expected floats. Normalise the pixels as the model was trained to see them."
+            f"{key!r} is uint8, expected floats. Normalise the pixels as the model was trained to see them, "
+            "or set pixel_dtype: uint8."
         )
     if array.dtype.kind != "f":
         return array.astype(np.float32)
@@ -30,6 +31,6 @@ def finite_floats(value: Any, key: str) -> np.ndarray:
     return array
 
 
-def zeros(*shape: int) -> np.ndarray:
+def zeros(*shape: int, as_bytes: bool = False) -> np.ndarray:
     """An array that takes no memory, whatever its shape."""
-    return np.broadcast_to(np.float32(0), shape)
+    return np.broadcast_to(np.uint8(0) if as_bytes else np.float32(0), shape)

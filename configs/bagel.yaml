@@ -1,18 +1,19 @@
-# Samples with their sequence plans, for BAGEL. Paths are relative to this file.
+# Captions to generate images from, and chats about images, for BAGEL. Paths are relative to this file.
 sources:
-  - path: data/bagel.jsonl
-# The sizes and ids are those of the tiny sample data; use your model's.
+  - path: data/image_captions.jsonl
+  - path: data/image_chats.jsonl
+tokenizer: ByteDance-Seed/BAGEL-7B-MoT
 collator:
   name: bagel
-  length: 64
-  max_patches: 16
+  length: 4096
+  max_patches: 4096
   max_images: 2
-  max_height: 8
-  max_width: 8
-  vit_patch_size: 4
-  vae_image_downsample: 4
-  bos_id: 1
-  eos_id: 2
-  vision_start_token_id: 3
-  vision_end_token_id: 4
+  max_height: 1024
+  max_width: 1024
+  max_latent_size: 64
+  bos_id: 151644
+  eos_id: 151645
+  vision_start_token_id: 151652
+  vision_end_token_id: 151653
+  pixel_dtype: uint8
 batch_size: 2

@@ -10,4 +10,5 @@ collator:
   length: 1024
   max_patches: 2048
   max_video_patches: 2048
+  pixel_dtype: uint8
 batch_size: 2

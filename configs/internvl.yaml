@@ -4,5 +4,5 @@ sources:
 processor:
   name: OpenGVLab/InternVL3-1B-hf
   images_kwargs: {max_patches: 6}  # tiles of an image, beside its thumbnail
-collator: {name: internvl, length: 4096, max_tiles: 14}
+collator: {name: internvl, length: 4096, max_tiles: 14, pixel_dtype: uint8}
 batch_size: 2

@@ -11,4 +11,5 @@ collator:
   max_width: 64
   prompt_length: 64
   group_by: shape
+  pixel_dtype: uint8
 batch_size: 2

@@ -11,4 +11,5 @@ collator:
   max_patches: 2048
   max_video_patches: 2048
   tokens_per_second: 2  # from the checkpoint's vision_config
+  pixel_dtype: uint8
 batch_size: 2

@@ -2,5 +2,5 @@
 sources:
   - path: data/image_pairs.jsonl
 processor: Qwen/Qwen2-VL-2B-Instruct
-collator: {name: qwen2vl_dpo, length: 1024, max_patches: 2048, max_pairs: 8}
+collator: {name: qwen2vl_dpo, length: 1024, max_patches: 2048, max_pairs: 8, pixel_dtype: uint8}
 batch_size: 2

@@ -14,4 +14,5 @@ collator:
   max_audios: 2
   max_audio_frames: 3000  # 30 seconds
   use_audio_in_video: true
+  pixel_dtype: uint8
 batch_size: 2

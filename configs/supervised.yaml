@@ -4,5 +4,5 @@ sources:
 processor:
   name: HuggingFaceTB/SmolVLM-256M-Instruct
   images_kwargs: {size: {longest_edge: 1024}}  # up to four tiles and an overview
-collator: {name: supervised, length: 1024, max_tiles: 10}
+collator: {name: supervised, length: 1024, max_tiles: 10, pixel_dtype: uint8}
 batch_size: 2

@@ -4,5 +4,5 @@ sources:
     video_fps: 2
 processor: Qwen/Qwen2-VL-2B-Instruct
 # With no reward_token_ids, one reward is read at the last token.
-collator: {name: videoalign, length: 1024, max_video_patches: 2048, max_pairs: 2, num_aspects: 3}
+collator: {name: videoalign, length: 1024, max_video_patches: 2048, max_pairs: 2, num_aspects: 3, pixel_dtype: uint8}
 batch_size: 2

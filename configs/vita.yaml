@@ -1,6 +1,10 @@
-# Processed examples, for VITA. Paths are relative to this file.
+# Chats with images, videos and audio, for VITA. Paths are relative to this file.
 sources:
-  - path: data/vita.jsonl
-# The sizes and ids are those of the tiny sample data; the defaults are the released model's.
-collator: {name: vita, length: 64, max_images: 4, image_size: 8, image_seq_length: 4}
+  - path: data/image_chats.jsonl
+  - path: data/video_chats.jsonl
+    max_video_frames: 8
+  - path: data/audio_chats.jsonl
+    audio_cmvn: data/neutral.mvn  # changes nothing; to train, name the am.mvn that comes with SenseVoice
+tokenizer: VITA-MLLM/VITA-Audio-Plus-Vanilla
+collator: {name: vita, length: 8192, max_images: 16, max_audios: 2, pixel_dtype: uint8}
 batch_size: 2

@@ -1,7 +1,7 @@
 """BAGEL: text, images to understand and images to generate, packed from each sample's sequence plan."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -12,11 +12,14 @@ from oneshape.collators.examples import Example
 from oneshape.collators.families import bagel_plan
 from oneshape.collators.families.bagel_images import VaeImages, VitImages
 from oneshape.collators.families.bagel_plan import KINDS, Item
-from oneshape.collators.inputs import IGNORE, require, token_ids
+from oneshape.collators.families.bagel_upstream import as_one_sequence
+from oneshape.collators.inputs import IGNORE, as_array, require, token_ids
+from oneshape.collators.needs import Needs, prepared
 from oneshape.collators.options import NonNegative, Positive, Probability, TokenId
-from oneshape.collators.parts import PixelDtype
-from oneshape.collators.parts.composite import side_data
+from oneshape.collators.parts.composite import host_arrays, like, side_data
 from oneshape.collators.parts.fields import WithFields
+from oneshape.collators.parts.pixel_format import PixelOptions, as_bytes
+from oneshape.collators.pixels import Normalization
 from oneshape.collators.signals import finite_floats
 from oneshape.collators.spec import ArraySpec, Batch
 
@@ -24,7 +27,7 @@ _TEXTS, _IMAGES, _PLAN = "text_ids_list", "image_tensor_list", "sequence_plan"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Bagel(WithFields):
+class Bagel(PixelOptions, WithFields):
     """Packs samples of `text_ids_list`, `image_tensor_list` and `sequence_plan`. For a caption and its image:
 
         input_ids         BOS    a  EOS  <s>  pad  pad  </s>
@@ -53,14 +56,16 @@ class Bagel(WithFields):
         vae_image_downsample: Pixels along a latent token.
         max_num_patch_per_side: The side of the ViT's table of positions.
         max_latent_size: The side of the latents' table of positions.
+        min_vit_size: The shorter side to which an image file is enlarged for the ViT.
+        min_vae_size: Likewise for the VAE. None is half of its slot's.
         interpolate_pos: Stretch each image over the whole table.
         text_cond_dropout_prob: How often a text with `enable_cfg` is left out.
         vit_cond_dropout_prob: Likewise for a ViT image.
         vae_cond_dropout_prob: Likewise for a VAE image.
-        pixel_dtype: The dtype of pixels in a batch.
     """
 
     name: ClassVar[str] = "bagel"
+    _usual_normalization: ClassVar[Normalization] = Normalization((0.5, 0.5, 0.5), (0.5, 0.5, 0.5))
     _examples_only: ClassVar[bool] = True
     random: ClassVar[bool] = True
 
@@ -79,11 +84,12 @@ class Bagel(WithFields):
     vae_image_downsample: Positive = 16
     max_num_patch_per_side: Positive = 70
     max_latent_size: Positive = 32
+    min_vit_size: Positive = 378
+    min_vae_size: Positive | None = None
     interpolate_pos: bool = False
     text_cond_dropout_prob: Probability = 0.1
     vit_cond_dropout_prob: Probability = 0.4
     vae_cond_dropout_prob: Probability = 0.1
-    pixel_dtype: PixelDtype = "float32"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -121,6 +127,13 @@ class Bagel(WithFields):
     def budget(self) -> dict[str, int]:
         sums = {"segments": self.max_segments, "patches": self.max_patches, "images": self.max_images}
         return {"tokens": self.length} | {name: limit for name, limit in sums.items() if limit} | self._largest_sides
+
+    @property
+    def needs(self) -> Needs:
+        slot, patch = min(self.max_height, self.max_width), self.vit_patch_size
+        vit = self.min_vit_size, self.max_num_patch_per_side * patch, patch
+        vae = self.min_vae_size or slot // 2, slot, self.vae_image_downsample
+        return prepared(super().needs, "plans", vit_image=vit, vae_image=vae)
 
     def convert(self, example: Example) -> Example:
         plan = bagel_plan.read_plan(require(example, _PLAN))
@@ -212,6 +225,10 @@ class Bagel(WithFields):
                     tokens["labels"][-1], tokens["ce_weights"][-1] = item["special_token_label"], 1
                 start = stop
 
+    def to_upstream(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        """The batch as BAGEL's model takes it: all real tokens as one packed sequence, with indexes into that."""
+        return like(batch, as_one_sequence(host_arrays(batch), self.vae_image_downsample))
+
     def _write_text(self, tokens: Batch, item: Item, ids: np.ndarray) -> int:
         """Writes a text to its part of the row, and gives how far the position moves on."""
         tokens["input_ids"][:] = np.concatenate([[self.bos_id], ids, [self.eos_id]])
@@ -241,6 +258,7 @@ class Bagel(WithFields):
             side=self.max_num_patch_per_side,
             interpolate=self.interpolate_pos,
             dtype=self.pixel_dtype,
+            normalization=self.normalization,
             max_patches=self.max_patches,
         )
 
@@ -251,6 +269,7 @@ class Bagel(WithFields):
             side=self.max_latent_size,
             interpolate=self.interpolate_pos,
             dtype=self.pixel_dtype,
+            normalization=self.normalization,
             max_images=self.max_images,
             max_height=self.max_height,
             max_width=self.max_width,
@@ -274,7 +293,8 @@ class Bagel(WithFields):
         option, grid = ("max_patches", self._vit) if kind == "vit_image" else ("max_images", self._vae)
         if not getattr(self, option):
             raise DataError(f"found a {kind}, but {option} is 0. Raise it, or leave such samples out.")
-        image = finite_floats(value, "pixels")
+        in_bytes = self.pixel_dtype == "uint8"
+        image = as_bytes(as_array(value, "pixels"), "pixels") if in_bytes else finite_floats(value, "pixels")
         if image.ndim != 3 or len(image) != 3 or not image.size or any(side % grid.cell for side in image.shape[1:]):
             raise DataError(
                 f"found a {kind} of shape {list(image.shape)}, expected [3, height, width] with sides that are "

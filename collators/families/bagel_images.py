@@ -5,7 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from oneshape.collators.parts import PixelDtype
+from oneshape.collators.parts.pixel_format import Bytes, channels_at
 from oneshape.collators.parts.slots import float_dtype
+from oneshape.collators.pixels import Normalization
 from oneshape.collators.spec import ArraySpec, Batch
 
 
@@ -17,6 +19,7 @@ class Grid:
     side: int
     interpolate: bool
     dtype: PixelDtype
+    normalization: Normalization | None
 
     def shape(self, image: np.ndarray) -> tuple[int, int]:
         """The image's rows and columns of cells."""
@@ -45,7 +48,7 @@ class VitImages(Grid):
             "vit_patches": ArraySpec((self.max_patches, self.cell**2 * 3), float_dtype(self.dtype)),
             "vit_position_ids": ArraySpec((self.max_patches,), np.int32),
             "vit_segment_ids": ArraySpec((self.max_patches,), np.int32),
-        }
+        } | (self._bytes.row_spec if self.dtype == "uint8" else {})
 
     def append(self, row: Batch, image: np.ndarray) -> np.ndarray:
         """Puts the image after those in the row, and gives the places of its patches."""
@@ -56,7 +59,13 @@ class VitImages(Grid):
         row["vit_patches"][span] = patches.reshape(rows * columns, -1)
         row["vit_position_ids"][span] = self.position_ids(image)
         row["vit_segment_ids"][span] = row["vit_segment_ids"].max() + 1
+        if self.dtype == "uint8":
+            self._bytes.write(row)[0] = span.stop
         return np.arange(span.start, span.stop)
+
+    @property
+    def _bytes(self) -> Bytes:
+        return Bytes("vit_patches", self.normalization, np.arange(self.cell**2 * 3)[None] % 3)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,7 +82,7 @@ class VaeImages(Grid):
             "vae_images": ArraySpec((self.max_images, 3, self.max_height, self.max_width), float_dtype(self.dtype)),
             "vae_latent_shapes": ArraySpec((self.max_images, 2), np.int32),
             "vae_image_mask": ArraySpec((self.max_images,), bool),
-        }
+        } | (self._bytes.row_spec if self.dtype == "uint8" else {})
 
     def append(self, row: Batch, image: np.ndarray) -> np.ndarray:
         """Puts the image in the next slot, and gives the places of its latents among those of all the padded slots."""
@@ -82,5 +91,11 @@ class VaeImages(Grid):
         row["vae_images"][slot, :, : image.shape[1], : image.shape[2]] = image
         row["vae_latent_shapes"][slot] = rows, columns
         row["vae_image_mask"][slot] = True
+        if self.dtype == "uint8":
+            self._bytes.write(row)[slot] = image.shape
         slot_rows, slot_columns = self.shape(row["vae_images"][slot])
         return ((slot * slot_rows + np.arange(rows))[:, None] * slot_columns + np.arange(columns)).ravel()
+
+    @property
+    def _bytes(self) -> Bytes:
+        return Bytes("vae_images", self.normalization, channels_at(1, 4), (self.max_images, 3))

@@ -10,11 +10,14 @@ import numpy as np
 from oneshape.collators.errors import ConfigError, DataError
 from oneshape.collators.examples import Example
 from oneshape.collators.inputs import IGNORE, exactly, require, unbatched
+from oneshape.collators.needs import Needs, prepared
 from oneshape.collators.options import Positive
-from oneshape.collators.parts import Composite, Part, PixelDtype, Placeholders, Slots, Tokens
+from oneshape.collators.parts import Composite, Part, Placeholders, Slots, Tokens
 from oneshape.collators.parts.part import Fields
+from oneshape.collators.parts.pixel_format import PixelOptions
 from oneshape.collators.parts.slots import is_empty
 from oneshape.collators.parts.tokens import stack_padded, token_spans, unpack
+from oneshape.collators.pixels import Normalization
 from oneshape.collators.spec import ArraySpec, Batch
 
 TEXT, FEATURE, NEWLINE, SEPARATOR = range(4)
@@ -120,7 +123,7 @@ class _MosaicTokens(Placeholders):
 
 
 @dataclass(frozen=True, kw_only=True)
-class DeepseekVL2(Composite):
+class DeepseekVL2(PixelOptions, Composite):
     """Text with `images_seq_mask`, `images [k, 3, S, S]` and `images_spatial_crop [i, 2]`.
 
     Args:
@@ -129,19 +132,20 @@ class DeepseekVL2(Composite):
         image_size: The side of a tile.
         patch_size: The side of a patch.
         downsample_ratio: The side of the block of patches that makes one feature.
+        max_crops: The most local tiles into which an image file is cut.
         global_view_pos: Whether an image's global view comes before its mosaic or after it.
-        pixel_dtype: The dtype of the tiles in a batch.
     """
 
     name: ClassVar[str] = "deepseekvl2"
+    _usual_normalization: ClassVar[Normalization] = Normalization((0.5, 0.5, 0.5), (0.5, 0.5, 0.5))
 
     max_tiles: Positive | None = None
     max_images: Positive = 32
     image_size: Positive = 384
     patch_size: Positive = 14
     downsample_ratio: Positive = 2
+    max_crops: Positive = 9
     global_view_pos: Literal["head", "tail"] = "head"
-    pixel_dtype: PixelDtype = "float32"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -153,12 +157,17 @@ class DeepseekVL2(Composite):
         return replace(super().tokens, fields={_SEQ_MASK: ArraySpec((), bool)})
 
     @property
+    def needs(self) -> Needs:
+        return prepared(super().needs, "mosaics", image_size=self.image_size, side=self._side, max_crops=self.max_crops)
+
+    @property
     def parts(self) -> Sequence[Part]:
-        side = math.ceil(self.image_size // self.patch_size / self.downsample_ratio)
+        side = self._side
         mosaics = _Mosaics(
             count=self.max_tiles or max(1, self.length // side**2),
             shape=(3, self.image_size, self.image_size),
             dtype=self.pixel_dtype,
+            normalization=self.normalization,
             max_images=self.max_images,
             side=side,
             global_first=self.global_view_pos == "head",
@@ -176,6 +185,10 @@ class DeepseekVL2(Composite):
         padding = (converted["input_ids"] == self.pad_id) & (converted["labels"] == IGNORE) & ~converted[_SEQ_MASK]
         keep = ~np.logical_and.accumulate(padding[::-1])[::-1]
         return self.select(converted, keep) if keep.any() and not keep.all() else converted
+
+    @property
+    def _side(self) -> int:
+        return math.ceil(self.image_size // self.patch_size / self.downsample_ratio)
 
 
 def _tile_counts(crops: np.ndarray) -> np.ndarray:

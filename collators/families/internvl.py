@@ -10,13 +10,14 @@ from oneshape.collators.examples import Example
 from oneshape.collators.inputs import IGNORE, require
 from oneshape.collators.needs import Needs
 from oneshape.collators.options import Positive, TokenId
-from oneshape.collators.parts import Composite, Part, PixelDtype, Placeholders, Tiles
+from oneshape.collators.parts import Composite, Part, Placeholders, Tiles
 from oneshape.collators.parts.fields import Carried
+from oneshape.collators.parts.pixel_format import PixelOptions
 from oneshape.collators.spec import ArraySpec
 
 
 @dataclass(frozen=True, kw_only=True)
-class InternVL(Composite):
+class InternVL(PixelOptions, Composite):
     """Text with `pixel_values [k, 3, S, S]`, and optionally `image_flags [k]`.
 
     Args:
@@ -26,7 +27,6 @@ class InternVL(Composite):
         image_token_id: The placeholder, `<IMG_CONTEXT>`.
         image_start_token_id: `<img>`, which `truncate` removes with its image.
         image_end_token_id: `</img>`, likewise.
-        pixel_dtype: The dtype of the tiles in a batch.
         label_dtype: If set, each example's `label` is given as `class_labels [max_segments]` of this dtype.
         num_labels: If set too, its `label_ids` are given instead, as `[max_segments, num_labels]`.
     """
@@ -39,7 +39,6 @@ class InternVL(Composite):
     image_token_id: TokenId = 151667
     image_start_token_id: TokenId = 151665
     image_end_token_id: TokenId = 151666
-    pixel_dtype: PixelDtype = "float32"
     label_dtype: Literal["int32", "float32"] | None = None
     num_labels: Positive | None = None
 
@@ -60,6 +59,7 @@ class InternVL(Composite):
             count=self.max_tiles or max(1, self.length // self.image_seq_length),
             shape=(3, self.image_size, self.image_size),
             dtype=self.pixel_dtype,
+            normalization=self.normalization,
             features_per_item=self.image_seq_length,
         )
         index = Placeholders(key="image_index", media=tiles, token_id=self.image_token_id, length=self.length)

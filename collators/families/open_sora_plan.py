@@ -16,12 +16,15 @@ from oneshape.collators.needs import ClipNeeds, Needs
 from oneshape.collators.options import Positive, TokenId
 from oneshape.collators.parts import PixelDtype
 from oneshape.collators.parts.composite import side_data
+from oneshape.collators.parts.pixel_format import Bytes, as_bytes, channels_at
 from oneshape.collators.parts.slots import float_dtype
+from oneshape.collators.pixels import Normalization
 from oneshape.collators.signals import finite_floats
 from oneshape.collators.spec import ArraySpec, Batch
 
 _AXES = ("frames", "height", "width")
 _GROUPED_AXES = {"shape": (0, 1, 2), "frames": (0,), "resolution": (1, 2)}
+_BYTES = Bytes("video", Normalization((0.5, 0.5, 0.5), (0.5, 0.5, 0.5)), channels_at(0, 4), (4,))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,10 +47,11 @@ class OpenSoraPlan(Collator):
         prompt_dim: For captions given as text features, their width. One value, or one for each encoder.
         pad_id: The id of unused places. One value, or one for each encoder.
         group_by: What the clips of a step have in common.
-        pixel_dtype: The dtype of pixels, latents and text features in a batch.
+        pixel_dtype: The dtype of pixels, latents and text features in a batch. Only pixels can be `uint8`.
     """
 
     name: ClassVar[str] = "open_sora_plan"
+    normalization: ClassVar[Normalization | None] = _BYTES.normalization
 
     max_frames: Positive = 13
     max_height: Positive = 480
@@ -67,6 +71,11 @@ class OpenSoraPlan(Collator):
         super().__post_init__()
         if self.image_to_video and self.latent_channels:
             raise ConfigError("open_sora_plan.image_to_video needs pixels, but latent_channels is set. Remove one.")
+        if self.pixel_dtype == "uint8" and (self.image_to_video or self.latent_channels or self.prompt_dim):
+            raise ConfigError(
+                "open_sora_plan.pixel_dtype: latents, text features and the masked video of image_to_video are not "
+                "bytes. Use bfloat16."
+            )
         if not self.prompts:
             raise ConfigError("open_sora_plan.prompt_length: found an empty list, expected a value for each encoder.")
 
@@ -93,6 +102,8 @@ class OpenSoraPlan(Collator):
         pixels = ((latents[0] - 1) * time + 1, latents[1] * height, latents[2] * width)
         video = ArraySpec((self.latent_channels, *latents) if self.latent_channels else (3, *pixels), dtype)
         arrays = {"video": video, "video_mask": ArraySpec(latents, bool)}
+        if self.pixel_dtype == "uint8":
+            arrays |= _BYTES.row_spec
         if self.image_to_video:
             # False means "given", which padding is not.
             arrays |= {"masked_video": video, "input_mask": ArraySpec((1, *pixels), bool, pad=True)}
@@ -148,6 +159,8 @@ class OpenSoraPlan(Collator):
         for key, values in channels.items():
             row[key][tuple(map(slice, values.shape))] = values
         box = shape if self.latent_channels else self._latent_box(shape)
+        if self.pixel_dtype == "uint8":
+            _BYTES.write(row)[:] = example["video"].shape
         row["video_mask"][tuple(map(slice, box))] = example.get("video_mask", True)
         for prompt in self.prompts:
             prompt.write(row, examples)
@@ -191,7 +204,9 @@ class OpenSoraPlan(Collator):
         return value if isinstance(value, tuple) else (value,) * encoders
 
     def _clip(self, example: Example) -> dict[str, np.ndarray]:
-        video = finite_floats(require(example, "video"), "video")
+        video = require(example, "video")
+        in_bytes = self.pixel_dtype == "uint8"
+        video = as_bytes(as_array(video, "video"), "video") if in_bytes else finite_floats(video, "video")
         channels = self.latent_channels or (7 if self.image_to_video else 3)
         if video.ndim != 4 or len(video) != channels or not video.size:
             raise DataError(

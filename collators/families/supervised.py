@@ -2,17 +2,27 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from functools import cached_property
+from typing import Annotated, Any, ClassVar
+
+import numpy as np
 
 from oneshape.collators.errors import ConfigError, DataError
 from oneshape.collators.examples import Example
-from oneshape.collators.options import NonNegative, Positive, TokenId
-from oneshape.collators.parts import Composite, Part, PixelDtype, Placeholders, Slots, Tiles
+from oneshape.collators.inputs import IGNORE, as_array, require, unbatched
+from oneshape.collators.layouts import LOSS_WEIGHTS
+from oneshape.collators.options import Between, NonNegative, Positive
+from oneshape.collators.parts import Composite, Part, Placeholders, Slots, Tiles
+from oneshape.collators.parts.pixel_format import PixelOptions
 from oneshape.collators.parts.placeholders import Unused
+from oneshape.collators.parts.slots import is_empty
+
+# Stands in for a negative placeholder while the ids are checked.
+_SPARE = 2**31 - 1
 
 
 @dataclass(frozen=True, kw_only=True)
-class Supervised(Composite):
+class Supervised(PixelOptions, Composite):
     """Text with up to three streams of `[k, 3, H, W]` images. A stream whose budget is 0 is left out.
 
     Args:
@@ -21,8 +31,8 @@ class Supervised(Composite):
         max_doclm_images: Slots for `doclm_images`.
         image_size: The side of an image, or its height and width.
         image_token_id: The placeholder: of `pixel_values` if they have a budget, else of `images`.
+            A negative one, such as LLaVA's -200, may also stand once for a whole image, and is then repeated.
         image_seq_length: Placeholders for each such image or tile.
-        pixel_dtype: The dtype of the images in a batch.
     """
 
     name: ClassVar[str] = "supervised"
@@ -31,9 +41,8 @@ class Supervised(Composite):
     max_tiles: NonNegative = 0
     max_doclm_images: NonNegative = 0
     image_size: Positive | tuple[Positive, Positive] = 448
-    image_token_id: TokenId | None = None
+    image_token_id: Annotated[int, Between(-(2**31), _SPARE)] | None = None
     image_seq_length: Positive = 256
-    pixel_dtype: PixelDtype = "float32"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -48,6 +57,23 @@ class Supervised(Composite):
         index = Placeholders(key="image_index", media=placed, token_id=self.image_token_id, length=self.length)
         return [*parts, index if placed.count else Unused(option="max_images", key="images", placeholders=index)]
 
+    def convert(self, example: Example) -> Example:
+        token = self.image_token_id
+        if token is None or token >= 0:
+            return super().convert(example)
+        ids = unbatched(require(example, "input_ids"), "input_ids", 1)
+        placed, fields = ids == token, {**example, "input_ids": np.where(ids == token, _SPARE, ids)}
+        pixels: Any = example.get("pixel_values" if self.max_tiles else "images")
+        if (
+            example.get("labels") is not None
+            and (labels := unbatched(example["labels"], "labels", 1)).shape == ids.shape
+        ):
+            fields["labels"] = np.where(placed, IGNORE, labels)
+        if ids.ndim == 1 and not is_empty(pixels) and placed.sum() == len(pixels):
+            fields |= self._repeated(fields, np.where(placed, self.image_seq_length, 1))
+        converted = super(Supervised, self._with_spare_id).convert(fields)
+        return {**converted, "input_ids": np.where(converted["input_ids"] == _SPARE, token, converted["input_ids"])}
+
     def truncate(self, example: Example) -> Example | None:
         for slots in self._streams[1 if self.max_tiles else 2 :]:
             if slots.count and len(example[slots.key]):
@@ -57,12 +83,29 @@ class Supervised(Composite):
                 )
         return super().truncate(example)
 
+    def _repeated(self, example: Example, counts: np.ndarray) -> Example:
+        """The example's fields of tokens, with each value so many times."""
+        if example.get("position_ids") is not None and counts.max() > 1:
+            raise DataError("found 'position_ids' with placeholders that are not expanded yet. Leave them out.")
+        fields = {}
+        for key in ("input_ids", "labels", "attention_mask", "segment_ids", LOSS_WEIGHTS, *self.token_fields):
+            if example.get(key) is not None:
+                values = np.atleast_1d(as_array(example[key], key))
+                values = values[0] if values.shape[:2] == (1, len(counts)) else values
+                fields[key] = np.repeat(values, counts, axis=0) if len(values) == len(counts) else values
+        return fields
+
+    @cached_property
+    def _with_spare_id(self) -> "Supervised":
+        return replace(self, image_token_id=_SPARE)
+
     @property
     def _streams(self) -> tuple[Slots, Slots, Slots]:
         shape = (3, *self.image_size) if isinstance(self.image_size, tuple) else (3, self.image_size, self.image_size)
-        features, dtype = self.image_seq_length, self.pixel_dtype
-        tiles = Tiles(count=self.max_tiles, shape=shape, dtype=dtype, features_per_item=features)
-        images = Slots(key="images", mask="image_mask", unit="images", count=self.max_images, shape=shape, dtype=dtype)
+        features = self.image_seq_length
+        pixels: dict[str, Any] = {"shape": shape, "dtype": self.pixel_dtype, "normalization": self.normalization}
+        tiles = Tiles(count=self.max_tiles, features_per_item=features, **pixels)
+        images = Slots(key="images", mask="image_mask", unit="images", count=self.max_images, **pixels)
         documents = replace(
             images, key="doclm_images", mask="doclm_image_mask", unit="doclm_images", count=self.max_doclm_images
         )

@@ -11,7 +11,8 @@ from oneshape.collators.errors import DataError
 from oneshape.collators.examples import Example, Rows
 from oneshape.collators.inputs import as_array, exactly, require, token_ids
 from oneshape.collators.layouts import LOSS_WEIGHTS
-from oneshape.collators.options import Positive, TokenId
+from oneshape.collators.needs import Needs, prepared
+from oneshape.collators.options import NonNegative, Positive, TokenId
 from oneshape.collators.parts.composite import refuse_unread_media, side_data
 from oneshape.collators.parts.fields import WithFields
 from oneshape.collators.parts.tokens import at_tokens, write_tokens
@@ -38,6 +39,8 @@ class UniDisc(WithFields):
         bos_id: A sample that `truncate` would leave with only this token is removed.
         eos_id: Closes a sample whose image `truncate` has removed.
         image_token_id: The marker before an image, which `truncate` removes with it. By default, whatever is there.
+        image_tokenizer: For image files, a `module:function` from a Pillow image to its codes.
+        image_vocab_offset: What is added to those codes. By default, the size of the text's vocabulary.
     """
 
     name: ClassVar[str] = "unidisc"
@@ -48,6 +51,13 @@ class UniDisc(WithFields):
     bos_id: TokenId | None = None
     eos_id: TokenId | None = None
     image_token_id: TokenId | None = None
+    image_tokenizer: str | None = None
+    image_vocab_offset: NonNegative | None = None
+
+    @property
+    def needs(self) -> Needs:
+        names = ("image_token_id", "image_tokenizer", "image_vocab_offset")
+        return prepared(super().needs, "codes", **{name: getattr(self, name) for name in names})
 
     @property
     def row_spec(self) -> dict[str, ArraySpec]:

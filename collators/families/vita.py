@@ -10,13 +10,16 @@ import numpy as np
 from oneshape.collators.errors import DataError
 from oneshape.collators.examples import Example
 from oneshape.collators.inputs import IGNORE, as_array, exactly, require, token_ids, unbatched
+from oneshape.collators.needs import Needs, prepared
 from oneshape.collators.options import NonNegative, Positive
-from oneshape.collators.parts import Composite, Part, PixelDtype, Placeholders, Slots, Tokens
+from oneshape.collators.parts import Composite, Part, Placeholders, Slots, Tokens
 from oneshape.collators.parts.composite import host_arrays, like
 from oneshape.collators.parts.part import Fields
+from oneshape.collators.parts.pixel_format import PixelOptions
 from oneshape.collators.parts.placeholders import Unused
 from oneshape.collators.parts.slots import is_empty
 from oneshape.collators.parts.tokens import documents, token_spans
+from oneshape.collators.pixels import Normalization
 from oneshape.collators.spec import ArraySpec, Batch
 
 
@@ -80,6 +83,18 @@ class _Scattered(Placeholders):
 
 
 @dataclass(frozen=True, kw_only=True)
+class _Text(Tokens):
+    """VITA's `loss_mask` may hold weights, and is shifted with the labels. So it is a field, and no mask of theirs."""
+
+    def convert(self, example: Example) -> Fields:
+        def swapped(fields: Mapping[str, Any]) -> Fields:
+            names = {"loss_mask": "loss_mask values", "loss_mask values": "loss_mask"}
+            return {names.get(key, key): value for key, value in fields.items()}
+
+        return swapped(Tokens.convert(replace(self, fields=swapped(self.fields)), swapped(example)))
+
+
+@dataclass(frozen=True, kw_only=True)
 class _Boundaries(Part):
     """`actual_seq_len`, in which padding joins the last document, and a `loss_mask` that agrees with the labels."""
 
@@ -99,7 +114,7 @@ class _Boundaries(Part):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Vita(Composite):
+class Vita(PixelOptions, Composite):
     """One document, or a row that is already packed, with `images`, `image_indices`, `audios` and `audio_indices`.
 
     Args:
@@ -107,32 +122,33 @@ class Vita(Composite):
         max_images: Tiles and frames in a row. None is as many as its tokens can stand for; 0 leaves images out.
         image_size: The side of a tile.
         image_seq_length: Tokens for each tile.
+        max_patch_grid: The most tiles into which an image file is cut, beside its thumbnail.
         max_audios: Clips in a row. Audio is left out unless this is set.
         max_audio_frames: Frames in a clip.
         audio_feature_size: Values in a frame.
         audio_extra_tokens: How many more tokens than frames a clip has; SenseVoice adds 4.
         shifted_labels: Whether the examples' labels are already shifted by one. They then stay as they are.
-        pixel_dtype: The dtype of the images in a batch.
     """
 
     name: ClassVar[str] = "vita"
+    _usual_normalization: ClassVar[Normalization] = Normalization((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 
     max_segments: Positive = 64
     max_images: NonNegative | None = None
     image_size: Positive = 448
     image_seq_length: Positive = 256
+    max_patch_grid: Positive = 12
     max_audios: NonNegative = 0
     max_audio_frames: Positive = 500
     audio_feature_size: Positive = 560
     audio_extra_tokens: NonNegative = 4
     shifted_labels: bool = False
-    pixel_dtype: PixelDtype = "float32"
 
     @property
     def tokens(self) -> Tokens:
         fields = {index.key: ArraySpec((), np.int32, pad=-1) for index in self._indices if index.media.count}
         fields["loss_mask"] = ArraySpec((), np.float32)
-        return replace(super().tokens, shifted_labels=self.shifted_labels, fields=fields)
+        return replace(_Text(**vars(super().tokens)), shifted_labels=self.shifted_labels, fields=fields)
 
     @property
     def parts(self) -> Sequence[Part]:
@@ -141,6 +157,11 @@ class Vita(Composite):
             media = index.media
             parts += [media, index] if media.count else [Unused(option=f"max_{media.unit}", key=media.key)]
         return [*parts, _Boundaries(length=self.length, count=self.max_segments)]
+
+    @property
+    def needs(self) -> Needs:
+        names = ("image_size", "image_seq_length", "max_patch_grid", "audio_extra_tokens", "shifted_labels")
+        return prepared(super().needs, "tile_grids", **{name: getattr(self, name) for name in names})
 
     def convert(self, example: Example) -> Example:
         if isinstance(example, Mapping) and example.get("input_ids") is None:
@@ -182,6 +203,7 @@ class Vita(Composite):
             count=max(1, self.length // self.image_seq_length) if self.max_images is None else self.max_images,
             shape=(3, self.image_size, self.image_size),
             dtype=self.pixel_dtype,
+            normalization=self.normalization,
             features_per_item=self.image_seq_length,
         )
         shape = (self.max_audio_frames, self.audio_feature_size)

@@ -5,15 +5,18 @@ from oneshape.collators.parts.mrope import MRope
 from oneshape.collators.parts.pairs import Pairs, PreferencePairs
 from oneshape.collators.parts.part import Part
 from oneshape.collators.parts.patches import Patches
+from oneshape.collators.parts.pixel_format import PixelDtype
 from oneshape.collators.parts.placeholders import Placeholders
-from oneshape.collators.parts.slots import Media, PixelDtype, Slots, Values
+from oneshape.collators.parts.slots import Media, Slots, Values
 from oneshape.collators.parts.tiles import Tiles
 from oneshape.collators.parts.tokens import Tokens
+from oneshape.collators.pixels import Normalization
 
 __all__ = [
     "Composite",
     "MRope",
     "Media",
+    "Normalization",
     "Pairs",
     "Part",
     "Patches",

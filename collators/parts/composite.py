@@ -20,6 +20,7 @@ from oneshape.collators.parts.part import ColumnPart, Fields, Part
 from oneshape.collators.parts.slots import is_empty
 from oneshape.collators.parts.tokens import Tokens
 from oneshape.collators.parts.truncation import item_spans, shorten
+from oneshape.collators.pixels import normalized
 from oneshape.collators.spec import ArraySpec, Batch
 
 # The fields under which examples bring media, each with the field that its files become once they are processed.
@@ -87,7 +88,7 @@ class Composite(WithFields):
             fields |= self._carried.read(example, real_tokens(example, "segment_ids", "attention_mask"))
         # The parts must not see per-token fields from before the padding was removed.
         rest = {key: value for key, value in example.items() if key not in ("labels", "segment_ids")}
-        for part in self.parts:
+        for part in self._listed:
             fields |= part.convert(rest | fields)
         refuse_unread_media(example, fields, self.name)
         if "labels" not in fields:
@@ -116,7 +117,7 @@ class Composite(WithFields):
 
     def places(self, example: Example) -> list[np.ndarray]:
         """For each of a converted example's media items, the indices of its placeholders."""
-        return [item for part in self.parts for item in part.places(example)]
+        return [item for part in self._listed for item in part.places(example)]
 
     def spans(self, example: Example) -> list[slice]:
         """The token ranges that are kept or removed as a whole: media items with their markers, in order."""
@@ -144,7 +145,11 @@ class Composite(WithFields):
 
     @cached_property
     def _all(self) -> list[Part]:
-        return [self.tokens, *([self._carried] if self._carried else []), *self.parts]
+        return [self.tokens, *([self._carried] if self._carried else []), *self._listed]
+
+    @cached_property
+    def _listed(self) -> Sequence[Part]:
+        return self.parts
 
     @cached_property
     def _in_columns(self) -> bool:
@@ -171,14 +176,15 @@ def refuse_unread_media(example: Example, fields: Fields, family: str) -> None:
 
 
 def host_arrays(batch: Mapping[str, Any]) -> Batch:
-    """A batch of NumPy arrays, JAX arrays or tensors as NumPy arrays."""
+    """A batch of NumPy arrays, JAX arrays or tensors as NumPy arrays, with any pixels normalised."""
     arrays = {}
     for key, value in batch.items():
         if str(value.dtype) == "torch.bfloat16":
             arrays[key] = value.detach().cpu().float().numpy().astype(ml_dtypes.bfloat16)
         else:
             arrays[key] = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
-    return arrays
+    # What normalised them stays, for those who pick a batch's arrays by its spec.
+    return arrays | normalized(arrays)
 
 
 def like(batch: Mapping[str, Any], fields: Fields) -> Fields:

@@ -11,28 +11,36 @@ from oneshape.collators.parts.composite import Composite
 from oneshape.collators.parts.mrope import MRope
 from oneshape.collators.parts.part import Part
 from oneshape.collators.parts.patches import Patches
+from oneshape.collators.parts.pixel_format import PixelOptions, checked
 from oneshape.collators.parts.placeholders import Placeholders, Unused
-from oneshape.collators.parts.slots import PixelDtype
 from oneshape.collators.parts.tokens import Tokens
+from oneshape.collators.pixels import Channels, Normalization
 
 
 @dataclass(frozen=True, kw_only=True)
-class PatchOptions:
+class PatchOptions(PixelOptions):
     """How a processor cuts patches, and how a row holds them.
 
     Args:
         patch_size: The side of a patch, in pixels.
         temporal_patch_size: Frames in a patch.
         spatial_merge_size: The side of the block of patches that makes one token.
-        pixel_dtype: The dtype of the patches in a batch.
+        video_mean: As `image_mean`, where that of videos differs.
+        video_std: Likewise.
         text_positions: Give `position_ids` a fourth row in front, of plain positions.
     """
 
     patch_size: Positive = 14
     temporal_patch_size: Positive = 2
     spatial_merge_size: Positive = 2
-    pixel_dtype: PixelDtype = "float32"
+    video_mean: Channels | None = None
+    video_std: Channels | None = None
     text_positions: bool = False
+
+    @property
+    def video_normalization(self) -> Normalization | None:
+        """That of its videos, if it is known."""
+        return checked(self.video_mean or self.image_mean, self.video_std or self.image_std)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,4 +114,5 @@ class GridFamily(GridOptions, Composite):
             width=3 * self.temporal_patch_size * self.patch_size**2,
             merge=self.spatial_merge_size,
             dtype=self.pixel_dtype,
+            normalization=self.normalization if modality == "image" else self.video_normalization,
         )

@@ -1,5 +1,6 @@
 """Multimodal rotary positions: a time, a row and a column for each token."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Annotated, NamedTuple, cast
@@ -72,7 +73,7 @@ class MRope(Part):
 
     def convert(self, example: Example) -> Fields:
         for block in self._blocks(example):
-            if np.ptp(block.places) >= len(block.places):
+            if block.places[-1] - block.places[0] >= len(block.places):
                 raise DataError(
                     f"found other tokens among the placeholders from token {block.places[0]} on, expected a run of "
                     f"{len(block.places)}. Check that the grids are in the text's order and that the family is right."
@@ -111,11 +112,13 @@ class MRope(Part):
         for item, places in enumerate(placeholders.places(example)):
             t, h, w = example[media.grids][item].tolist()
             pieces = t if self.separate_slices else 1
-            offsets = np.indices((t // pieces, h // media.merge, w // media.merge), np.float32).reshape(3, -1)
+            offsets = _offsets(t // pieces, h // media.merge, w // media.merge)
             if self.rate and media.seconds:
+                offsets = offsets.copy()
                 offsets[0] = self._times(offsets[0], example[media.seconds][item], np.float32(self.rate))
-            for piece in np.split(places, pieces):
-                yield _Block(piece, offsets, float(offsets.max()) + 1)
+            # The last token has the largest offsets.
+            advance = max(offsets[:, -1].tolist()) + 1
+            yield from (_Block(piece, offsets, advance) for piece in places.reshape(pieces, -1))
 
     def _times(self, slices: np.ndarray, seconds: np.float32, rate: np.float32) -> np.ndarray:
         # The models multiply in float32 and in these orders. Another order can round down to another position.
@@ -135,6 +138,12 @@ class MRope(Part):
             )
         last_run = places[order] > min(video.places[-1], sound[-1])
         return _Block(places[order], offsets, float(offsets[:, last_run].max()) + 1)
+
+
+@functools.lru_cache(256)
+def _offsets(*grid: int) -> np.ndarray:
+    """The time, row and column of a grid's tokens. The array is shared, so it is only to be read."""
+    return np.indices(grid, np.float32).reshape(3, -1)
 
 
 def _number(document: slice, blocks: Sequence[_Block]) -> np.ndarray:

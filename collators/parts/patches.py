@@ -1,5 +1,7 @@
 """Images and videos of any size, as the flat patches and grids that Qwen's and GLM's processors give."""
 
+import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -10,7 +12,9 @@ from oneshape.collators.errors import DataError
 from oneshape.collators.examples import Example
 from oneshape.collators.inputs import as_array, exactly, require
 from oneshape.collators.parts.part import Fields
-from oneshape.collators.parts.slots import Media, PixelDtype, float_dtype, is_empty
+from oneshape.collators.parts.pixel_format import Bytes, PixelDtype, as_bytes
+from oneshape.collators.parts.slots import Media, float_dtype, is_empty
+from oneshape.collators.pixels import Normalization
 from oneshape.collators.spec import ArraySpec, Batch
 
 
@@ -31,6 +35,7 @@ class Patches(Media):
         dtype: The dtype of the row's patches.
         seconds: The field with the seconds that each video's time slices last, if the model needs them.
         default_seconds: What an example without that field counts as. None makes it an error.
+        normalization: The mean and the standard deviation of each channel, which `uint8` needs.
     """
 
     modality: Literal["image", "video"]
@@ -41,6 +46,7 @@ class Patches(Media):
     dtype: PixelDtype = "float32"
     seconds: str | None = None
     default_seconds: float | None = None
+    normalization: Normalization | None = None
 
     @property
     def key(self) -> str:
@@ -56,6 +62,7 @@ class Patches(Media):
     def row_spec(self) -> dict[str, ArraySpec]:
         return {
             self.key: ArraySpec((self.count, self.width), float_dtype(self.dtype)),
+            **(self._bytes.row_spec if self.dtype == "uint8" else {}),
             f"{self._prefix}patch_segment_ids": ArraySpec((self.count,), np.int32),
             f"{self._prefix}patch_positions": ArraySpec((self.count, 2), np.int32),
             self.grids: ArraySpec((self.max_items, 3), np.int32),
@@ -78,17 +85,20 @@ class Patches(Media):
                 f"{grids.tolist()}. Check the collator's patch_size and temporal_patch_size against the processor's."
             )
         seconds = {self.seconds: self._seconds(example, self.seconds, len(grids))} if self.seconds else {}
+        patches = as_bytes(patches, self.key) if self.dtype == "uint8" else patches
         return {self.key: patches, self.grids: grids} | seconds
 
     def size(self, example: Example) -> dict[str, int]:
         grids = example[self.grids]
-        return {f"{self.modality}s": len(grids), f"{self._prefix}patches": int(grids.prod(axis=1).sum())}
+        return {f"{self.modality}s": len(grids), f"{self._prefix}patches": sum(map(math.prod, grids.tolist()))}
 
     def write(self, row: Batch, examples: Sequence[Example]) -> None:
         start = 0
         for example in examples:
             row[self.key][start : start + len(example[self.key])] = example[self.key]
             start += len(example[self.key])
+        if self.dtype == "uint8":
+            self._bytes.write(row)[0] = start
         for key in self._item_keys:
             values = np.concatenate([example[key] for example in examples])
             row[key][: len(values)] = values
@@ -96,12 +106,12 @@ class Patches(Media):
         for slot, (t, h, w) in enumerate(grid for example in examples for grid in example[self.grids].tolist()):
             span = slice(start, start + t * h * w)
             row[f"{self.modality}_mask"][slot] = True
-            row[f"{self._prefix}patch_segment_ids"][span] = np.repeat(np.arange(segment, segment + t), h * w)
-            row[f"{self._prefix}patch_positions"][span] = np.tile(self._positions(h, w), (t, 1))
+            row[f"{self._prefix}patch_segment_ids"][span].reshape(t, -1)[...] = np.arange(segment, segment + t)[:, None]
+            row[f"{self._prefix}patch_positions"][span].reshape(t, -1, 2)[...] = _positions(h, w, self.merge)
             start, segment = span.stop, segment + t
 
     def features(self, example: Example) -> list[int]:
-        return (example[self.grids].prod(axis=1) // self.merge**2).tolist()
+        return [t * h * w // self.merge**2 for t, h, w in example[self.grids].tolist()]
 
     def take(self, example: Example, items: np.ndarray) -> Fields:
         patches = example[self.key][np.repeat(items, example[self.grids].prod(axis=1))]
@@ -115,6 +125,10 @@ class Patches(Media):
         return {self.key: patches} | {key: batch[key][real] for key in self._item_keys}
 
     @property
+    def _bytes(self) -> Bytes:
+        return Bytes(self.key, self.normalization, np.arange(self.width)[None] * 3 // self.width)
+
+    @property
     def _prefix(self) -> str:
         return "" if self.modality == "image" else "video_"
 
@@ -122,19 +136,15 @@ class Patches(Media):
     def _item_keys(self) -> list[str]:
         return [self.grids, self.seconds] if self.seconds else [self.grids]
 
-    def _positions(self, height: int, width: int) -> np.ndarray:
-        """Row and column of a slice's patches, which come block by block."""
-        blocks = np.indices((height, width)).reshape(2, height // self.merge, self.merge, -1, self.merge)
-        return blocks.transpose(1, 3, 2, 4, 0).reshape(-1, 2)
-
     def _grids(self, example: Example) -> np.ndarray:
         grids = np.atleast_2d(exactly(as_array(require(example, self.grids), self.grids), np.int32, self.grids))
-        if grids.shape[1:] != (3,) or (grids < 1).any() or (grids[:, 1:] % self.merge).any():
+        listed = grids.tolist()
+        if grids.shape[1:] != (3,) or any(min(t, h, w) < 1 or h % self.merge or w % self.merge for t, h, w in listed):
             raise DataError(
                 f"{self.grids!r} is {grids.tolist()}, expected a (t, h, w) of at least 1 for each {self.modality}, "
                 f"with h and w multiples of the spatial_merge_size, {self.merge}."
             )
-        if self.modality == "image" and (grids[:, 0] != 1).any():
+        if self.modality == "image" and any(t != 1 for t, _, _ in listed):
             raise DataError(f"{self.grids!r} is {grids.tolist()}, expected t = 1. Give a clip as a video.")
         return grids
 
@@ -145,3 +155,10 @@ class Patches(Media):
         if len(seconds) != count or not (np.isfinite(seconds) & (seconds > 0)).all():
             raise DataError(f"{key!r} is {seconds.tolist()}, expected a positive number for each of {count} video(s).")
         return seconds
+
+
+@functools.lru_cache(256)
+def _positions(height: int, width: int, merge: int) -> np.ndarray:
+    """Row and column of a slice's patches, which come block by block. The array is shared, so it is only to be read."""
+    blocks = np.indices((height, width), np.int32).reshape(2, height // merge, merge, -1, merge)
+    return blocks.transpose(1, 3, 2, 4, 0).reshape(-1, 2)

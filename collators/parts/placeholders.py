@@ -1,5 +1,6 @@
 """Ties media items to the tokens that stand for them."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -38,7 +39,7 @@ class Placeholders(Part):
 
     def find(self, example: Example) -> np.ndarray:
         """The indices of the example's placeholders, in the order of the features."""
-        return np.flatnonzero(example["input_ids"] == self.token_id)
+        return (example["input_ids"] == self.token_id).nonzero()[0]
 
     def convert(self, example: Example) -> Fields:
         found, features = len(self.find(example)), self.media.features(example)
@@ -55,7 +56,8 @@ class Placeholders(Part):
         return {}
 
     def places(self, example: Example) -> list[np.ndarray]:
-        return np.split(self.find(example), np.cumsum(self.media.features(example), dtype=int))[:-1]
+        found, ends = self.find(example), itertools.accumulate(self.media.features(example), initial=0)
+        return [found[start:stop] for start, stop in itertools.pairwise(ends)]
 
     def write(self, row: Batch, examples: Sequence[Example]) -> None:
         offset = 0

@@ -3,7 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from functools import partial
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -14,10 +15,9 @@ from oneshape.collators.examples import Example, Rows
 from oneshape.collators.inputs import as_array, cell_array, exactly, require, unbatched
 from oneshape.collators.needs import Field
 from oneshape.collators.parts.part import ColumnPart, Fields, Part
+from oneshape.collators.parts.pixel_format import Bytes, PixelDtype, as_bytes, channels_at
+from oneshape.collators.pixels import Normalization
 from oneshape.collators.spec import ArraySpec, Batch
-
-PixelDtype = Literal["float32", "bfloat16", "float16"]
-"""The dtypes in which a batch can hold pixels. The smaller two halve what a host copies to its devices."""
 
 
 def float_dtype(name: str) -> np.dtype:
@@ -63,6 +63,7 @@ class Slots(Media):
         dtype: The dtype of the row's array.
         features_per_item: The features that the encoder makes of an item.
         ragged: Whether items may be smaller than `shape`. They are then a list, and are padded at their far ends.
+        normalization: The mean and the standard deviation of each channel, which `uint8` needs.
     """
 
     key: str
@@ -73,13 +74,14 @@ class Slots(Media):
     dtype: PixelDtype = "float32"
     features_per_item: int = 1
     ragged: bool = False
+    normalization: Normalization | None = None
 
     @property
     def row_spec(self) -> dict[str, ArraySpec]:
         return {
             self.key: ArraySpec((self.count, *self.shape), float_dtype(self.dtype)),
             self.mask: ArraySpec((self.count,), bool),
-        }
+        } | (self._bytes.row_spec if self.dtype == "uint8" else {})
 
     @property
     def budget(self) -> dict[str, int]:
@@ -91,10 +93,10 @@ class Slots(Media):
 
     def convert(self, example: Example) -> Fields:
         value = example.get(self.key)
-        if is_empty(value):
-            return {self.key: [] if self.ragged else np.zeros((0, *self.shape), np.float32)}
         items: Any
-        if isinstance(value, list | tuple):
+        if is_empty(value):
+            items = np.zeros((0, *self.shape), np.float32)
+        elif isinstance(value, list | tuple):
             items = [as_array(item, self.key) for item in value]
         else:
             items = np.atleast_1d(unbatched(value, self.key, len(self.shape) + 1))
@@ -105,7 +107,8 @@ class Slots(Media):
                     f"{self.key!r} has an item of shape {list(item.shape)}, expected a list of items of "
                     f"{'at most ' if self.ragged else ''}{list(self.shape)}. Resize it, or change the collator's size."
                 )
-        return {self.key: list(items) if self.ragged else np.asarray(items)}
+        kept = partial(as_bytes, key=self.key) if self.dtype == "uint8" else np.asarray
+        return {self.key: list(map(kept, items)) if self.ragged else kept(np.asarray(items))}
 
     def size(self, example: Example) -> dict[str, int]:
         return {self.unit: len(example[self.key])}
@@ -114,6 +117,8 @@ class Slots(Media):
         for slot, item in enumerate(item for example in examples for item in example[self.key]):
             row[self.key][slot, ...][tuple(slice(size) for size in item.shape)] = item
             row[self.mask][slot] = True
+        if self.dtype == "uint8":
+            self._write_extent(self._bytes.write(row), examples)
 
     def features(self, example: Example) -> list[int]:
         return [self.features_per_item] * len(example[self.key])
@@ -124,6 +129,18 @@ class Slots(Media):
 
     def to_upstream(self, batch: Batch) -> Fields:
         return {self.key: batch[self.key][batch[self.mask]]} if batch[self.mask].any() else {}
+
+    @property
+    def _bytes(self) -> Bytes:
+        extent = (self.count, len(self.shape)) if self.ragged else (1,)
+        return Bytes(self.key, self.normalization, channels_at(1, 1 + len(self.shape)), extent)
+
+    def _write_extent(self, extent: np.ndarray, examples: Sequence[Example]) -> None:
+        shapes = [item.shape for example in examples for item in example[self.key]]
+        if not self.ragged:
+            extent[0] = len(shapes)
+        elif shapes:
+            extent[: len(shapes)] = shapes
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -29,6 +29,7 @@ class MediaOptions:
         given_frames: For image-to-video, the frames that the model is shown. -1 is the last.
         language: For whisper, that of records which name none.
         task: Likewise.
+        audio_cmvn: For vita, the file of statistics that normalise its audio features: SenseVoice's `am.mvn`.
     """
 
     media_root: str | tuple[str, ...] | None = None
@@ -42,6 +43,7 @@ class MediaOptions:
     given_frames: tuple[int, ...] = (0,)
     language: str | None = None
     task: Literal["transcribe", "translate"] | None = None
+    audio_cmvn: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

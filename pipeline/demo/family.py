@@ -11,14 +11,14 @@ from jax.sharding import NamedSharding, PartitionSpec
 from oneshape import collators
 from oneshape.collators.errors import ConfigError
 from oneshape.collators.registry import family
-from oneshape.demo import samples_objectives, samples_other, samples_vision
+from oneshape.demo import samples_objectives, samples_other, samples_processors, samples_vision
 from oneshape.demo.mesh import data_mesh
 from oneshape.pipeline import Pipeline
 from oneshape.printable import table
 from oneshape.sharding.jax import JaxLoader
 from oneshape.testing import Compilations
 
-SAMPLES = samples_vision.SAMPLES | samples_other.SAMPLES | samples_objectives.SAMPLES
+SAMPLES = samples_vision.SAMPLES | samples_other.SAMPLES | samples_objectives.SAMPLES | samples_processors.SAMPLES
 
 _EXAMPLES = 120
 _WIDTH = 8

@@ -23,10 +23,11 @@ from oneshape.config.media import KINDS, ProcessorOptions
 from oneshape.encoders.base import Draft, Encoder, Record, attempt
 from oneshape.encoders.carried import cell_of
 from oneshape.encoders.text import require_answers, require_whole_answers
-from oneshape.media.expansion import Arrays, Expander, joined
+from oneshape.media.expansion import Expander
 from oneshape.media.files import MediaFiles, frames_of
 from oneshape.media.items import Item, Items, sound_of
 from oneshape.media.markers import Slot
+from oneshape.media.outputs import Arrays, joined
 from oneshape.media.processor import describe
 from oneshape.media.sides import RatedSides, Side, Sides
 from oneshape.records import payload
@@ -69,8 +70,7 @@ class ChatEncoder(Encoder):
         self._format, self._codec = ChatFormat(templates, tokenizer.special_tokens_map, source), make_codec(tokenizer)
         self._spelled = SpelledTokens(tokenizer, self._codec, as_text=source.special_tokens == "text")
         self._frame = Framing(self._codec, source.add_bos)
-        shared = {name: value for name, value in needs.media.processor_options.items() if hasattr(processor, name)}
-        self._expander = Expander(processor, options, shared)
+        self._expander = Expander(processor, options, needs.media)
         extractor = getattr(processor, "feature_extractor", None)
         self._items = Items(
             source,
@@ -122,7 +122,10 @@ class ChatEncoder(Encoder):
             columns = {"input_ids": encoded[0][0], "labels": np.full_like(encoded[0][0], IGNORE)}
         else:
             columns = labelled(*encoded[0])
-        arrays = [joined([arrays for _, arrays in group], blank=True) for group in stand_ins]
+        arrays = [self._joined([arrays for _, arrays in group], blank=True) for group in stand_ins]
+        if self._needs.placeholder is not None and stand_ins[0]:
+            expanded = self._codec.encode([text for text, _ in stand_ins[0]])
+            fields["tokens_per_image"] = [int(np.count_nonzero(ids == self._needs.placeholder)) for ids in expanded]
         key = payload.key_of(keys, [item["data"] for items in groups for item in items])
         kind, example = "pair" if len(sides) == 2 else "chat", columns | fields | self._named(arrays)
         return Draft(kind, key, columns, {"groups": groups, "fields": fields}, example, weights=weights, notes=notes)
@@ -134,8 +137,8 @@ class ChatEncoder(Encoder):
             for item in items:
                 decoded = self._items.decode(item)
                 with located(item["file"]):
-                    parts.append(self._expander.process(item, *decoded, _longest(items)))
-            arrays.append(joined(parts, blank=False))
+                    parts.append(self._expander.process(item, *decoded, _longest(items), among_others=_several(items)))
+            arrays.append(self._joined(parts, blank=False))
         files = [item["file"] for items in stored["groups"] for item in items]
         return {**columns, **stored["fields"], **self._named(arrays), "files": files}
 
@@ -157,8 +160,16 @@ class ChatEncoder(Encoder):
         found = []
         for item in items:
             with located(item["file"]):
-                found.append(self._expander.stand_in(item, _longest(items) if sound_of(item) else 0))
+                found.append(
+                    self._expander.stand_in(
+                        item, _longest(items) if sound_of(item) else 0, among_others=_several(items)
+                    )
+                )
         return found
+
+    def _joined(self, parts: list[Arrays], *, blank: bool) -> Arrays:
+        # A family that counts each image's tokens can take images of several sizes.
+        return joined(parts, blank=blank, ragged=self._needs.placeholder is not None)
 
     def _named(self, arrays: list[Arrays]) -> Arrays:
         """The groups' arrays under the names that the collator reads."""
@@ -223,6 +234,10 @@ class ChatEncoder(Encoder):
 
 def _longest(items: Sequence[Item]) -> int:
     return max((sound["samples"] for item in items if (sound := sound_of(item))), default=0)
+
+
+def _several(items: Sequence[Item]) -> bool:
+    return sum(item["kind"] == "image" for item in items) > 1
 
 
 def _around(spans: list[tuple[int, int]], places: list[dict[str, Any]]) -> list[tuple[int, int]]:

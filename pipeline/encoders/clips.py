@@ -15,6 +15,7 @@ from oneshape.encoders.base import Draft, Encoder, Record, attempt
 from oneshape.media import images, video
 from oneshape.media.columns import Columns
 from oneshape.media.files import MediaFiles
+from oneshape.media.pixel_kernels import as_planes
 from oneshape.records import payload
 from oneshape.records.cells import as_text, is_blank
 from oneshape.records.notes import LAYOUT
@@ -44,6 +45,7 @@ class ClipEncoder(Encoder):
         self._codecs, self._columns = [make_codec(each) for each in tokenizers], Columns(_COLUMNS, source.columns)
         as_text = source.special_tokens == "text"
         self._spelled = [SpelledTokens(*each, as_text=as_text) for each in zip(tokenizers, self._codecs, strict=True)]
+        self._as_bytes = collator.needs.media.as_bytes
         self.identity = {"tokenizer": [codec.fingerprint for codec in self._codecs]}
 
     def references(self, record: Record) -> list[Any]:
@@ -79,7 +81,7 @@ class ClipEncoder(Encoder):
         size = self._scaled(*size)
         # Converting looks at every value, so the clip gets its true shape afterwards.
         channels = 7 if self._slot.image_to_video else 3
-        converted = self._collator.convert({"video": zeros(channels, 1, 1, 1), **prompts})
+        converted = self._collator.convert({"video": zeros(channels, 1, 1, 1, as_bytes=self._as_bytes), **prompts})
         stand_in = {**converted, "video": zeros(channels, len(frames or [0]), *self._cropped(*size))}
         stored = {"file": file.name, "data": file.data, "frames": frames, "size": size, "prompts": prompts}
         return Draft("clip", key, {}, stored, stand_in, converted=True, notes=notes)
@@ -91,7 +93,8 @@ class ClipEncoder(Encoder):
             pixels = self._decode(stored)
         top, left = (height - box[0]) // 2, (width - box[1]) // 2
         pixels = pixels[:, top : top + box[0], left : left + box[1]]
-        clip = pixels.transpose(3, 0, 1, 2).astype(np.float32) / 127.5 - 1
+        table = None if self._as_bytes else np.tile(np.arange(256, dtype=np.float32) / 127.5 - 1, (3, 1))
+        clip = as_planes(pixels.reshape(1, -1, box[1], 3), table).reshape(3, -1, *box)
         clip = self._with_given_frames(clip) if self._slot.image_to_video else clip
         return {"video": clip, "file": stored["file"], **stored["prompts"]}
 

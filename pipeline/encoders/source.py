@@ -157,7 +157,7 @@ class SourceEncoder:
         """Adds to an error that files need a processor, where the record may have been meant for one."""
         if not self._lacks_processor or self._processed.takes(record):
             return error
-        key = "tokenizer" if self._needs.task == "clips" else "processor"
+        key = "tokenizer" if self._needs.task == "clips" or self._needs.media.preparation else "processor"
         return DataError(f"{error} To start from media files, set the configuration's `{key}`.")
 
     def _finish(self, record: Record, draft: Draft) -> _Finished:

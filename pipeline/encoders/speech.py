@@ -31,6 +31,8 @@ _COLUMNS = {
 }
 _TASKS = ("transcribe", "translate")
 _ENGLISH_ONLY_START = 50257
+# A matrix product rounds the last few columns in another way, unless their number is a multiple of its blocks.
+_FRAMES_TOGETHER = 64
 
 
 class SpeechEncoder(Encoder):
@@ -94,8 +96,17 @@ class SpeechEncoder(Encoder):
         # `num_samples` keeps a longer clip out of every batch, so its end need not be decoded.
         with located(stored["file"]):
             samples = audio.decode_audio(stored["data"], rate, stored["num_samples"], extractor.n_samples)
-        features = extractor(samples, sampling_rate=rate, return_tensors="np")["input_features"]
+        features = self._features(samples)
         return {**columns, "input_features": features, "num_samples": stored["num_samples"], "file": stored["file"]}
+
+    def _features(self, samples: np.ndarray) -> np.ndarray:
+        """The extractor's features. All frames of the silence that pads a clip are alike, so few are computed."""
+        extractor = self._extractor
+        step, length = _FRAMES_TOGETHER * extractor.hop_length, extractor.n_samples
+        if not getattr(extractor, "dither", 0):
+            length = min(length, -(-(len(samples) + 2 * extractor.n_fft) // step) * step)
+        head = extractor(samples, sampling_rate=extractor.sampling_rate, max_length=length)["input_features"][0]
+        return np.pad(head, ((0, 0), (0, extractor.nb_max_frames - head.shape[1])), mode="edge")[None]
 
     def _labels(self, record: Record, text: str, notes: Notes) -> np.ndarray:
         ids = self._spelled.encode([self._spelled.escaped(text, text, notes)])[0].tolist()

@@ -1,5 +1,9 @@
 """Reads sound of any rate and any number of channels as one channel at the model's rate."""
 
+import io
+import struct
+import wave
+from contextlib import suppress
 from fractions import Fraction
 from typing import Any
 
@@ -72,18 +76,9 @@ def decode_part(data: bytes, start: float, stop: float) -> tuple[np.ndarray, int
 def decode_audio(data: bytes, rate: int, count: int, limit: int | None = None) -> np.ndarray:
     """The mean of the channels as `count` float32 samples, or the first `limit` of them."""
     wanted = min(count, limit or count)
-    with opened(data) as container:
-        # FFmpeg's own mix to one channel is louder than the mean, and can clip.
-        resampler = load("av").AudioResampler(format="flt", rate=rate)
-        pieces, found = [np.zeros(0, np.float32)], 0
-        for frame in container.decode(_stream(container)):
-            for piece in resampler.resample(frame):
-                pieces.append(_mono(piece))
-                found += piece.samples
-            if found > wanted + rate * _SLACK:
-                break
-        pieces += map(_mono, resampler.resample(None))
-    samples = np.concatenate(pieces)
+    samples = _plain_wav(data, rate, count)
+    if samples is None:
+        samples = _decoded(data, rate, wanted + int(rate * _SLACK))
     missing = wanted - len(samples)
     if missing > rate * _SLACK or (wanted == count and -missing > rate * _SLACK):
         raise damaged(f"it does not hold the {count / rate:.2f} seconds that its header names")
@@ -100,3 +95,35 @@ def _stream(container: Any) -> Any:
 
 def _mono(frame: Any) -> np.ndarray:
     return frame.to_ndarray().reshape(frame.samples, -1).mean(axis=1)
+
+
+def _plain_wav(data: bytes, rate: int, count: int) -> np.ndarray | None:
+    """The samples of a whole WAV file of 16 bits at this rate. FFmpeg gives the same, and takes longer to open it."""
+    with suppress(wave.Error, EOFError, RuntimeError, struct.error), wave.open(io.BytesIO(data)) as file:
+        if (file.getsampwidth(), file.getframerate(), file.getnframes()) == (2, rate, count):
+            values, channels = file.readframes(count), file.getnchannels()
+            if len(values) == 2 * count * channels:
+                return _mean(np.frombuffer(values, np.int16) * np.float32(2**-15), channels)
+    return None
+
+
+def _decoded(data: bytes, rate: int, enough: int) -> np.ndarray:
+    """All samples, or a few more than `enough`."""
+    with opened(data) as container:
+        # FFmpeg's own mix to one channel is louder than the mean, and can clip.
+        resampler = load("av").AudioResampler(format="flt", rate=rate)
+        pieces, found = [], 0
+        for frame in container.decode(_stream(container)):
+            for piece in resampler.resample(frame):
+                pieces.append(piece)
+                found += piece.samples
+            if found > enough:
+                break
+        pieces += resampler.resample(None)
+        channels = pieces[0].layout.nb_channels if pieces else 1
+        values = [np.frombuffer(piece.planes[0], np.float32, piece.samples * channels) for piece in pieces]
+        return _mean(np.concatenate([np.zeros(0, np.float32), *values]), channels)
+
+
+def _mean(values: np.ndarray, channels: int) -> np.ndarray:
+    return values if channels == 1 else values.reshape(-1, channels).mean(axis=1)

@@ -93,7 +93,7 @@ class MediaFiles:
     def __init__(self, source: SourceConfig, base: str) -> None:
         roots = (source.media_root,) if isinstance(source.media_root, str) else source.media_root or ()
         self._roots = [root if storage.is_url(root) else os.path.join(base, os.path.expanduser(root)) for root in roots]
-        self._base, self._allowed = base, source.fetch_urls
+        self.base, self._allowed = base, source.fetch_urls
         self._limit, self._storage_options = source.max_record_bytes, source.storage_options
 
     def read(self, reference: Any, record: Mapping[str, Any], path: str) -> File:
@@ -149,7 +149,7 @@ class MediaFiles:
             return [path.partition("?")[0].rpartition("/")[0]]
         if os.path.isfile(path):
             return [os.path.dirname(os.path.abspath(path))]
-        return [path if os.path.isdir(path) else self._base]
+        return [path if os.path.isdir(path) else self.base]
 
     def _read_local(self, path: str) -> bytes:
         # A pipe or a device would block, or never end.

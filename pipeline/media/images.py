@@ -100,7 +100,7 @@ def _as_rgb(image: Any) -> Any:
         image = pillow.fromarray(np.rint(values * (255 / white)).astype(np.uint8))
     if image.has_transparency_data:
         image = pillow.alpha_composite(pillow.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+    return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def _too_large(found: str, max_pixels: int) -> DataError:

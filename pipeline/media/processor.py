@@ -1,17 +1,20 @@
 """Loads the processor of a configuration, and reads from it the options of the collator."""
 
 import copy
+import functools
 import json
 import os
 import reprlib
 from typing import Any
 
+import numpy as np
 import xxhash
 
 from oneshape.collators.defaults import ProcessorFacts
 from oneshape.collators.errors import ConfigError, DataError
 from oneshape.config.media import ProcessorOptions
 from oneshape.media.expansion import Expander
+from oneshape.media.tiling import placeholder_of, tiling_options
 
 # Each option, and the tokens that processors use for it.
 _TOKENS = {
@@ -19,8 +22,8 @@ _TOKENS = {
     "vision_end_token_id": ("<|vision_end|>",),
     "audio_start_token_id": ("<|audio_start|>",),
     "audio_end_token_id": ("<|audio_end|>",),
-    "image_start_token_id": ("<|begin_of_image|>", "<img>"),
-    "image_end_token_id": ("<|end_of_image|>", "</img>"),
+    "image_start_token_id": ("<|begin_of_image|>", "<img>", "<start_of_image>", "<|image>"),
+    "image_end_token_id": ("<|end_of_image|>", "</img>", "<end_of_image>", "<image|>"),
     "video_start_token_id": ("<|begin_of_video|>",),
     "video_end_token_id": ("<|end_of_video|>",),
     "decoder_start_token_id": ("<|startoftranscript|>",),
@@ -30,6 +33,7 @@ _PATCHES = {
     "temporal_patch_size": "temporal_patch_size",
     "spatial_merge_size": "merge_size",
 }
+_POSITIONED = ("patch_size", "pooling_kernel_size", "max_soft_tokens")
 _OWN = ("image_token_id", "video_token_id", "audio_token_id", "n_window", "position_id_per_seconds")
 
 
@@ -66,14 +70,38 @@ def processor_facts(processor: Any, options: ProcessorOptions) -> ProcessorFacts
     text, arrays = ("", {}) if images is None else _trial(processor, options, "image")
     if options.videos_kwargs:
         _trial(processor, options, "video")
+    videos = getattr(processor, "video_processor", None)
+    pixels = _normalization("image", images, options.images_kwargs) | _normalization(
+        "video", videos, options.videos_kwargs
+    )
+    layout = None if images is None else "grids" if "image_grid_thw" in arrays else "tiles"
+    if "image_position_ids" in arrays:
+        layout, kwargs = "positions", options.images_kwargs
+        patches = {key: kwargs.get(key, getattr(images, key, None)) for key in _POSITIONED}
+        patches["max_video_soft_tokens"] = options.videos_kwargs.get(
+            "max_soft_tokens", videos and videos.max_soft_tokens
+        )
 
     def tiles() -> dict[str, Any]:
+        if np.ndim(arrays.get("pixel_values", 0)) != 4:
+            raise ConfigError(f"processor: a {type(processor).__name__} gives no tiles. Choose your model's family.")
         count, _, height, width = arrays["pixel_values"].shape
+        placeholder, ids = placeholder_of(processor, text)
+        each, rest = divmod(ids.count(placeholder), count)
         size = height if height == width else (height, width)
-        return {"image_size": size, "image_seq_length": text.count(processor.image_token) // count}
+        return {"image_size": size, "image_seq_length": None if rest else each, "image_token_id": placeholder}
 
-    grids = None if images is None else "image_grid_thw" in arrays
-    return ProcessorFacts(type(processor).__name__, found, patches, grids, tiles)
+    tiling = functools.partial(tiling_options, processor, options)
+    return ProcessorFacts(type(processor).__name__, found, patches, layout, tiles, tiling, pixels)
+
+
+def _normalization(kind: str, part: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The mean and the standard deviation that a part of the processor uses."""
+    if part is None:
+        return {}
+    mean, std, used = (kwargs.get(key, getattr(part, key, None)) for key in ("image_mean", "image_std", "do_normalize"))
+    values: Any = zip(("mean", "std"), (mean, std) if used else (0.0, 1.0), strict=True)
+    return {f"{kind}_{name}": tuple(np.broadcast_to(value, 3).tolist()) for name, value in values}
 
 
 def _trial(processor: Any, options: ProcessorOptions, kind: str) -> tuple[str, dict[str, Any]]:

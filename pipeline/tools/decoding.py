@@ -89,8 +89,8 @@ def _text(ids: list[int], tokenizer: Any) -> str:
     pieces: list[list[int] | str] = [[]]
     for token, run in itertools.groupby(ids):
         count = len(list(run))
-        if token >= known or count >= _REPEATS:
-            name = tokenizer.decode([token]) if token < known else f"<{token}>"
+        if not 0 <= token < known or count >= _REPEATS:
+            name = tokenizer.decode([token]) if 0 <= token < known else f"<{token}>"
             pieces += [name * count if count < _REPEATS else f"{name}(x{count})", []]
         else:
             pieces[-1] += [token] * count  # type: ignore[operator]

@@ -4,12 +4,14 @@ from typing import Any
 
 from oneshape.sharding.xla.agreement import check_hosts_agree
 from oneshape.sharding.xla.bagel import bagel_attention_mask
+from oneshape.sharding.xla.block_masks import image_block_mask, prefix_mask
 from oneshape.sharding.xla.forward import model_inputs, packed_forward
 from oneshape.sharding.xla.loader import XlaLoader
 from oneshape.sharding.xla.media import merge_media, vision_attention_mask
 from oneshape.sharding.xla.model import attention_mask, count_loss_tokens, packed_loss
 from oneshape.sharding.xla.pairs import pair_log_probs, pair_sums
 from oneshape.sharding.xla.patches import encode_patches
+from oneshape.sharding.xla.pixels import normalize_pixels
 from oneshape.sharding.xla.registry import register_model
 from oneshape.sharding.xla.sampler import DistributedSampler, MarkFiller
 from oneshape.sharding.xla.segments import example_log_probs, example_sums, pool_examples
@@ -28,13 +30,16 @@ __all__ = [
     "encode_patches",
     "example_log_probs",
     "example_sums",
+    "image_block_mask",
     "merge_media",
     "model_inputs",
+    "normalize_pixels",
     "packed_forward",
     "packed_loss",
     "pair_log_probs",
     "pair_sums",
     "pool_examples",
+    "prefix_mask",
     "register_model",
     "seq2seq_masks",
     "vision_attention_mask",

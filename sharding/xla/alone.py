@@ -11,14 +11,18 @@ from oneshape.collators.errors import ConfigError
 from oneshape.collators.inputs import IGNORE
 from oneshape.collators.layouts import layout_of
 from oneshape.sharding.xla.model import Tensors, loss_targets, stock_model
+from oneshape.sharding.xla.pixels import normalize_pixels
 from oneshape.sharding.xla.registry import MODELS
 
 # Each array of media, with those that may say which of its entries are real.
 _REAL = {
-    "pixel_values": ("tile_mask", "patch_segment_ids"),
+    "pixel_values": ("tile_mask", "patch_segment_ids", "image_mask"),
+    "image_position_ids": ("image_mask",),
     "images": ("image_mask",),
     "image_grid_thw": ("image_mask",),
-    "pixel_values_videos": ("video_patch_segment_ids",),
+    "pixel_values_videos": ("video_patch_segment_ids", "frame_mask"),
+    "video_position_ids": ("frame_mask",),
+    "num_frames_per_video": ("num_frames_per_video",),
     "video_grid_thw": ("video_mask",),
     "second_per_grid_ts": ("video_mask",),
 }
@@ -33,7 +37,7 @@ def token_outputs(output: Any) -> Any:
 def stock_outputs(model: torch.nn.Module, batch: Tensors) -> list[torch.Tensor]:
     """The output at each token of a batch that is one example: a tensor, or two where a pair has an axis of sides."""
     stock, layout = stock_model(model), layout_of(batch)
-    row = {key: array[0] for key, array in batch.items()}
+    row = {key: array[0] for key, array in normalize_pixels(batch).items()}
     if layout.segments not in row:
         ids = row["decoder_input_ids"][row[str(layout.decoder_mask)]].long()
         features = row["input_features"].to(stock.dtype)

@@ -12,6 +12,7 @@ from oneshape.sharding.xla import limits
 from oneshape.sharding.xla.experts import use_static_experts
 from oneshape.sharding.xla.hooks import amended
 from oneshape.sharding.xla.model import Tensors, stock_model
+from oneshape.sharding.xla.pixels import normalize_pixels
 from oneshape.sharding.xla.recompute import use_xla_checkpointing
 from oneshape.sharding.xla.registry import MODELS, Entry, Inputs
 from oneshape.sharding.xla.text import text_inputs
@@ -99,7 +100,7 @@ def _inputs(model: Any, batch: Tensors) -> Inputs:
         )
     use_static_experts(model)
     use_xla_checkpointing(model)
-    return entry.inputs(model, batch)
+    return entry.inputs(model, normalize_pixels(batch))
 
 
 def _balances_load(model: Any, options: dict[str, Any]) -> bool:

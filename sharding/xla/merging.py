@@ -10,6 +10,7 @@ from oneshape.collators.errors import DataError
 from oneshape.sharding.xla.hooks import Arguments, amended
 from oneshape.sharding.xla.media import merge_media
 from oneshape.sharding.xla.model import Tensors
+from oneshape.sharding.xla.pixels import normalize_pixels
 from oneshape.sharding.xla.registry import Inputs
 
 TILES = {"pixel_values": "tile_mask", "images": "image_mask"}
@@ -63,13 +64,18 @@ def merge_tiles(
     keys = [key for key in TILES if key in batch]
     if not keys:
         return embeddings
+    if "image_sizes" in batch:
+        raise DataError(
+            f"the batch has image_sizes, by which {type(model).__name__} would shape its features, and that has no "
+            "static form. Use the collator's to_upstream, or register_model."
+        )
     if len(keys) > 1 or batch[keys[0]].ndim < 5 or not {TILES[keys[0]], "image_index"} <= batch.keys():
         raise DataError(
             f"the batch has {' and '.join(f'{key} {list(batch[key].shape)}' for key in keys)}, but "
             f"{type(model).__name__} takes one array of slots [B, N, 3, H, W] with its mask and image_index. "
             "Use the family supervised or internvl, with only one of max_tiles and max_images."
         )
-    tiles, real = batch[keys[0]], batch[TILES[keys[0]]].flatten(0, -2)
+    tiles, real = normalize_pixels(batch)[keys[0]], batch[TILES[keys[0]]].flatten(0, -2)
     features = encode(model, tiles.flatten(0, -4).to(embeddings.dtype))
     features = features.reshape(len(real), -1, features.shape[-1])
     return place(model, batch, "image", embeddings, features, real.sum(-1) * (features.shape[1] // real.shape[1]))
@@ -81,6 +87,9 @@ def with_tiles(
     """`inputs` for a model that makes a fixed number of features of each image."""
     if not any(key in batch for key in TILES):
         return inputs
+    # A negative placeholder, such as LLaVA's -200, has no embedding.
+    ids = {"input_ids": torch.where(batch["input_ids"] < 0, model.config.image_token_id, batch["input_ids"])}
+    batch, inputs = {**batch, **ids}, inputs | ids
     return with_language_inputs(
         model, inputs, lambda given: {"inputs_embeds": merge_tiles(model, batch, given["inputs_embeds"], encode)}
     )

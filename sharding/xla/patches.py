@@ -38,6 +38,8 @@ def run_tower(
 ) -> list[torch.Tensor]:
     """The tower's features `[B, P / m², D]`, and after them those of Qwen3-VL's DeepStack."""
     width = tower.patch_embed.in_channels * tower.patch_embed.temporal_patch_size * tower.patch_embed.patch_size**2
+    if not patches.is_floating_point():
+        raise DataError(f"the patches are {patches.dtype}, expected floats. Pass the batch through normalize_pixels.")
     if patches.shape[-1] != width:
         raise DataError(
             f"a patch has {patches.shape[-1]} values, but this {type(tower).__name__} takes {width}. "

@@ -56,6 +56,35 @@ def real(batch, key):
     return batch[key][batch["segment_ids"] > 0].tolist()
 
 
+def test_to_upstream_gives_one_sequence_over_all_rows():
+    collator = bagel(**KEPT)
+    seen, drawn = sample(image("vit", 1, 2), text(10, loss=1)), sample(text(11), image("vae", 2, 1, loss=1))
+    found = collator.to_upstream(collator.batch_fn(3)([seen, drawn]))
+    assert np.isfinite(found.pop("packed_timesteps")).tolist() == [True, True]
+    np.testing.assert_array_equal(found.pop("padded_images"), drawn["image_tensor_list"])
+    np.testing.assert_allclose(found.pop("ce_loss_weights"), [0.5**0.5] * 2)
+    assert found.pop("packed_vit_tokens").shape == (2, 48)
+    assert {key: np.asarray(value).tolist() for key, value in found.items()} == {
+        "sequence_length": 14,
+        "sample_lens": [7, 7],
+        "split_lens": [4, 3, 3, 4],
+        "attn_modes": ["full", "causal", "causal", "noise"],
+        "packed_text_ids": [OPEN, CLOSE, BOS, 10, EOS, BOS, 11, EOS, OPEN, CLOSE],
+        "packed_text_indexes": [0, 3, 4, 5, 6, 7, 8, 9, 10, 13],
+        "packed_position_ids": [0, 0, 0, 0, 1, 2, 3, 0, 1, 2, 3, 3, 3, 3],
+        "packed_vit_position_ids": [0, 1],
+        "packed_vit_token_indexes": [1, 2],
+        "vit_token_seqlens": [2],
+        "patchified_vae_latent_shapes": [[2, 1]],
+        "packed_latent_position_ids": [0, collator.max_latent_size],
+        "packed_vae_token_indexes": [11, 12],
+        "mse_loss_indexes": [11, 12],
+        "packed_label_ids": [10, EOS],
+        "ce_loss_indexes": [4, 5],
+    }
+    assert "padded_images" not in collator.to_upstream(collator.batch_fn(1)([seen]))
+
+
 def test_each_kind_of_item_is_laid_out_by_its_rule():
     batch = packed(
         sample(image("vit", 1, 2), text(7, 8, loss=1, special_token_loss=1, special_token_label=9)),

@@ -11,12 +11,13 @@ import pyarrow.parquet as pq
 import pytest
 import yaml
 from media_support import assert_same_batches, examples, processor, write
+from tile_processors import tiled, upstream_tokenizer
 
 import oneshape
-from oneshape.demo import samples_other, samples_vision
+from oneshape.demo import samples_other, samples_processors, samples_vision
 
 CONFIGS = Path(__file__).parents[2] / "configs"
-SAMPLES = samples_vision.SAMPLES | samples_other.SAMPLES
+SAMPLES = samples_vision.SAMPLES | samples_other.SAMPLES | samples_processors.SAMPLES
 FAMILIES = sorted(SAMPLES.keys() - {"causal_lm", "llama", "preference"})
 
 
@@ -96,11 +97,16 @@ def test_text_alone_needs_only_a_tokenizer(tmp_path):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_each_familys_configuration_gives_batches(tmp_path, family):
+def test_each_familys_configuration_gives_batches(tmp_path, family, monkeypatch):
+    monkeypatch.syspath_prepend(CONFIGS / "data")
     path = CONFIGS / f"{family}.yaml"
-    named = yaml.safe_load(path.read_text()).get("processor")
-    swapped = {}
-    if named and family not in ("supervised", "whisper"):
+    config = yaml.safe_load(path.read_text())
+    named, swapped = config.get("processor"), {}
+    if family in ("vita", "deepseekvl2", "bagel"):
+        swapped["tokenizer"] = upstream_tokenizer()
+    elif family in samples_processors.SAMPLES:
+        swapped["processor"] = tiled(family.replace("auto", "llava_onevision"))
+    elif named and family not in ("supervised", "whisper"):
         swapped["processor"] = (named if isinstance(named, dict) else {}) | {"name": processor(family)}
     pipe = oneshape.Pipeline.from_config(path, cache=str(tmp_path), **swapped)
     batch = pipe[0]

@@ -73,6 +73,7 @@ def test_lora_with_checkpointing_trains_as_stock_and_every_layer_runs_its_hooks(
     stock, calls = build(name), []
     stock.activation_checkpointing_enable({"use_reentrant": reentrant})
     attention = r".*\.(q_proj|v_proj|qkv|query|value|q|v)"
+    attention = r".*\.(language_model\..*\.q_proj|q_proj\.linear)" if name.startswith("gemma4") else attention
     task = None if name in ("bert", "whisper", "t5") else "CAUSAL_LM"
     config = peft.LoraConfig(r=2, target_modules=attention, init_lora_weights=False, task_type=task)
     model = peft.get_peft_model(stock, config).train()
@@ -284,7 +285,19 @@ def test_the_block_masks_are_their_definitions(tokens, window):
         assert prefixes[0, 0, i, j] == (same and ((j <= i and near) or (marked[i] and marked[j])))
 
 
-ON_XLA = ["llama", "mixtral", "bert", "whisper", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "llava", "internvl", "smolvlm"]
+ON_XLA = [
+    "gemma4",
+    "llama",
+    "mixtral",
+    "bert",
+    "whisper",
+    "qwen2_vl",
+    "qwen2_5_vl",
+    "qwen3_vl",
+    "llava",
+    "internvl",
+    "smolvlm",
+]
 ON_XLA += ["gemma3", "paligemma.2"]
 
 

@@ -35,6 +35,14 @@ def _seeing(text, vision, **options):
 _LLAMA = DECODER | {"model_type": "llama"}
 _SMOL = _seeing(_LLAMA, TOWER | {"patch_size": 1}, scale_factor=2, pad_token_id=0)
 _CLIP = TOWER | {"model_type": "clip_vision_model", "patch_size": 2}
+_GEMMA4 = (
+    DECODER | WINDOWS | {"global_head_dim": 16, "vocab_size_per_layer_input": 64, "hidden_size_per_layer_input": 4}
+)
+_POOLED = {key: value for key, value in TOWER.items() if key != "image_size"} | {
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+}
+_POOLED |= {"patch_size": 2, "pooling_kernel_size": 2, "position_embedding_size": 8}
 _WHISPER = {"vocab_size": 64, "d_model": 8, "num_mel_bins": 4, "max_source_positions": 10, "decoder_start_token_id": 1}
 _WHISPER |= {"pad_token_id": 0, "bos_token_id": 2, "eos_token_id": 2}
 for _side in ("encoder", "decoder"):
@@ -73,8 +81,10 @@ MODELS = {
     "internvl": ("internvl", _seeing(DECODER | {"model_type": "qwen2"}, TOWER | {"patch_size": 1})),
     "smolvlm": ("supervised", _SMOL),
     "idefics3": ("supervised", _SMOL),
-    "gemma3": ("supervised", _seeing(DECODER | WINDOWS, SIGLIP, mm_tokens_per_image=4)),
-    "paligemma": ("supervised", _seeing(DECODER | {"model_type": "gemma"}, SIGLIP, projection_dim=32)),
+    "gemma3": ("gemma3", _seeing(DECODER | WINDOWS, SIGLIP, mm_tokens_per_image=4)),
+    "gemma4": ("gemma4", _seeing(_GEMMA4 | {"use_bidirectional_attention": "vision"}, _POOLED, video_token_id=VIDEO)),
+    "gemma4.causal": ("gemma4", _seeing(_GEMMA4, _POOLED | {"standardize": True}, video_token_id=VIDEO)),
+    "paligemma": ("paligemma", _seeing(DECODER | {"model_type": "gemma"}, SIGLIP, projection_dim=32)),
     "paligemma.2": (
         "supervised",
         _seeing(
@@ -133,7 +143,7 @@ def stock_inputs(model, example):
         inputs["pixel_values"] = inputs.pop("images")
     if "pixel_values" in inputs and kind in ("smolvlm", "idefics3"):
         inputs["pixel_values"] = inputs["pixel_values"][None]
-    if kind.startswith("qwen") and hasattr(model.config, "vision_config"):
+    if kind.startswith(("qwen", "gemma4")) and hasattr(model.config, "vision_config"):
         inputs["mm_token_type_ids"] = (inputs["input_ids"] == IMAGE) + 2 * (inputs["input_ids"] == VIDEO)
     if kind in ("gemma3", "paligemma"):
         inputs["token_type_ids"] = (inputs["input_ids"] == IMAGE if kind == "gemma3" else inputs["labels"] >= 0).long()

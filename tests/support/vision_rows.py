@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from oneshape import collators
-from oneshape.demo.samples_vision import SAMPLES
+from oneshape.demo.family import SAMPLES
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from oneshape.sharding.xla.hooks import Arguments
 from oneshape.sharding.xla.merging import place, with_language_inputs
 from oneshape.sharding.xla.model import Tensors
 from oneshape.sharding.xla.patches import run_tower
+from oneshape.sharding.xla.pixels import normalize_pixels
 from oneshape.sharding.xla.registry import Inputs, register_model
 from oneshape.sharding.xla.text import text_inputs
 
@@ -33,7 +34,11 @@ def inputs(model: Any, batch: Tensors) -> Inputs:
             f"the batch, with the keys {sorted(batch)}, is not laid out for {type(model).__name__}. "
             "Use the model's own family: qwen2vl, qwen2_5vl or qwen3vl."
         )
-    return with_language_inputs(model, arguments, partial(_merge, model, batch, keys)) if keys else arguments
+    return (
+        with_language_inputs(model, arguments, partial(_merge, model, normalize_pixels(batch), keys))
+        if keys
+        else arguments
+    )
 
 
 def _merge(model: Any, batch: Tensors, keys: list[str], given: Arguments) -> Arguments:

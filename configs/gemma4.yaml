@@ -1,0 +1,8 @@
+# Chats with images and videos, for Gemma 4. Paths are relative to this file.
+sources:
+  - path: data/image_chats.jsonl
+  - path: data/video_chats.jsonl
+    max_video_frames: 8
+processor: google/gemma-4-E2B-it
+collator: {name: gemma4, length: 1024, max_images: 3, max_frames: 8, pixel_dtype: uint8}
+batch_size: 2
