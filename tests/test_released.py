@@ -13,6 +13,7 @@ from pathlib import Path
 import grain
 import numpy as np
 import pytest
+import yaml
 
 import oneshape
 from oneshape import tools
@@ -55,6 +56,15 @@ def test_a_saved_position_resumes_to_the_same_batches(run, keep_cache, tmp_path,
     if keep_cache:
         assert stored_files(folder) == before, "the store or its plan was not used"
         assert tools.verify(pipe, steps=2)
+
+
+def test_a_tokenizer_that_the_release_did_not_use_does_not_hide_its_store(tmp_path):
+    folder = shutil.copytree(FAMILIES, tmp_path / "run")
+    before, saved = stored_files(folder), json.loads((folder / "bagel.json").read_text())
+    collator = yaml.safe_load((folder / "bagel.yaml").read_text())["collator"] | {"pad_id": 0}
+    pipe = oneshape.Pipeline.from_config(folder / "bagel.yaml", tokenizer="bytes", collator=collator)
+    assert digests(pipe.resume(saved["position"])) == saved["batches"][STEP:]
+    assert stored_files(folder) == before
 
 
 def in_memory():

@@ -7,18 +7,19 @@ from typing import ClassVar
 
 import numpy as np
 
-from oneshape.collators.base import Collator, Example
+from oneshape.collators.base import Example
 from oneshape.collators.errors import DataError
 from oneshape.collators.families.preference import Preference
 from oneshape.collators.inputs import IGNORE
 from oneshape.collators.options import Positive, TokenId
+from oneshape.collators.parts.fields import WithFields
 from oneshape.collators.spec import ArraySpec, Batch
 
 _SIDES = ("chosen", "rejected")
 
 
 @dataclass(frozen=True, kw_only=True)
-class PaddedPairs(Collator):
+class PaddedPairs(WithFields):
     """One pair a row, with both answers at a fixed place. It takes what `preference` takes. For the prompt `p q`:
 
         input_ids[0]     pad    p    q    a  pad
@@ -35,6 +36,7 @@ class PaddedPairs(Collator):
 
     name: ClassVar[str] = "padded_pairs"
     _text_only: ClassVar[bool] = True
+    _examples_only: ClassVar[bool] = True
 
     max_prompt_length: Positive
     max_response_length: Positive
@@ -42,10 +44,10 @@ class PaddedPairs(Collator):
 
     @property
     def row_spec(self) -> dict[str, ArraySpec]:
-        shape = (2, self.max_prompt_length + self.max_response_length)
+        shape = (2, self.length)
         pads = {"input_ids": self.pad_id, "labels": IGNORE, "position_ids": 0, "segment_ids": 0}
         spec = {key: ArraySpec(shape, np.int32, pad=pad, sequence_axis=1) for key, pad in pads.items()}
-        return spec | {"pair_mask": ArraySpec((1,), bool)}
+        return spec | {"pair_mask": ArraySpec((1,), bool)} | self._carried.row_spec
 
     @property
     def budget(self) -> dict[str, int]:
@@ -63,7 +65,7 @@ class PaddedPairs(Collator):
             # What follows the last loss, such as a template's line break, would be trained if it stayed.
             for key in (f"{side}_input_ids", f"{side}_labels"):
                 converted[key] = converted[key][: trained[-1] + 1]
-        return converted
+        return converted | self._carried.read(example)
 
     def size(self, example: Example) -> dict[str, int]:
         prompt, *answers = self._parts(example)
@@ -89,10 +91,20 @@ class PaddedPairs(Collator):
             row["input_ids"][places], row["labels"][places] = example[f"{side}_input_ids"], example[f"{side}_labels"]
             row["position_ids"][places], row["segment_ids"][places] = np.arange(count), 1
         row["pair_mask"][0] = True
+        self._carried.write(row, examples)
+
+    @property
+    def length(self) -> int:
+        """Tokens on each side of a row."""
+        return self.max_prompt_length + self.max_response_length
+
+    @property
+    def _slots(self) -> int:
+        return 1
 
     @cached_property
     def _pairs(self) -> Preference:
-        return Preference(length=2 * (self.max_prompt_length + self.max_response_length))
+        return Preference(length=2 * self.length)
 
     def _parts(self, example: Example) -> list[np.ndarray]:
         """The prompt, and each answer."""

@@ -58,6 +58,7 @@ class SourceEncoder:
 
     Attributes:
         identity: All that decides its output besides the records, the collator and the source's keys.
+        released_identity: What the first release gave as that.
         records_at_once: How many `encode` should get in one call. A short record can bring a large file into memory.
     """
 
@@ -81,7 +82,10 @@ class SourceEncoder:
         if not self.takes_files or (self._lacks_processor and tokenizers and needs.text_alone):
             self._raw = TextEncoder(source, tokenizers[0] if tokenizers else None, needs, collator.name)
         self.identity = {"media_version": _MEDIA_VERSION} if self.takes_files else {}
-        self.identity |= self._raw.identity if self._raw else {}
+        # The first release made no use of a tokenizer for a family that takes no plain text.
+        unused = processor is None and not needs.text_alone and needs.task != "clips"
+        self.identity, bare = self.identity | (self._raw.identity if self._raw else {}), self.identity
+        self.released_identity = bare if self.takes_files and unused else self.identity
         self.records_at_once = 8 if self.takes_files and not needs.columnar else 512
 
     def decoder(self, payloads: bool) -> Decoder:

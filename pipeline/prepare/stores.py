@@ -80,7 +80,7 @@ def _from_inputs(
         key = [{**recipe, "collator": collator_identity(collator)}, base, source.media_root]
         references = functools.partial(referenced_digest, files, source, encoder.referenced_files, cache, key)
         recipe["references"], referenced_bytes = references()
-    recipe = _released_recipe(recipe, collator, cache) or recipe
+    recipe = _released_recipe(recipe, encoder, collator, cache) or recipe
     folder = cache / "stores" / fingerprint(recipe)
     total = sum(file.size for file in files)
     # A few lines may name gigabytes of media, so a shard gets the records that stand for its share of all the bytes.
@@ -136,10 +136,13 @@ def _require_examples(store: Store, source: SourceConfig) -> None:
         raise DataError(f"{source.label}: found no example, expected at least one. {advice}")
 
 
-def _released_recipe(recipe: dict[str, Any], collator: Collator, cache: Folder) -> dict[str, Any] | None:
+def _released_recipe(
+    recipe: dict[str, Any], encoder: SourceEncoder, collator: Collator, cache: Folder
+) -> dict[str, Any] | None:
     """The recipe of a store that an earlier version wrote for this very collator, if the cache has one."""
-    earlier = {**recipe, "collator": collator_identity(collator)}
-    if collator.needs.cuttable or earlier == recipe:
+    if collator.needs.cuttable:
+        return None
+    if (earlier := {**recipe, "encoder": encoder.released_identity, "collator": collator_identity(collator)}) == recipe:
         return None
     manifest = (cache / "stores" / fingerprint(earlier)).read_json(MANIFEST)
     return earlier if manifest and "revision" not in manifest else None

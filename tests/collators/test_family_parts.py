@@ -16,7 +16,8 @@ from oneshape.collators.errors import ConfigError, DataError
 from oneshape.collators.spec import spec_mismatch
 from oneshape.demo.samples_vision import END, IMAGE, SAMPLES, START
 
-FAMILIES = list(SAMPLES)
+# These are the families that are made of parts.
+FAMILIES = [name for name in SAMPLES if name != "padded_pairs"]
 SINGLE = [name for name in FAMILIES if name not in ("preference", "qwen2vl_dpo", "videoalign")]
 PIXELS = ("images", "pixel_values", "pixel_values_videos")
 
