@@ -20,6 +20,7 @@ from oneshape.records import payload
 from oneshape.records.notes import COLUMN, KEY
 from oneshape.store.digest import example_hash
 from oneshape.store.shard import Encoded
+from oneshape.text.engine import accelerated
 
 _MEDIA_VERSION = 1
 """Raised whenever the same records and options come to be stored in another way."""
@@ -125,7 +126,9 @@ class SourceEncoder:
             return None
         notes = Counter[str]()
         for _, example, count in shapes.values():
-            encoded, errors = self._one_by_one([example], path)
+            # A stand-in must not use up the sample by which the shard's own text checks the engine.
+            with accelerated(False):
+                encoded, errors = self._one_by_one([example], path)
             if errors:
                 return None
             notes.update({note: count * each for note, each in encoded.notes.items()})

@@ -82,7 +82,8 @@ def trainer_rank(rank, world_size, folder, checkpoint):
     return trained(mine, checkpoint)
 
 
-@in_xla_process()
+# accelerate reads USE_TORCH_XLA once, when it is imported.
+@in_xla_process(fresh=True)
 def test_the_trainer_on_two_ranks_equals_unpacked_training_and_resumes_on_four(tmp_path):
     # XLA's CPU backend has no working collective between replicas, and gloo has.
     os.environ["USE_TORCH_XLA"] = "0"

@@ -11,23 +11,27 @@ import os
 import signal
 import traceback
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 
 
-def in_xla_process(devices=1):
+def in_xla_process(devices=1, fresh=False):
+    """With `fresh`, the fork is of a process in which no other test's module has been imported."""
+
     def decorate(test):
         @functools.wraps(test)
         def run(**arguments):
-            call_in_xla_process(test, devices, **arguments)
+            call_in_xla_process(test, devices, fresh, **arguments)
 
         return pytest.mark.xla(run)
 
     return decorate
 
 
-def call_in_xla_process(function, devices=1, **arguments):
-    result, failure = _parent().submit(_in_fork, function.__module__, function.__name__, devices, arguments).result()
+def call_in_xla_process(function, devices=1, fresh=False, **arguments):
+    with _parent.__wrapped__() if fresh else nullcontext(_parent()) as parent:
+        result, failure = parent.submit(_in_fork, function.__module__, function.__name__, devices, arguments).result()
     if failure:
         pytest.fail(failure, pytrace=False)
     return result
@@ -37,10 +41,11 @@ def in_forks(function, argument_lists):
     """The results of calls that run at the same time, each in a fork of its own."""
     pools = [ProcessPoolExecutor(1, multiprocessing.get_context("fork")) for _ in argument_lists]
     futures = [pool.submit(function, *arguments) for pool, arguments in zip(pools, argument_lists, strict=True)]
-    results = [future.result() for future in futures]
-    for pool in pools:
-        pool.shutdown()
-    return results
+    try:
+        return [future.result() for future in futures]
+    finally:
+        for pool in pools:
+            pool.shutdown()
 
 
 @functools.cache

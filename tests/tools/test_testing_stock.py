@@ -30,7 +30,7 @@ def windows(model, batch):
 
 
 def causal_images(model, batch):
-    features = model.get_image_features(batch["images"].flatten(0, 1)).pooler_output
+    features = model.get_image_features(batch["pixel_values"].flatten(0, 1)).pooler_output
     embeddings = model.get_input_embeddings()(batch["input_ids"])
     merged = merge_media(embeddings, features.unflatten(0, (len(embeddings), -1)), batch["image_index"])
     return causal(model, batch, merged, windows(model, batch) if model.config.model_type == "gemma3" else None)
