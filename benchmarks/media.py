@@ -165,7 +165,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         )
         speech = pipeline(Path(name), "audio", sounds, whisper, 8, name="whisper")
         compare("WAV, 4 to 16 s, for Whisper", sounds, sound_peer, {"float32": speech})
-        for dtype, pipe in pipes("image", images * 16, max_patches=8192).items() if args.workers else ():
+        for dtype, pipe in pipes("image", images * 4, max_patches=8192).items() if args.workers else ():
             one, two = by_the_clock(pipe, 1), by_the_clock(pipe, 2)
             print(f"{dtype}: {one:.1f} batches a second with one worker and {two:.1f} with two, {two / one:.2f} times.")
 
