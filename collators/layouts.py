@@ -1,9 +1,12 @@
 """The names and the label convention of each kind of batch, for the losses and the tools."""
 
-from collections.abc import Container, Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Container, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from oneshape.collators.errors import DataError
+from oneshape.collators.inputs import IGNORE
 
 LOSS_WEIGHTS = "loss_weights"
 """The array that multiplies the loss of each target, in any layout. It is aligned with the targets."""
@@ -11,6 +14,8 @@ WEIGHT = "weight"
 """The column with one factor for the loss weights of a whole example."""
 MLM_MASK = "mlm_mask"
 """The array that is true at the tokens that `masked_lm` has chosen. It tells those labels from a causal model's."""
+SHIFTED = "shifted_labels"
+"""The array, with a value for each row, whose presence says that `labels` stand at the logits that predict them."""
 
 
 class Layout(NamedTuple):
@@ -83,6 +88,7 @@ LAYOUTS = {
     "bagel": Layout(shifted=True, weights="ce_weights"),
     "decoder": Layout(shifted=True, decoder_mask="decoder_attention_mask"),
     "masked": Layout(shifted=True, masked=True, marks=(MLM_MASK,)),
+    "shifted": Layout(shifted=True, marks=(SHIFTED,)),
     "vita": Layout(either=True, marks=("actual_seq_len", "num_documents")),
     "transformers": Layout(),
 }
@@ -105,3 +111,22 @@ def layout_with_targets(keys: Iterable[str], error: type[Exception] = DataError)
             "or decoder_target_tokens and decoder_loss_weights. Pass the whole batch, as the loader gave it."
         )
     return layout
+
+
+def look_shifted(batch: Mapping[str, Any], following: Callable[[Any, float], Any]) -> Any:
+    """For each row, whether every label is the next token of its document, and some differ from their own token.
+
+    The batches of `vita` have the same arrays with shifted labels as without, so this is all that can tell them apart.
+
+    Args:
+        batch: Arrays of any framework.
+        following: Moves an array one place to the left, and fills the last place with the given value.
+    """
+    ids, labels, segments = batch["input_ids"], batch["labels"], batch["segment_ids"]
+    inner = (labels != IGNORE) & (segments == following(segments, 0))
+    return ~(inner & (labels != following(ids, 0))).any(-1) & (inner & (labels != ids)).any(-1)
+
+
+def row_looks_shifted(row: Mapping[str, np.ndarray]) -> bool:
+    """`look_shifted` for one row on the host."""
+    return bool(look_shifted(row, lambda values, pad: np.append(values[1:], pad)))

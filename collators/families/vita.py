@@ -1,6 +1,8 @@
 """VITA and Long-VITA: examples say by index which tokens their images and audio replace."""
 
+import functools
 import itertools
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
@@ -10,6 +12,7 @@ import numpy as np
 from oneshape.collators.errors import DataError
 from oneshape.collators.examples import Example
 from oneshape.collators.inputs import IGNORE, as_array, exactly, require, token_ids, unbatched
+from oneshape.collators.layouts import SHIFTED, row_looks_shifted
 from oneshape.collators.needs import Needs, prepared
 from oneshape.collators.options import NonNegative, Positive
 from oneshape.collators.parts import Composite, Part, Placeholders, Slots, Tokens
@@ -86,6 +89,11 @@ class _Scattered(Placeholders):
 class _Text(Tokens):
     """VITA's `loss_mask` may hold weights, and is shifted with the labels. So it is a field, and no mask of theirs."""
 
+    @property
+    def _marks(self) -> dict[str, ArraySpec]:
+        """Its batches have upstream's arrays, whichever way the labels stand."""
+        return {}
+
     def convert(self, example: Example) -> Fields:
         def swapped(fields: Mapping[str, Any]) -> Fields:
             names = {"loss_mask": "loss_mask values", "loss_mask values": "loss_mask"}
@@ -100,6 +108,7 @@ class _Boundaries(Part):
 
     length: int
     count: int
+    shifted: bool
 
     @property
     def row_spec(self) -> dict[str, ArraySpec]:
@@ -111,6 +120,21 @@ class _Boundaries(Part):
         row["actual_seq_len"][: len(ends) - 1] = ends[:-1]
         row["num_documents"][...] = len(ends)
         row["loss_mask"][row["labels"] == IGNORE] = 0
+        if row_looks_shifted(row) != self.shifted and (row["labels"] != IGNORE).any():
+            _warn_of_labels(self.shifted)
+
+
+@functools.cache
+def _warn_of_labels(shifted: bool) -> None:
+    """Says once that oneshape's losses would misread a row. It is no error, as upstream's own loss would not."""
+    if shifted:
+        text = (
+            "found a row whose shifted labels do not show as the next tokens, so packed_loss would shift them again. "
+            f"Before you call it, set batch[{SHIFTED!r}] = batch['row_mask']."
+        )
+    else:
+        text = "found a row whose labels are the next tokens, and so seem shifted. If so, set shifted_labels: true."
+    logging.getLogger("oneshape").warning("vita: %s", text)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -156,7 +180,7 @@ class Vita(PixelOptions, Composite):
         for index in self._indices:
             media = index.media
             parts += [media, index] if media.count else [Unused(option=f"max_{media.unit}", key=media.key)]
-        return [*parts, _Boundaries(length=self.length, count=self.max_segments)]
+        return [*parts, _Boundaries(length=self.length, count=self.max_segments, shifted=self.shifted_labels)]
 
     @property
     def needs(self) -> Needs:

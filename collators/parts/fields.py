@@ -11,7 +11,7 @@ from oneshape.collators.base import Collator
 from oneshape.collators.errors import ConfigError, DataError, suggest
 from oneshape.collators.examples import Example, Examples, Ragged, Rows
 from oneshape.collators.inputs import IGNORE, cell_array, exactly
-from oneshape.collators.layouts import LAYOUTS, LOSS_WEIGHTS, MLM_MASK, WEIGHT
+from oneshape.collators.layouts import LAYOUTS, LOSS_WEIGHTS, MLM_MASK, SHIFTED, WEIGHT
 from oneshape.collators.needs import Field, Needs
 from oneshape.collators.options import Positive, build
 from oneshape.collators.parts.part import ColumnPart, Fields
@@ -22,7 +22,7 @@ from oneshape.collators.spec import ArraySpec, Batch
 _DTYPES = ("bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64")
 _DTYPES += ("bfloat16", "float16", "float32", "float64")  # type: ignore[assignment]
 _RESERVED = {"row_mask", "example_mask", "pair_mask", "source_ids", "skipped", "attention_mask", "input_ids", "labels"}
-_RESERVED |= {"segment_ids", "decoder_segment_ids", "encoder_segment_ids", MLM_MASK}
+_RESERVED |= {"segment_ids", "decoder_segment_ids", "encoder_segment_ids", MLM_MASK, SHIFTED}
 _RESERVED |= {layout.telling[-1] for layout in LAYOUTS.values()}
 _FLOAT = ArraySpec((), np.float32)
 

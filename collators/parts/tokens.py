@@ -19,6 +19,7 @@ from oneshape.collators.inputs import (
     token_fields,
     unbatched,
 )
+from oneshape.collators.layouts import SHIFTED
 from oneshape.collators.needs import Field
 from oneshape.collators.parts.part import ColumnPart, Fields
 from oneshape.collators.parts.token_kernels import fill_segments
@@ -46,6 +47,7 @@ class Tokens(ColumnPart):
         pad_id: The id of unused places.
         positions: Whether to give `position_ids`. Those that an example brings are kept.
         shifted_labels: Whether the examples' labels are already aligned with the logits, and so stay as they are.
+            The batch then has an array of this name, by which the losses know not to shift them again.
         fields: More fields with a value for each token, and the spec of one such value.
     """
 
@@ -58,6 +60,14 @@ class Tokens(ColumnPart):
 
     @property
     def row_spec(self) -> dict[str, ArraySpec]:
+        return self._of_tokens | self._marks
+
+    @property
+    def _marks(self) -> dict[str, ArraySpec]:
+        return {SHIFTED: ArraySpec((), bool, pad=True)} if self.shifted_labels else {}
+
+    @property
+    def _of_tokens(self) -> dict[str, ArraySpec]:
         pads = {"input_ids": self.pad_id, "labels": IGNORE, "position_ids": 0, "segment_ids": 0}
         if not self.positions:
             del pads["position_ids"]
@@ -123,10 +133,10 @@ class Tokens(ColumnPart):
             del arrays["position_ids"]
         elif own := examples.ragged("position_ids"):
             planes[2][planes[3] > 0] = own.over(Ragged(planes[2][planes[3] > 0], examples.lengths("input_ids")))
-        return arrays
+        return arrays | {key: spec.stacked(len(rows)).empty() for key, spec in self._marks.items()}
 
     def select(self, example: Example, keep: np.ndarray) -> Fields:
-        fields = {key: example[key][keep] for key in self.row_spec if key in example}
+        fields = {key: example[key][keep] for key in self.row_spec if key in example and key != SHIFTED}
         if "segment_ids" in fields:
             numbers = fields["segment_ids"]
             fields["segment_ids"] = np.cumsum(np.append(True, numbers[1:] != numbers[:-1]), dtype=np.int32)
@@ -134,7 +144,8 @@ class Tokens(ColumnPart):
 
     def to_upstream(self, batch: Batch) -> Fields:
         segments = batch["segment_ids"]
-        arrays = {key: unpack(batch[key], segments, spec.pad) for key, spec in self.row_spec.items() if key in batch}
+        specs = {key: spec for key, spec in self.row_spec.items() if key in batch and key != SHIFTED}
+        arrays = {key: unpack(batch[key], segments, spec.pad) for key, spec in specs.items()}
         arrays["attention_mask"] = arrays.pop("segment_ids") > 0
         arrays.pop("position_ids", None)
         return arrays

@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from oneshape.collators.errors import ConfigError, DataError
 from oneshape.collators.inputs import IGNORE
-from oneshape.collators.layouts import LOSS_WEIGHTS, layout_with_targets
+from oneshape.collators.layouts import LOSS_WEIGHTS, layout_with_targets, look_shifted
 from oneshape.collators.options import Positive, convert
 
 
@@ -99,10 +99,8 @@ def _at_logits(batch: Mapping[str, ArrayLike], key: str, pad: float) -> jax.Arra
         return values
     if not layout.either:
         return _following(values, pad)
-    # A row's labels are shifted already if each is the next token of its document, and some differ from their own.
-    ids, labels, segments = (jnp.asarray(batch[name]) for name in (layout.ids, layout.targets, layout.segments))
-    inner = (labels != IGNORE) & (segments == _following(segments, 0))
-    shifted = ~(inner & (labels != _following(ids, 0))).any(-1) & (inner & (labels != ids)).any(-1)
+    arrays = {name: jnp.asarray(batch[name]) for name in (layout.ids, layout.targets, layout.segments)}
+    shifted = look_shifted(arrays, _following)
     return keep(values, shifted[..., None]) + keep(_following(values, pad), ~shifted[..., None])
 
 

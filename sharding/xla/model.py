@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from oneshape.collators.errors import ConfigError, DataError
 from oneshape.collators.inputs import IGNORE
-from oneshape.collators.layouts import LOSS_WEIGHTS, layout_with_targets
+from oneshape.collators.layouts import LOSS_WEIGHTS, layout_with_targets, look_shifted
 from oneshape.collators.options import Positive, convert
 
 Tensors = Mapping[str, torch.Tensor]
@@ -117,11 +117,7 @@ def _at_logits(batch: Tensors, key: str, pad: float) -> torch.Tensor:
         return values
     if not layout.either:
         return _following(values, pad)
-    # A row's labels are shifted already if each is the next token of its document, and some differ from their own.
-    ids, labels, segments = batch[layout.ids], batch[layout.targets], batch[layout.segments]
-    inner = (labels != IGNORE) & (segments == _following(segments, 0))
-    shifted = ~(inner & (labels != _following(ids, 0))).any(-1) & (inner & (labels != ids)).any(-1)
-    return torch.where(shifted[..., None], values, _following(values, pad))
+    return torch.where(look_shifted(batch, _following)[..., None], values, _following(values, pad))
 
 
 def _following(values: torch.Tensor, pad: float) -> torch.Tensor:

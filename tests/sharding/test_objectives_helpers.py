@@ -1,5 +1,7 @@
 """Losses, masks and values for each example in both frameworks, against each example alone."""
 
+from dataclasses import dataclass
+
 import jax
 import numpy as np
 import pytest
@@ -12,6 +14,8 @@ from xla_process import in_xla_process
 
 from oneshape import ConfigError, DataError, Pipeline, collators
 from oneshape.collators.base import to_tensors
+from oneshape.collators.families import vita
+from oneshape.collators.parts import Composite, Tokens
 from oneshape.sharding import jax as on_jax
 from oneshape.sharding import xla
 from oneshape.testing import assert_packing_is_invisible
@@ -178,6 +182,41 @@ def test_vitas_labels_are_shifted_exactly_once(framework, shifted):
     logits = _rng.standard_normal((2, 6, 25), np.float32)
     expected = -special.log_softmax(logits[0], -1)[[1, 2, 3], ids[2:]] @ [2, 3, 4] / 3
     assert call(framework, "packed_loss", logits, collator.batch_fn(2)([example])) == pytest.approx(expected, 1e-5)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shifted(Composite):
+    parts = ()
+
+    @property
+    def tokens(self):
+        return Tokens(length=self.length, shifted_labels=True)
+
+
+@frameworks
+def test_a_users_shifted_labels_are_not_shifted_again(framework):
+    examples = [{"input_ids": [20, 21, 22], "labels": [3, -100, 22]}, {"input_ids": [23, 24], "labels": [24, 5]}]
+    pipe = Pipeline.from_source(examples, Shifted(length=6), batch_size=2, shuffle=False)
+    batch, logits = pipe[0], _rng.standard_normal((2, 6, 25), np.float32)
+    assert {key: (array.shape, array.dtype) for key, array in batch.items()} == {
+        key: (spec.shape, spec.dtype) for key, spec in pipe.spec.items()
+    }
+    expected = -special.log_softmax(logits[0], -1)[[0, 2, 3, 4], [3, 22, 24, 5]].mean()
+    assert call(framework, "packed_loss", logits, batch) == pytest.approx(expected, 1e-5)
+    assert call(framework, "count_loss_tokens", batch) == pipe.loss_tokens(0) == 4
+    assert pipe.collator.to_upstream(batch)["labels"].tolist() == [[3, -100, 22], [24, 5, -100]]
+
+
+@frameworks
+def test_vita_warns_of_shifted_labels_that_do_not_look_so_and_its_way_out_works(framework, caplog):
+    vita._warn_of_labels.cache_clear()
+    make = tiny("vita", length=4, shifted_labels=True).batch_fn(1)
+    make([{"input_ids": [20, 21, 22], "labels": [-100, 22, 23]}])
+    assert not caplog.text
+    batch = make([{"input_ids": [20, 21, 22], "labels": [-100, -100, 23]}])
+    assert "set batch['shifted_labels'] = batch['row_mask']" in caplog.text and "shifted_labels" not in batch
+    batch["shifted_labels"], logits = batch["row_mask"], _rng.standard_normal((1, 4, 25), np.float32)
+    assert call(framework, "packed_loss", logits, batch) == pytest.approx(-special.log_softmax(logits[0, 2])[23], 1e-5)
 
 
 @in_xla_process()
