@@ -26,6 +26,8 @@ class _Entry(NamedTuple):
     size: int
     summary: str
     store: Folder | None = None
+    steered: bool = False
+    """Whether it plans what a change left of a pass. Only a saved position, and no configuration, leads to it."""
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -39,9 +41,7 @@ def run(arguments: argparse.Namespace) -> None:
     busy = {entry.store or entry.folder for entry in entries if entry.folder.is_locked()}
     unused = []
     for entry in entries:
-        state = (
-            "used" if _place(entry.folder) in used else "busy" if (entry.store or entry.folder) in busy else "unused"
-        )
+        state = _state(entry, used, busy)
         unused += [entry] if state == "unused" else []
         name = f"{'  plan' if entry.store else 'store '} {entry.folder.name}"
         print(f"{name} {_bytes(entry.size):>8}  {f'{state:8}' if configs else ''}{one_line(entry.summary)}")
@@ -52,6 +52,14 @@ def run(arguments: argparse.Namespace) -> None:
         for entry in reversed(unused):
             entry.folder.delete()
         print(f"Removed {_total(unused)}.")
+
+
+def _state(entry: _Entry, used: set[str], busy: set[Folder]) -> str:
+    if _place(entry.folder) in used:
+        return "used"
+    if entry.steered and entry.store and _place(entry.store) in used:
+        return "kept"
+    return "busy" if (entry.store or entry.folder) in busy else "unused"
 
 
 def _cache(given: str | None, configs: list[Config]) -> Folder:
@@ -88,23 +96,26 @@ def _entries(store: Folder) -> list[_Entry]:
     sizes, plans = store.sizes(), []
     for name in _names(store / "plans"):
         size = sum(sizes[path] for path in sizes if path.startswith(f"plans/{name}/"))
-        plans.append(_Entry(store / "plans" / name, size, _summary(store / "plans" / name), store))
-    summary = f"{_summary(store)} of {origin.label_of(store) or 'a source that is not noted'}"
+        summary, steered = _summary(store / "plans" / name)
+        plans.append(_Entry(store / "plans" / name, size, summary, store, steered))
+    summary = f"{_summary(store)[0]} of {origin.label_of(store) or 'a source that is not noted'}"
     return [_Entry(store, sum(sizes.values()) - sum(plan.size for plan in plans), summary), *plans]
 
 
-def _summary(folder: Folder) -> str:
+def _summary(folder: Folder) -> tuple[str, bool]:
+    """What a store or a plan holds, and whether it is the plan of a steered run."""
     try:
         manifest = folder.read_json(MANIFEST)
     except StoreError:
-        return "an unreadable manifest"
+        return "an unreadable manifest", False
     if manifest is None:
-        return "an unfinished part"
+        return "an unfinished part", False
     if "shards" in manifest:
-        return f"{sum(shard['examples'] for shard in manifest['shards']):,} examples"
+        return f"{sum(shard['examples'] for shard in manifest['shards']):,} examples", False
     recipe = manifest["recipe"]
     budget = ", ".join(f"{limit:,} {name}" for name, limit in recipe.get("budget", {}).items())
-    return ", ".join(filter(None, [f"packing: {recipe.get('packing')}", budget, recipe.get("split")]))
+    rest = "the rest of a pass after a change" if (steered := "legs" in recipe) else None
+    return ", ".join(filter(None, [f"packing: {recipe.get('packing')}", budget, recipe.get("split"), rest])), steered
 
 
 def _agrees(unused: list[_Entry]) -> bool:
