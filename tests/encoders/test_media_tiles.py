@@ -12,6 +12,7 @@ from tile_processors import GRIDS, tiled
 
 import oneshape
 from oneshape.collators.base import to_tensors
+from oneshape.sharding.xla import packed_forward
 
 IMAGES = {"wide.png": noise(21, 50), "tall.png": noise(64, 30, seed=1), "small.png": noise(9, 13, seed=2)}
 FILES = {name: image_bytes(pixels) for name, pixels in IMAGES.items()}
@@ -92,7 +93,7 @@ def test_the_stock_model_takes_a_packed_batch_in_its_own_layout(tmp_path, name):
         alone = model(**whole(tiled(name), example.get("files", []))).logits[0]
         torch.testing.assert_close(logits[: len(alone)], alone)
     with pytest.raises(oneshape.OneshapeError, match="register_model"):
-        pytest.importorskip("oneshape.sharding.xla").packed_forward(model, batch)
+        packed_forward(model, batch)
 
 
 def test_supervised_takes_the_placeholder_of_gemma_3_and_not_its_marker(tmp_path):
