@@ -53,6 +53,11 @@ RESULTS = [
 ]
 # These join the collators to the rest of oneshape. They may change, and the manual does not name them.
 INTERNAL = {"needs", "convert_batch", "measure", "fill_batch", "with_vocabulary"}
+# These override the Trainer's methods, so transformers decides what they are.
+OF_TRAINER = {"evaluation_loop", "get_batch_samples", "loss_is_scaled_for_ga", "training_step"}
+OF_TRAINER |= {"get_eval_dataloader", "get_resumed_dataloader", "get_train_dataloader"}
+# These are worked out from the processor, and the manual does not name them.
+DERIVED = {"option of auto": {"ragged", "image_fields", "token_types", "nested"}}
 # Of the parts, the constructors are public, and these members, which a subclass provides or calls.
 OF_PARTS = {
     "Composite": ["markers", "parts", "to_upstream", "tokens"],
@@ -71,7 +76,7 @@ def signature(function):
 def members(name, cls):
     own = [base for base in cls.__mro__ if base.__module__.startswith("oneshape")]
     names = {key for base in own for key in [*vars(base), *vars(base).get("__annotations__", ())]}
-    names -= INTERNAL if cls is oneshape.collators.Collator else set()
+    names -= INTERNAL if cls is oneshape.collators.Collator else OF_TRAINER
     for key in OF_PARTS.get(cls.__name__, []) if ".parts." in name else sorted(k for k in names if k[0] != "_"):
         member = getattr(cls, key, None)
         yield f"{name}.{key}{signature(member) if inspect.isroutine(member) and callable(member) else ''}"
@@ -79,7 +84,7 @@ def members(name, cls):
 
 def options(name, cls):
     for field in dataclasses.fields(cls):
-        if field.init:
+        if field.init and field.name not in DERIVED.get(name, ()):
             yield f"{name}: {field.name}{'' if field.default is dataclasses.MISSING else f' = {field.default!r}'}"
 
 
