@@ -14,14 +14,18 @@ NEWER_TEST := tests/text/test_tokenizers.py::test_a_tokenizer_that_escapes_contr
 # Both trainers have cloud defaults, and MaxText ends any orphaned multiprocessing process that it can see.
 OFFLINE := DECOUPLE_GCLOUD=TRUE TPU_SKIP_MDS_QUERY=1 HF_HUB_OFFLINE=1 JAX_PLATFORMS=cpu PYTHON=$(PYTHON) .ci/isolated
 
-.PHONY: demo test test-old-jax test-old-transformers test-trainers test-maxtext test-tunix test-install lint types bench \
-	bench-maxtext
+.PHONY: demo test test-cloud test-old-jax test-old-transformers test-trainers test-maxtext test-tunix test-install lint \
+	types bench bench-maxtext
 
 demo: .venv/.core
 	$(BIN)/oneshape demo
 
 test: .venv/.dev
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+
+# The real gcsfs against an emulator. It and google-auth call a metadata address by default. TESTS narrows the run.
+test-cloud: .venv/.dev
+	NO_GCE_CHECK=true GCSFS_NO_TELEMETRY=1 $(OFFLINE) $(BIN)/python -m pytest $(or $(TESTS),tests/cloud)
 
 # torch_xla's Pallas kernels need this jax. It is laid over the environment, which spares a second copy of the rest.
 test-old-jax: .venv/.dev .venv/old-jax

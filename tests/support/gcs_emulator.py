@@ -1,0 +1,300 @@
+"""Cloud Storage's JSON API on loopback, as far as gcsfs uses it. It records requests and can spoil them.
+
+The emulator on PyPI, gcp-storage-emulator, ignores `ifGenerationMatch`, and Google's testbench is not packaged.
+test_emulator.py checks this one against the rules that the other tests rely on.
+"""
+
+import base64
+import collections
+import gzip
+import hashlib
+import itertools
+import json
+import re
+import socket
+import sys
+import threading
+import time
+import uuid
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import NamedTuple
+from urllib.parse import parse_qsl, unquote, urlsplit
+
+import google_crc32c
+
+ENVIRONMENT = {"NO_GCE_CHECK": "true", "GCSFS_NO_TELEMETRY": "1", "NO_PROXY": "*", "no_proxy": "*"}
+SPEED = 20
+"""How many times faster than in earnest the waits of gcsfs, oneshape and the emulator pass."""
+
+_MESSAGES = {
+    401: "Anonymous caller does not have storage.objects.get access to the Google Cloud Storage object.",
+    403: "trainer@example.iam.gserviceaccount.com does not have storage.objects.get access to the object.",
+    404: "No such object.",
+    412: "At least one of the pre-conditions you specified did not hold.",
+    416: "The requested range cannot be satisfied.",
+    429: "The object exceeded the rate limit for object mutation operations.",
+}
+
+
+def require_isolation():
+    """gcsfs and google-auth call Google and a metadata address by default, so there must be no way out."""
+    if others := [name for _, name in socket.if_nameindex() if name != "lo" and _is_up(name)]:
+        sys.exit(f"These tests need a network with only loopback, but found {others}. Run `make test-cloud`.")
+
+
+def _is_up(interface):
+    """The kernel may put idle tunnel devices into a new namespace."""
+    import fcntl
+    import struct
+
+    with socket.socket() as probe:
+        answer = fcntl.ioctl(probe, 0x8913, struct.pack("16s24x", interface.encode()))  # SIOCGIFFLAGS
+    return struct.unpack_from("16xH", answer)[0] & 1
+
+
+def hurry(patch=setattr):
+    """Shortens the waits between tries in this process, by `SPEED`. The tries themselves stay as they are."""
+    import asyncio
+    import types
+
+    import gcsfs.retry
+
+    from oneshape.readers import storage
+    from oneshape.store import lease
+
+    patch(gcsfs.retry, "asyncio", types.SimpleNamespace(sleep=lambda seconds: asyncio.sleep(seconds / SPEED)))
+    patch(storage, "RETRY_WAITS", tuple(wait / SPEED for wait in storage.RETRY_WAITS))
+    patch(lease, "PAUSE", lease.PAUSE / SPEED)
+
+
+class Request(NamedTuple):
+    """`kind` is list, stat, read, write or delete. `url` is the object's, or for a listing, the prefix's."""
+
+    kind: str
+    url: str
+    range: str | None = None
+
+
+class Stored(NamedTuple):
+    data: bytes
+    info: dict
+
+
+class Refused(Exception):
+    """Has the status to answer with."""
+
+
+class Emulator(ThreadingHTTPServer):
+    """`requests` has every request since `reset`, and `sent` the bytes of each answer to a read.
+
+    `fault(request)` gives None, a status to answer with, "cut" for half an answer, "flip" for an altered one, or "lost"
+    for a request that takes effect and yet is answered with 503. It may also wait, to hold the request back.
+    """
+
+    request_queue_size = 1024
+
+    def __init__(self):
+        require_isolation()
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.options = {"token": "anon", "endpoint_url": self.url}
+        self.buckets, self.objects, self.uploads = set(), {}, {}
+        self.lock, self._written, self._generations = threading.RLock(), {}, itertools.count(10**15)
+        self.reset()
+
+    def reset(self):
+        self.requests, self.sent, self.fault = [], [], lambda request: None
+        # The service takes one write a second to a name.
+        self.write_interval = 1 / SPEED
+
+    def counts(self):
+        return collections.Counter(request.kind for request in self.requests)
+
+    def new_bucket(self):
+        self.buckets.add(name := uuid.uuid4().hex)
+        return f"gs://{name}"
+
+    def put(self, url, data, composite=False, **more):
+        """Stores an object without a request. A composite one has no MD5. `more` is further metadata."""
+        bucket, _, name = url.removeprefix("gs://").partition("/")
+        generation, now = str(next(self._generations)), time.strftime("%Y-%m-%dT%H:%M:%S.000Z", time.gmtime())
+        info = {"kind": "storage#object", "bucket": bucket, "name": name, "size": str(len(data))}
+        info |= {"generation": generation, "metageneration": "1", "timeCreated": now, "updated": now}
+        info |= {"etag": _base64(generation.encode()), "crc32c": _base64(google_crc32c.value(data).to_bytes(4))}
+        info |= {"componentCount": 2} if composite else {"md5Hash": _base64(hashlib.md5(data).digest())}
+        with self.lock:
+            self.objects[url] = Stored(data, info | more)
+        return info | more
+
+    def get(self, url):
+        return self.objects[url].data
+
+    def delete(self, url):
+        with self.lock:
+            del self.objects[url]
+
+    def below(self, url):
+        """The bytes of every object in a folder, by its path from there."""
+        with self.lock:
+            return {n[len(url) + 1 :]: each.data for n, each in self.objects.items() if n.startswith(f"{url}/")}
+
+    def find(self, url, generation=None):
+        found = self.objects.get(url)
+        if found is None or generation not in (None, found.info["generation"]):
+            raise Refused(404)
+        return found
+
+    @contextmanager
+    def changing(self, url, query):
+        """Lets a write or a delete through if the name has rested and the precondition holds."""
+        with self.lock:
+            if url.split("/")[2] not in self.buckets:
+                raise Refused(404)
+            if time.monotonic() - self._written.get(url, -1e9) < self.write_interval:
+                raise Refused(429)
+            now = self.objects[url].info["generation"] if url in self.objects else "0"
+            if query.get("ifGenerationMatch", now) != now:
+                raise Refused(412)
+            yield
+            self._written[url] = time.monotonic()
+
+    def page(self, bucket, query):
+        """A page of a listing, of at most a thousand entries."""
+        if bucket not in self.buckets:
+            raise Refused(404)
+        root, prefix, entries = f"gs://{bucket}/", query.get("prefix", ""), {}
+        with self.lock:
+            found = {url[len(root) :]: each for url, each in self.objects.items() if url.startswith(root + prefix)}
+        for name, each in found.items():
+            if query.get("delimiter") and "/" in name[len(prefix) :]:
+                entries[name[: name.index("/", len(prefix)) + 1]] = None
+            else:
+                entries[name] = each.info
+        first, end = query.get("pageToken") or query.get("startOffset", ""), query.get("endOffset", "\U0010ffff")
+        names, most = sorted(n for n in entries if first <= n < end), min(int(query.get("maxResults", 1000)), 1000)
+        page = {"kind": "storage#objects", "items": [entries[n] for n in names[:most] if entries[n]]}
+        page |= {"prefixes": [n for n in names[:most] if not entries[n]]}
+        return page | ({"nextPageToken": names[most]} if len(names) > most else {})
+
+    def handle_error(self, request, address):
+        # Clients hang up on requests that they no longer need, and some are killed.
+        if not isinstance(sys.exception(), ConnectionError):
+            super().handle_error(request, address)
+
+
+class Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def serve(self):
+        length = int(self.headers.get("Content-Length", 0))
+        if len(body := self.rfile.read(length)) < length:
+            raise ConnectionAbortedError
+        request, act = self.route(body)
+        self.server.requests.append(request)
+        fault = self.server.fault(request)
+        try:
+            if isinstance(fault, int):
+                raise Refused(fault)
+            status, headers, data = act()
+            if fault == "lost":
+                raise Refused(503)
+        except Refused as refusal:
+            status, headers = refusal.args[0], {}
+            data = {"error": {"code": status, "message": _MESSAGES.get(status, "We encountered an internal error.")}}
+        if isinstance(data, dict):
+            headers, data = headers | {"Content-Type": "application/json"}, json.dumps(data).encode()
+        elif request.kind == "read":
+            data = bytes(byte ^ 1 for byte in data) if fault == "flip" else data
+            self.server.sent.append(len(data))
+        self.send_response_only(status)
+        for name, value in (headers | {"Content-Length": len(data)}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(data[: len(data) // 2] if fault == "cut" else data)
+        self.close_connection |= fault == "cut"
+
+    do_GET = do_POST = do_PUT = do_DELETE = serve
+
+    def route(self, body):
+        """The request, and a function that gives its answer's status, headers and body."""
+        server, address = self.server, urlsplit(self.path)
+        query = dict(parse_qsl(address.query))
+        bucket, objects, name = re.search(r"/storage/v1/b/([^/]+)(/o)?(?:/(.+))?$", address.path).groups()
+        url = f"gs://{bucket}/{unquote(name or '')}"
+        if upload := query.get("upload_id"):
+            return Request("write", server.uploads[upload][0]), lambda: self.resume(upload, body)
+        if query.get("uploadType") == "resumable":
+            url += json.loads(body)["name"]
+            return Request("write", url), lambda: self.begin(url, bucket, query)
+        if query.get("uploadType") == "multipart":
+            boundary = b"\n--" + self.headers["Content-Type"].split('"')[1].encode()
+            described, content = (part.partition(b"\n\n")[2] for part in body.split(boundary)[:2])
+            url += json.loads(described)["name"]
+            return Request("write", url), lambda: self.write(url, query, content)
+        if self.command == "DELETE":
+            return Request("delete", url), lambda: self.remove(url, query)
+        if query.get("alt") == "media":
+            return Request("read", url, self.headers["Range"]), lambda: self.read(url, query)
+        if name:
+            return Request("stat", url), lambda: (200, {}, server.find(url, query.get("generation")).info)
+        if objects:
+            return Request("list", url + query.get("prefix", "")), lambda: (200, {}, server.page(bucket, query))
+        return Request("stat", url), lambda: (200, {}, server.page(bucket, {}) and {"name": bucket})
+
+    def read(self, url, query):
+        data, info = self.server.find(url, query.get("generation"))
+        if info.get("contentEncoding") == "gzip":
+            # Such an object is sent whole, whatever the range, and unpacked unless the client accepts gzip.
+            if "gzip" in self.headers.get("Accept-Encoding", ""):
+                return 200, {"Content-Encoding": "gzip"}, data
+            return 200, {}, gzip.decompress(data)
+        if not self.headers["Range"]:
+            return 200, {}, data
+        first, last = self.headers["Range"].removeprefix("bytes=").split("-")
+        start, end = (int(first), int(last or len(data)) + 1) if first else (max(0, len(data) - int(last)), len(data))
+        if start >= len(data):
+            raise Refused(416)
+        return 206, {"Content-Range": f"bytes {start}-{min(end, len(data)) - 1}/{len(data)}"}, data[start:end]
+
+    def write(self, url, query, content):
+        with self.server.changing(url, query):
+            return 200, {}, self.server.put(url, content)
+
+    def begin(self, url, bucket, query):
+        self.server.uploads[upload := uuid.uuid4().hex] = url, query, bytearray()
+        return 200, {"Location": f"{self.server.url}/upload/storage/v1/b/{bucket}/o?upload_id={upload}"}, b""
+
+    def resume(self, upload, body):
+        url, query, content = self.server.uploads[upload]
+        if self.command == "DELETE":
+            return 499, {}, b""
+        start, total = re.fullmatch(r"bytes (?:(\d+)-\d+|\*)/(\S+)", self.headers["Content-Range"]).groups()
+        content[int(start or len(content)) :] = body
+        if str(len(content)) != total:
+            return 308, {"Range": f"bytes=0-{len(content) - 1}"}, b""
+        return self.write(url, query, bytes(content))
+
+    def remove(self, url, query):
+        with self.server.changing(url, query):
+            self.server.find(url, query.get("generation"))
+            self.server.delete(url)
+        return 204, {}, b""
+
+    def log_message(self, *arguments):
+        pass
+
+
+def _base64(raw):
+    return base64.b64encode(raw).decode()
+
+
+@contextmanager
+def running():
+    with Emulator() as emulator:
+        threading.Thread(target=emulator.serve_forever, args=(0.05,), daemon=True).start()
+        try:
+            yield emulator
+        finally:
+            emulator.shutdown()
