@@ -16,12 +16,15 @@ import xxhash
 from oneshape.text.builtin import BuiltinTokenizer
 from oneshape.text.chat import Rendered
 from oneshape.text.engine import Engine
+from oneshape.text.heads import ranges_by_heads
 from oneshape.text.landmarks import Landmarks, ranges_after
 from oneshape.text.model_files import sentencepiece_as_json
 from oneshape.text.pieces import in_pieces
 from oneshape.text.tokenizer import token_options
 
 Ranges = list[tuple[int, int]]
+
+_SHORT_SEARCH = 2**14
 
 
 class Codec(ABC):
@@ -57,14 +60,11 @@ class Codec(ABC):
 
     def encode_spans(self, rendered: Sequence[Rendered]) -> list[tuple[np.ndarray, Ranges]]:
         """The ids of each whole text, and the range of tokens that each of its spans touches."""
-        results = []
-        for text, spans, _ in rendered:
-            ids, *heads = self.encode([text, *(text[:edge] for span in spans for edge in span)])
-            # A token that reaches across an edge is where a head's ids part from the whole text's.
-            starts = [shared_length(ids, head) for head in heads[::2]]
-            stops = [min(len(head), shared_length(ids, head) + 1) for head in heads[1::2]]
-            results.append((ids, list(zip(starts, stops, strict=True))))
-        return results
+        wholes = self.encode([each.text for each in rendered]) if rendered else []
+        return [
+            (ids, ranges_by_heads(self.encode, text, ids, spans))
+            for ids, (text, spans, _) in zip(wholes, rendered, strict=True)
+        ]
 
 
 def make_codec(tokenizer: Any) -> Codec:
@@ -78,13 +78,6 @@ def make_codec(tokenizer: Any) -> Codec:
     except Exception:  # It has no such backend, or one with a step in Python, for which nothing narrower is raised.
         return _PythonCodec(tokenizer)
     return _RustCodec(tokenizer, serialized)
-
-
-def shared_length(first: np.ndarray, second: np.ndarray) -> int:
-    """The number of ids that two sequences begin with alike."""
-    count = min(len(first), len(second))
-    different = np.flatnonzero(first[:count] != second[:count])
-    return int(different[0]) if len(different) else count
 
 
 class _BuiltinCodec(Codec):
@@ -202,7 +195,7 @@ def _around(bare: list[int], full: list[int]) -> tuple[list[int], list[int]]:
 def _touched(encoding: Any, text: str, start: int, stop: int) -> tuple[int, int]:
     # `encoding.offsets` would make a tuple for every token. Some tokenizers give white space to no token.
     tokens, offsets = range(len(encoding)), encoding.token_to_chars
-    first, after = encoding.char_to_token(start), encoding.char_to_token(stop)
+    first, after = _token_at(encoding, start), _token_at(encoding, stop)
     if first is None:
         first = bisect.bisect_right(tokens, start, key=lambda token: offsets(token)[1])
     if first < len(tokens):
@@ -212,6 +205,14 @@ def _touched(encoding: Any, text: str, start: int, stop: int) -> tuple[int, int]
     if after is not None and offsets(after)[0] == stop:
         return first, after
     return first, bisect.bisect_left(tokens, stop, first, key=lambda token: offsets(token)[0])
+
+
+def _token_at(encoding: Any, place: int) -> int | None:
+    """The first token that covers a character. The tokenizer's own search begins at the first token every time."""
+    if place < _SHORT_SEARCH:
+        return encoding.char_to_token(place)
+    token = bisect.bisect_right(range(len(encoding)), place, key=lambda token: encoding.token_to_chars(token)[1])
+    return token if token < len(encoding) and encoding.token_to_chars(token)[0] <= place else None
 
 
 def _describe(tokenizer: Any) -> str:

@@ -32,6 +32,8 @@ class Landmarks:
     def before(self, text: str, spans: list[tuple[int, int]]) -> list[Landmark] | None:
         """A landmark for each edge of each span, or None if an edge has no special token near it."""
         found = []
+        # For each token: how far it has been counted, its count up to there, and its total.
+        counts: dict[str, tuple[int, int, int]] = {}
         for edge in (edge for span in spans for edge in span):
             reach = max(edge - _REACH, 0)
             start = max(text.rfind("<", reach, edge), text.rfind("[", reach, edge))
@@ -40,7 +42,10 @@ class Landmarks:
             if start < 0 or merges or not (ids := self._ids(text[start:edge])):
                 return None
             token = self._added[ids[0]]
-            found.append(Landmark(ids, text.count(token, 0, start), text.count(token)))
+            counted, number, total = counts.get(token) or (0, 0, text.count(token))
+            number += text.count(token, counted, start) - text.count(token, start, counted)
+            counts[token] = start, number, total
+            found.append(Landmark(ids, number, total))
         return found
 
     def _ids(self, words: str) -> list[int]:
@@ -56,8 +61,9 @@ class Landmarks:
 def ranges_after(landmarks: list[Landmark], ids: np.ndarray) -> list[tuple[int, int]] | None:
     """The range of tokens of each span, or None if the ids are not as the landmarks expect."""
     edges = []
+    all_places = {token: (ids == token).nonzero()[0] for token in {landmark.ids[0] for landmark in landmarks}}
     for landmark in landmarks:
-        (places,) = (ids == landmark.ids[0]).nonzero()
+        places = all_places[landmark.ids[0]]
         if len(places) != landmark.total:
             return None
         start = int(places[landmark.number])

@@ -8,7 +8,8 @@ from oneshape.collators.errors import ConfigError, DataError
 from oneshape.collators.examples import Ragged
 from oneshape.collators.inputs import IGNORE
 from oneshape.collators.layouts import LOSS_WEIGHTS
-from oneshape.text.codec import Codec, Ranges, shared_length
+from oneshape.text.codec import Codec, Ranges
+from oneshape.text.heads import shared_length
 
 Columns = dict[str, np.ndarray]
 SIDES = ("chosen_", "rejected_")
