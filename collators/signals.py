@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from oneshape.collators.errors import DataError
@@ -11,7 +10,7 @@ from oneshape.collators.inputs import as_array
 
 def finite_floats(value: Any, key: str) -> np.ndarray:
     """`value` as floats with no NaN or infinity. It may share memory with `value`, so it is only to be read."""
-    if getattr(value, "dtype", None) is np.dtype(ml_dtypes.bfloat16):
+    if isinstance(dtype := getattr(value, "dtype", None), np.dtype) and dtype.type.__name__ == "bfloat16":
         value = np.asarray(value, np.float32)
     array = as_array(value, key)
     if array.dtype == np.uint8:

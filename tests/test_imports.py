@@ -149,6 +149,8 @@ assert not {"numpy", "numba", "jax", "grain"} & sys.modules.keys(), "--help is s
 
 open("a.jsonl", "w").write('{"text": "some words"}')
 config = {"sources": ["a.jsonl"], "tokenizer": "bytes", "collator": {"length": 8}, "batch_size": 2}
+import oneshape.prepare.workers, oneshape.collators.families.causal_lm
+assert not {"ml_dtypes", "jax", "grain"} & sys.modules.keys(), "a worker that prepares text is slow to start"
 pipe = oneshape.Pipeline.from_config(config)
 assert list(pipe.data_loader()) and pipe.dataset()[0]
 assert all(getattr(oneshape, name) for name in oneshape.__all__)

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from oneshape.collators.errors import DataError
@@ -17,7 +16,7 @@ from oneshape.collators.needs import Needs, is_stock
 from oneshape.collators.options import Positive, TokenId
 from oneshape.collators.parts.fields import WithFields
 from oneshape.collators.parts.part import ColumnPart, Fields, Part
-from oneshape.collators.parts.slots import is_empty
+from oneshape.collators.parts.slots import float_dtype, is_empty
 from oneshape.collators.parts.tokens import Tokens
 from oneshape.collators.parts.truncation import item_spans, shorten
 from oneshape.collators.pixels import normalized
@@ -180,7 +179,7 @@ def host_arrays(batch: Mapping[str, Any]) -> Batch:
     arrays = {}
     for key, value in batch.items():
         if str(value.dtype) == "torch.bfloat16":
-            arrays[key] = value.detach().cpu().float().numpy().astype(ml_dtypes.bfloat16)
+            arrays[key] = value.detach().cpu().float().numpy().astype(float_dtype("bfloat16"))
         else:
             arrays[key] = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
     # What normalised them stays, for those who pick a batch's arrays by its spec.
@@ -203,7 +202,7 @@ def _upstream_value(value: Any, tensors: bool) -> Any:
         return array
     import torch
 
-    if array.dtype == ml_dtypes.bfloat16:
+    if array.dtype.name == "bfloat16":
         return torch.tensor(array.astype(np.float32), dtype=torch.bfloat16)
     return torch.tensor(array)
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from oneshape.collators.base import require_room
@@ -22,7 +21,12 @@ from oneshape.collators.spec import ArraySpec, Batch
 
 def float_dtype(name: str) -> np.dtype:
     """The NumPy dtype of that name."""
-    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+    if name != "bfloat16":
+        return np.dtype(name)
+    # This import takes up to a second, which every worker for text would pay.
+    import ml_dtypes
+
+    return np.dtype(ml_dtypes.bfloat16)
 
 
 def is_empty(value: Any) -> bool:
