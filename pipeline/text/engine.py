@@ -15,6 +15,8 @@ from typing import Any
 
 import numpy as np
 
+from oneshape.text.spaces import with_real_spaces
+
 Encode = Callable[[list[str]], list[np.ndarray]]
 
 CHECKED_SHARE = 1 / 1024
@@ -114,7 +116,7 @@ class Engine:
             return "fastokens is not installed"
         try:
             serialized, self._lead = self._describe()
-            self._loaded = fastokens.Tokenizer.from_json_str(serialized)
+            self._loaded = fastokens.Tokenizer.from_json_str(with_real_spaces(serialized))
         except BaseException as error:
             return f"fastokens does not take this tokenizer ({_reason(error)})"
         for text in (*_PROBE, *(f"{word}a {word} \n{word}{word}b" for word in self._words)):

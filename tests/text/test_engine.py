@@ -23,9 +23,12 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from oneshape import ConfigError, Pipeline
 from oneshape.prepare import stores
-from oneshape.text import engine, pieces
+from oneshape.text import codec as codecs
+from oneshape.text import engine, heads, pieces
+from oneshape.text.chat import Rendered
 from oneshape.text.codec import make_codec
-from oneshape.text.model_files import LLAMA3_PATTERN
+from oneshape.text.model_files import LLAMA3_PATTERN, sentencepiece_as_json
+from oneshape.text.spaces import with_real_spaces
 
 SOURCE = inspect.getsource(argparse)
 GLUE = [
@@ -131,6 +134,76 @@ def test_a_long_text_in_pieces_has_the_ids_of_the_whole(kinds, name, monkeypatch
     assert max(lengths) < 2000
     texts = ["a", mixed, "ab" * 2000]
     assert [ids.tolist() for ids in codec.encode(texts)] == list(map(oracle, texts))
+
+
+def as_published(kinds, change):
+    """Gemma's tokenizer.json as its makers publish it, with one change."""
+    described = json.loads(sentencepiece_as_json(kinds["gemma3"][0].sp_model.serialized_model_proto())[0])
+    split = {"type": "Split", "pattern": {"String": " "}, "behavior": "MergedWithPrevious", "invert": False}
+    described["pre_tokenizer"] = split
+    for token in described["added_tokens"]:
+        token["normalized"] = token["rstrip"] = change == "stripping token" and token["content"] == "<b>"
+    if change == "prefix":
+        steps = [{"type": "Prepend", "prepend": "▁"}, described["normalizer"]]
+        described["normalizer"] = {"type": "Sequence", "normalizers": steps}
+    elif change == "split at marks":
+        split["pattern"] = {"String": "▁"}
+    elif change == "no normalizer":
+        described["normalizer"] = None
+    elif change == "a space among the tokens":
+        described["model"]["vocab"][" "] = len(described["model"]["vocab"])
+    return tokenizers.Tokenizer.from_str(json.dumps(described))
+
+
+@pytest.mark.parametrize(
+    "change", [None, "prefix", "stripping token", "split at marks", "no normalizer", "a space among the tokens"]
+)
+def test_a_tokenizer_is_restated_with_real_spaces_only_where_that_changes_no_id(kinds, change):
+    backend, draw = as_published(kinds, change), random.Random(2)
+    assert (with_real_spaces(backend.to_str()) != backend.to_str()) == (change in (None, "prefix"))
+    texts = ["".join(draw.choices([*GLUE, "the", " of", "▁▁"], k=12)) for _ in range(500)]
+    codec = make_codec(PreTrainedTokenizerFast(tokenizer_object=backend))
+    assert fast_ids(codec, texts) == [backend.encode(text).ids for text in texts]
+
+
+def long_chat(turns, seed=0):
+    """A text, and a span in every turn. Edges fall anywhere, within words too."""
+    draw = random.Random(seed)
+    text = "".join(draw.choices([*GLUE, *SOURCE[:3000].split(), "你好。", "x" * 40, " " * 40], k=30 * turns))
+    edges = sorted(draw.sample(range(len(text)), 2 * turns))
+    return text, list(zip(edges[::2], edges[1::2], strict=True))
+
+
+@pytest.mark.parametrize("name", ["gpt2", "qwen3", "llama2", "gemma3", "t5"])
+def test_the_spans_of_a_long_chat_are_those_that_whole_heads_give(kinds, name):
+    oracle, (text, spans) = kinds[name][2], long_chat(60)
+    ids, expected = np.array(oracle(text)), []
+    for start, stop in spans:
+        first, last = (np.array(oracle(text[:edge])) for edge in (start, stop))
+        expected.append((heads.shared_length(ids, first), min(len(last), heads.shared_length(ids, last) + 1)))
+    assert heads.ranges_by_heads(lambda texts: [np.array(oracle(t)) for t in texts], text, ids, spans) == expected
+
+
+def test_the_text_encoded_for_a_chats_spans_grows_with_its_length_and_not_its_square(kinds):
+    def work(turns):
+        def counted(texts):
+            sizes.extend(map(len, texts))
+            return codec.encode(texts)
+
+        sizes, codec, (text, spans) = [], kinds["llama2"][1], long_chat(turns)
+        heads.ranges_by_heads(counted, text, codec.encode([text])[0], spans)
+        return sum(sizes) / len(text)
+
+    assert work(600) < 1.5 * work(60)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "qwen3"])
+def test_bisection_finds_the_tokens_that_the_tokenizers_own_search_finds(kinds, name, monkeypatch):
+    found = []
+    for reach in (0, sys.maxsize):
+        monkeypatch.setattr(codecs, "_SHORT_SEARCH", reach)
+        found.append(kinds[name][1].encode_spans([Rendered(*long_chat(300))])[0][1])
+    assert found[0] == found[1] and len(found[0]) == 300
 
 
 @pytest.fixture
