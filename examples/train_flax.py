@@ -11,12 +11,31 @@ import jax
 import optax
 import orbax.checkpoint as ocp
 from flax import nnx
-from jax.sharding import AxisType, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import oneshape
-from oneshape.demo.model import Transformer
-from oneshape.sharding.jax import JaxLoader, check_hosts_agree, packed_loss
+from oneshape.sharding.jax import JaxLoader, attention_mask, check_hosts_agree, packed_loss
 from oneshape.testing import Compilations
+
+
+class Transformer(nnx.Module):
+    """One layer. Packing asks two things of a model: take positions from the batch, and mask attention by segment."""
+
+    def __init__(self, vocabulary, length, width, rngs):
+        self.tokens = nnx.Embed(vocabulary, width, rngs=rngs)
+        self.positions = nnx.Embed(length, width, rngs=rngs)
+        self.qkv = nnx.LinearGeneral(width, (3, 2, width // 2), rngs=rngs)  # Two heads.
+        self.up = nnx.Linear(width, 4 * width, rngs=rngs)
+        self.down = nnx.Linear(4 * width, width, rngs=rngs)
+        self.norm = nnx.RMSNorm(width, use_scale=False, rngs=rngs)
+        self.head = nnx.Linear(width, vocabulary, rngs=rngs)
+
+    def __call__(self, batch):
+        x = self.tokens(batch["input_ids"]) + self.positions(batch["position_ids"])
+        q, k, v = jax.numpy.unstack(self.qkv(self.norm(x)), axis=2)
+        x += jax.nn.dot_product_attention(q, k, v, mask=attention_mask(batch["segment_ids"])).reshape(x.shape)
+        x += self.down(nnx.relu(self.up(self.norm(x))))
+        return self.head(self.norm(x))
 
 
 def main(argv=None):
@@ -32,7 +51,7 @@ def main(argv=None):
 
     overrides = {"sources": [{"path": absolute(args.data)}]} if args.data else {}
     pipe = oneshape.Pipeline.from_config(args.config, **overrides)
-    mesh = jax.make_mesh((jax.device_count(),), ("data",), axis_types=(AxisType.Auto,))
+    mesh = Mesh(jax.devices(), ("data",))  # jax.make_mesh would raise on several TPU slices.
     loader = JaxLoader(pipe, mesh, PartitionSpec("data"))
 
     replicated = NamedSharding(mesh, PartitionSpec())
@@ -48,8 +67,7 @@ def main(argv=None):
     graph, state = start()
 
     def loss_of(params, batch):
-        logits = nnx.merge(graph, params)(batch["input_ids"], batch["position_ids"], batch["segment_ids"])
-        return packed_loss(logits, batch)
+        return packed_loss(nnx.merge(graph, params)(batch), batch)
 
     @partial(jax.jit, out_shardings=replicated, donate_argnums=0)
     def train_step(state, batch):

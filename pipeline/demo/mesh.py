@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 import jax
-from jax.sharding import AxisType, Mesh
+from jax.sharding import Mesh
 
 _VIRTUAL_DEVICES = 4
 
@@ -14,4 +14,5 @@ def data_mesh() -> Mesh:
         # Once JAX has started, its devices are fixed.
         with suppress(RuntimeError):
             jax.config.update("jax_num_cpu_devices", _VIRTUAL_DEVICES)
-    return jax.make_mesh((jax.device_count(),), ("data",), axis_types=(AxisType.Auto,))
+    # jax.make_mesh would raise on several TPU slices.
+    return Mesh(jax.devices(), ("data",))
