@@ -91,7 +91,7 @@ class Recogniser:
         ]
         if len(self._named) < len(columns) or not self._layouts:
             raise ConfigError(
-                f"columns: no layout has the roles {', '.join(columns)} together. Name those of one: {_usual()}."
+                f"columns: no record type has the roles {', '.join(columns)} together. Name those of one: {_usual()}."
             )
         self._known: dict[Any, Match] = {}
 
@@ -195,7 +195,7 @@ class Recogniser:
         if len(layouts) > 1:
             choices = [", ".join(f"{role}: {candidates[role][0]}" for role in each.required) for each in layouts]
             listed = " or ".join(f"{{{choice}}}" for choice in choices)
-            raise _AmbiguousError(f"the columns fit more than one layout. Set `columns` to {listed}.")
+            raise _AmbiguousError(f"the columns fit more than one record type. Set `columns` to {listed}.")
         return layouts[0]
 
 

@@ -187,7 +187,7 @@ def test_a_bad_record_says_what_to_do(record, options, message):
 def test_bad_columns_are_refused_before_any_record():
     with pytest.raises(ConfigError, match="Did you mean 'prompt'"):
         encoder_of(columns={"promt": "q"})
-    with pytest.raises(ConfigError, match="no layout has"):
+    with pytest.raises(ConfigError, match="no record type has"):
         encoder_of(columns={"text": "a", "chosen": "b"})
     same(encode({"messages": CHAT, "images": ["a.png"]}, columns={"images": None}), encode({"messages": CHAT}))
 
