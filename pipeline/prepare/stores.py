@@ -28,8 +28,8 @@ REVISION = 1
 
 SMALLEST_SHARD, LARGEST_SHARD = 2**21, 2**28
 _MUCH_TEXT = 2**26
-WORTH_ENGINE = 2**21
-"""Below this many bytes, loading the fast engine costs more than it saves."""
+WORTH_ENGINE = 2**23
+"""Below this many bytes, the tokenizer's own threads finish in about the time that the fast engine takes to load."""
 
 
 def prepare_store(
