@@ -77,6 +77,13 @@ class BucketFolder(Folder):
             raise self.resized(name, found, size)
         return found
 
+    def version(self, name: str) -> str:
+        def ask(fs: Any, path: str) -> str:
+            info = fs.info(path)
+            return str(info.get("generation") or info.get("ETag") or fs.ukey(path))
+
+        return self._ask(name, ask) or ""
+
     def require(self, name: str, size: int) -> None:
         if (found := self._ask(name, lambda fs, path: fs.size(path))) != size:
             raise self.resized(name, found, size)

@@ -180,6 +180,10 @@ class Folder:
             file.seek(start)
             return file.read(stop - start)
 
+    def version(self, name: str) -> str:
+        """In an object store, what changes whenever a file's bytes do."""
+        return ""
+
     def require(self, name: str, size: int) -> None:
         """Raises unless the file is there and has this size."""
         self.read_range(name, size, 0, 0)
