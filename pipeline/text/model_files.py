@@ -26,7 +26,9 @@ def kind_of(path: str) -> str | None:
         head = file.read(64)
     if re.match(rb"[A-Za-z0-9+/]+=* \d+\r?\n", head):
         return "tiktoken"
-    return "sentencepiece" if re.match(rb"\n.\n", head, re.DOTALL) and not head.lstrip().startswith(b"{") else None
+    # Most models begin with their pieces, but Gemma 4's begins with the settings of its normalizer and trainer.
+    begins_as_model = re.match(rb"\n.\n|[\x12\x1a]", head, re.DOTALL)
+    return "sentencepiece" if begins_as_model and not head.lstrip().startswith(b"{") else None
 
 
 def from_tiktoken(path: str, pattern: str | None, special: tuple[str, ...], spelled: bool) -> Any:

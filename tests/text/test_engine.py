@@ -17,6 +17,7 @@ import tokenizers
 from encoders_support import assistant, encode, learned, tokenizer_of, user
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from sentencepiece.sentencepiece_model_pb2 import ModelProto
 from store_support import files_in, jsonl, load, small_shards  # noqa: F401
 from transformers import PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
@@ -285,6 +286,15 @@ def test_a_sentencepiece_model_frames_text_as_maxtext_does(kinds, tmp_path):
     assert 2 in encoded.columns["labels"] and "usage" in learned(encoded, chatting)[0]
     with pytest.raises(ConfigError, match=r"chat template.*path of the file"):
         tokenizer_of(kinds["llama2"][0], chat_template="plain")
+
+
+def test_a_sentencepiece_model_may_begin_with_its_settings(kinds, tmp_path):
+    # Protocol buffers take their fields in any order, and MaxText's file for Gemma 4 has the pieces last.
+    model = ModelProto.FromString(kinds["gemma3"][0].sp_model.serialized_model_proto())
+    parts = [ModelProto(**{name: getattr(model, name)}) for name in ("normalizer_spec", "trainer_spec", "pieces")]
+    (tmp_path / "tokenizer.model").write_bytes(b"".join(part.SerializeToString() for part in parts))
+    codec = make_codec(tokenizer_of(str(tmp_path / "tokenizer.model")))
+    assert fast_ids(codec, [SOURCE[:500]]) == [kinds["gemma3"][2](SOURCE[:500])]
 
 
 def test_a_tiktoken_file_of_llama_3s_size_gets_its_special_tokens(gpt2, tmp_path):
