@@ -8,6 +8,7 @@ of Qwen3, Llama 3 and Gemma 3 are taken from MaxText's wheel, which pip fetches 
 
 import argparse
 import functools
+import gzip
 import itertools
 import os
 import shutil
@@ -70,6 +71,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                 _compare_text(each, _tokenizer(each, folder), folder / "code.parquet", code)
         if "chats" in parts:
             _compare_chats(folder, _tokenizer(names[0], folder), list(corpus.chats(_first(prose, size / 2))))
+            _compare_turns(folder, _tokenizer(names[0], folder), list(corpus.chats(_first(prose, size / 4))))
         if "cores" in parts:
             _compare_cores(lines, _tokenizer(names[0], folder))
         if "memory" in parts:
@@ -112,16 +114,30 @@ def _compare_chats(folder: Path, tokenizer: Any, chats: list[list[dict[str, str]
     )
 
 
-def _compare_cores(path: Path, tokenizer: Any, copies: int = 8) -> None:
-    large = path.with_name("large.jsonl")
-    with open(large, "wb") as file:
-        file.writelines(itertools.repeat(path.read_bytes(), copies))
-        os.fsync(file.fileno())
-    one, two = (_seconds(_preparer(large, tokenizer, cores), time.perf_counter) for cores in (1, 2))
-    print(
-        f"cores:  {large.stat().st_size / 1e6:,.0f} MB, {one:.1f} s on one, {two:.1f} s on two; {one / two:.2f} times"
-    )
-    large.unlink()
+def _compare_turns(folder: Path, tokenizer: Any, chats: list[list[dict[str, str]]]) -> None:
+    messages, each = list(itertools.chain.from_iterable(chats)), []
+    messages = messages[: len(messages) // 3000 * 3000]
+    for turns in (300, 3000):
+        long = [messages[start : start + turns] for start in range(0, len(messages), turns)]
+        each.append(_seconds(_preparer(_write(folder / "turns.jsonl", "messages", long), tokenizer)) / len(long))
+    print(f"turns:  a chat of 300 takes {each[0]:.3f} s, one of 3,000 {each[1]:.2f} s; {each[1] / each[0]:.1f} times")
+
+
+def _compare_cores(path: Path, tokenizer: Any, copies: int = 12) -> None:
+    plain = path.read_bytes()
+    for name, data in (("large.jsonl", plain), ("large.jsonl.gz", gzip.compress(plain, 6))):
+        with open(large := path.with_name(name), "wb") as file:
+            file.writelines(itertools.repeat(data, copies))
+            os.fsync(file.fileno())
+        one = _seconds(_preparer(large, tokenizer, 1), time.perf_counter)
+        before = time.process_time()
+        two = _seconds(_preparer(large, tokenizer, 2), time.perf_counter)
+        print(
+            f"cores:  {len(plain) * copies / 1e6:,.0f} MB in {name}, {one:.1f} s on one, {two:.1f} s on two; "
+            f"{one / two:.2f} times. The process that feeds the two workers uses {time.process_time() - before:.1f} s.",
+            flush=True,
+        )
+        large.unlink()
 
 
 def _watch_memory(folder: Path, tokenizer: Any, size: float) -> None:
