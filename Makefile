@@ -15,7 +15,7 @@ NEWER_TEST := tests/text/test_tokenizers.py::test_a_tokenizer_that_escapes_contr
 OFFLINE := DECOUPLE_GCLOUD=TRUE TPU_SKIP_MDS_QUERY=1 HF_HUB_OFFLINE=1 JAX_PLATFORMS=cpu PYTHON=$(PYTHON) .ci/isolated
 
 .PHONY: demo test test-cloud test-old-jax test-old-transformers test-trainers test-maxtext test-tunix test-install lint \
-	types bench bench-maxtext
+	types bench bench-peers bench-maxtext
 
 demo: .venv/.core
 	$(BIN)/oneshape demo
@@ -70,6 +70,12 @@ bench: .venv/.dev
 	$(BIN)/python benchmarks/prepare.py
 	$(BIN)/python benchmarks/scale.py
 
+# The tokenizer is fetched first, since the peers run with no network. ARGS narrows the run.
+bench-peers: .venv-peers/.installed .venv-levanter/.installed
+	HF_HUB_DISABLE_TELEMETRY=1 .venv-peers/bin/python -c "from huggingface_hub import hf_hub_download as get; \
+		[get('openai-community/gpt2', name + '.json') for name in ('tokenizer', 'tokenizer_config', 'config')]"
+	PYTHONPATH=benchmarks $(OFFLINE) .venv-peers/bin/python -m peers --levanter-python .venv-levanter/bin/python $(ARGS)
+
 # CORPUS names a JSON Lines file with a column `text`.
 bench-maxtext: .venv-maxtext/.installed
 	$(OFFLINE) .venv-maxtext/bin/python benchmarks/maxtext_input.py $(CORPUS)
@@ -95,7 +101,7 @@ $(BIN)/python:
 	rm -rf $@
 	$(INSTALL) --no-deps --target $@ $(OLD_TRANSFORMERS)
 
-.venv-maxtext/bin/python .venv-tunix/bin/python: .venv-%/bin/python:
+.venv-maxtext/bin/python .venv-tunix/bin/python .venv-levanter/bin/python: .venv-%/bin/python:
 	python=$$(.ci/find-python 3.12) && "$$python" -m venv .venv-$*
 
 # Installing the pins without their dependencies leaves out libtpu, which is large and of no use on a CPU.
@@ -107,4 +113,18 @@ $(BIN)/python:
 
 .venv-tunix/.installed: pyproject.toml .ci/constraints-tunix.txt | .venv-tunix/bin/python
 	flock pyproject.toml $(@D)/$(PIP) --constraint .ci/constraints-tunix.txt --editable '.[tunix]' hypothesis pytest
+	@touch $@
+
+.venv-peers/bin/python:
+	python=$$(.ci/find-python 3.11) && "$$python" -m venv .venv-peers
+
+# torch is resolved apart, since what it needs depends on the build that pip finds. A CPU build will do.
+.venv-peers/.installed: benchmarks/peers/requirements.txt | .venv-peers/bin/python
+	$(@D)/$(PIP) --no-deps --requirement $<
+	$(@D)/$(PIP) --constraint $< torch==2.13.0
+	flock pyproject.toml $(@D)/$(PIP) --no-deps --editable .
+	@touch $@
+
+.venv-levanter/.installed: benchmarks/peers/requirements-levanter.txt | .venv-levanter/bin/python
+	$(@D)/$(PIP) --no-deps --requirement $<
 	@touch $@
