@@ -89,11 +89,6 @@ class _Scattered(Placeholders):
 class _Text(Tokens):
     """VITA's `loss_mask` may hold weights, and is shifted with the labels. So it is a field, and no mask of theirs."""
 
-    @property
-    def _marks(self) -> dict[str, ArraySpec]:
-        """Its batches have upstream's arrays, whichever way the labels stand."""
-        return {}
-
     def convert(self, example: Example) -> Fields:
         def swapped(fields: Mapping[str, Any]) -> Fields:
             names = {"loss_mask": "loss_mask values", "loss_mask values": "loss_mask"}
@@ -172,7 +167,8 @@ class Vita(PixelOptions, Composite):
     def tokens(self) -> Tokens:
         fields = {index.key: ArraySpec((), np.int32, pad=-1) for index in self._indices if index.media.count}
         fields["loss_mask"] = ArraySpec((), np.float32)
-        return replace(_Text(**vars(super().tokens)), shifted_labels=self.shifted_labels, fields=fields)
+        text = _Text(**vars(super().tokens))
+        return replace(text, shifted_labels=self.shifted_labels, mark_shifted=False, fields=fields)
 
     @property
     def parts(self) -> Sequence[Part]:

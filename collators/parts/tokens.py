@@ -1,6 +1,8 @@
 """The text of a row: ids, labels, positions, segment ids, and any other value that each token has."""
 
+import functools
 import itertools
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -47,7 +49,8 @@ class Tokens(ColumnPart):
         pad_id: The id of unused places.
         positions: Whether to give `position_ids`. Those that an example brings are kept.
         shifted_labels: Whether the examples' labels are already aligned with the logits, and so stay as they are.
-            The batch then has an array of this name, by which the losses know not to shift them again.
+        mark_shifted: Whether the batch then gets the array `shifted_labels`, without which `packed_loss` would shift
+            them again. If this is unset, there is no such array and a warning says so.
         fields: More fields with a value for each token, and the spec of one such value.
     """
 
@@ -56,6 +59,7 @@ class Tokens(ColumnPart):
     pad_id: int = 0
     positions: bool = True
     shifted_labels: bool = False
+    mark_shifted: bool | None = None
     fields: Mapping[str, ArraySpec] = field(default_factory=dict)
 
     @property
@@ -64,7 +68,7 @@ class Tokens(ColumnPart):
 
     @property
     def _marks(self) -> dict[str, ArraySpec]:
-        return {SHIFTED: ArraySpec((), bool, pad=True)} if self.shifted_labels else {}
+        return {SHIFTED: ArraySpec((), bool, pad=True)} if self.shifted_labels and self.mark_shifted else {}
 
     @property
     def _of_tokens(self) -> dict[str, ArraySpec]:
@@ -124,6 +128,8 @@ class Tokens(ColumnPart):
         return labels
 
     def fill_batch(self, rows: Rows, batch: Batch) -> Batch:
+        if self.shifted_labels and self.mark_shifted is None:
+            _warn_of_no_mark()
         examples = rows.examples
         planes = write_tokens(rows, self.length, self.max_segments, self.pad_id, label_first=self.shifted_labels)
         arrays = dict(zip(PLANES, planes, strict=True))
@@ -241,3 +247,11 @@ def stack_padded(pieces: Sequence[np.ndarray], item: ArraySpec) -> np.ndarray:
     for row, piece in zip(stacked, pieces, strict=True):
         row[: len(piece)] = piece
     return stacked
+
+
+@functools.cache
+def _warn_of_no_mark() -> None:
+    logging.getLogger("oneshape").warning(
+        "This collator's labels are already shifted, and packed_loss would shift them again. To use packed_loss, pass "
+        "mark_shifted=True to Tokens. If you compute the loss yourself, pass mark_shifted=False."
+    )

@@ -16,6 +16,7 @@ from oneshape import ConfigError, DataError, Pipeline, collators
 from oneshape.collators.base import to_tensors
 from oneshape.collators.families import vita
 from oneshape.collators.parts import Composite, Tokens
+from oneshape.collators.parts.tokens import _warn_of_no_mark
 from oneshape.sharding import jax as on_jax
 from oneshape.sharding import xla
 from oneshape.testing import assert_packing_is_invisible
@@ -186,11 +187,19 @@ def test_vitas_labels_are_shifted_exactly_once(framework, shifted):
 
 @dataclass(frozen=True, kw_only=True)
 class Shifted(Composite):
+    mark: bool | None = True
     parts = ()
 
     @property
     def tokens(self):
-        return Tokens(length=self.length, shifted_labels=True)
+        return Tokens(length=self.length, shifted_labels=True, mark_shifted=self.mark)
+
+
+@pytest.mark.parametrize("mark", [None, False])
+def test_shifted_labels_add_no_array_unless_asked_and_are_warned_of_unless_declined(mark, caplog):
+    _warn_of_no_mark.cache_clear()
+    batch = Shifted(length=6, mark=mark).batch_fn(1)([{"input_ids": [23, 24], "labels": [24, 5]}])
+    assert "shifted_labels" not in batch and ("mark_shifted=True" in caplog.text) == (mark is None)
 
 
 @frameworks
