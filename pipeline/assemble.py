@@ -85,6 +85,7 @@ class Assembler:
         encoder = SourceEncoder(source, config, collator, self._tokenizers, self._processor)
         cache = folder_at(config.cache, config.base, config.storage_options)
         store = prepare_store(source, encoder, collator, base=config.base, cache=cache, workers=self._workers)
+        store = store.cached(config.disk_cache_gb)
         decoder, reading = encoder.decoder(bool(store.payloads)), Reading.of(store, source)
         kind = TokenTable if collator.needs.cuttable else StoredTable
         return kind(store, collator, decoder, reading, source.on_error == "skip")

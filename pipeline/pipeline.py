@@ -3,6 +3,7 @@
 import operator
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from oneshape.run.lookahead import Lookahead
 from oneshape.run.report import Report, report_of
 from oneshape.run.run import PlannedStep, Run
 from oneshape.run.source import Rules, Source
+from oneshape.store.copies import reading_for_all_hosts
 
 if TYPE_CHECKING:
     import grain
@@ -173,7 +175,8 @@ class Pipeline:
                 "with on_error: skip, media can fail during training, so the plan cannot know the loss tokens. "
                 "Call packed_loss without loss_tokens; it then sums the mask inside the step."
             )
-        return count_loss_tokens(self._run, self._run.plan(step, np.arange(self.batch_size)))
+        with reading_for_all_hosts() if len(self._places) < self.batch_size else nullcontext():
+            return count_loss_tokens(self._run, self._run.plan(step, np.arange(self.batch_size)))
 
     def position(self, step: int) -> dict[str, Any]:
         """The JSON value that stands for having consumed `step` batches. It is the same on every host."""

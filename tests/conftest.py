@@ -2,6 +2,7 @@ import importlib.util
 import os
 import platform
 import sys
+import uuid
 
 # Both runtimes read these when they start, so they are set before any test imports one.
 os.environ["JAX_PLATFORMS"] = "cpu"
@@ -24,6 +25,21 @@ HAS_XLA_WHEEL = sys.platform == "linux" and platform.machine() == "x86_64" and s
 def pytest_runtest_setup(item):
     if item.get_closest_marker("xla") and not HAS_XLA_WHEEL and not importlib.util.find_spec("torch_xla"):
         pytest.skip("torch_xla has no wheel for this platform")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def disk_caches(tmp_path_factory):
+    """Keeps what is fetched from buckets out of the home folder, also in wider fixtures and in subprocesses."""
+    os.environ["ONESHAPE_DISK_CACHE_DIR"] = str(folder := tmp_path_factory.mktemp("disk-caches"))
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def disk_cache_folder(disk_caches):
+    """Each test starts with an empty disk cache."""
+    os.environ["ONESHAPE_DISK_CACHE_DIR"] = str(folder := disk_caches / uuid.uuid4().hex)
+    yield folder / f"oneshape-{os.geteuid()}"
+    os.environ["ONESHAPE_DISK_CACHE_DIR"] = str(disk_caches)
 
 
 @pytest.fixture(scope="session")

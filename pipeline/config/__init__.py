@@ -129,6 +129,7 @@ class Config(RunOptions):
     on_error: OnError = "stop"
     source_ids: bool = False
     cache: str = ".oneshape"
+    disk_cache_gb: Annotated[float, Between(0)] | None = None
     storage_options: dict[str, Any] = field(default_factory=dict, repr=False)
     base: str = field(default="", init=False)
 

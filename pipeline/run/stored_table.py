@@ -1,6 +1,7 @@
 """The examples of a store."""
 
 from collections.abc import Callable, Sequence
+from contextvars import copy_context
 from fractions import Fraction
 from typing import Any
 
@@ -19,6 +20,7 @@ from oneshape.prepare.plans import stored_plan
 from oneshape.run.appended import begins_with
 from oneshape.run.table import Table
 from oneshape.store.reader import Store
+from oneshape.store.remote_column import RemoteColumn
 
 _TAKE_SALT = 0x74616B65
 """Makes `take` independent of the holdout, which goes by the same hashes."""
@@ -76,7 +78,8 @@ class StoredTable(Table):
 
     def _columns(self, names: Sequence[str], spans: Spans) -> Examples:
         if self.store.folder.remote:
-            found = self.store.folder.each(lambda name: self._column(name, spans), names)
+            context = copy_context()
+            found = self.store.folder.each(lambda name: context.copy().run(self._column, name, spans), names)
             columns = dict(zip(names, found, strict=True))
         else:
             columns = {name: self._column(name, spans) for name in names}
@@ -114,7 +117,11 @@ class StoredTable(Table):
         return begins_with(self.store, data)
 
     def kept(self, recipe: dict[str, Any], build: Callable[[], Planned]) -> Planned:
-        return stored_plan(self.store.folder, recipe, build)
+        planned, shelf = stored_plan(self.store.folder, recipe, build), self.store.shelf
+        for name, array in planned.plan.arrays.items():
+            if shelf and isinstance(array, RemoteColumn):
+                planned.plan.arrays[name] = array.cached(shelf.gigabytes)
+        return planned
 
     def _size(self, name: str, examples: np.ndarray | None) -> np.ndarray:
         name = f"size.{name}"

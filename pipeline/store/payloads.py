@@ -9,8 +9,9 @@ Besides, each 65,536 bytes of the file begin with 24 of their own, which the pla
 """
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,8 @@ import xxhash
 
 from oneshape.collators.errors import StoreError
 from oneshape.store.column import Column
+from oneshape.store.copies import Copy, Range
+from oneshape.store.disk_cache import Shelf
 from oneshape.store.fetched import recent
 from oneshape.store.folder import Folder
 from oneshape.store.record_file import writing_records
@@ -64,7 +67,7 @@ class PayloadWriter:
         self._records.close()
         (path, name), size = os.path.split(self._path), os.path.getsize(self._path)
         start, stop = self.ends[-2:]
-        if _read(Folder(path), name, size, start, stop, self._salt + len(self.ends) - 2) is None:
+        if _read(partial(Folder(path).read_range, name, size), start, stop, self._salt + len(self.ends) - 2) is None:
             raise StoreError("this version of array-record lays out its files in a new way. Upgrade oneshape.")
         written = PayloadFile(self._name, size, _digest(Folder(path), name, size))
         self._file.close()
@@ -74,8 +77,10 @@ class PayloadWriter:
 class Payloads:
     """Reads payloads from any thread. `files` has the shards that have any, and `ends` a file for every shard."""
 
-    def __init__(self, folder: Folder, files: Mapping[int, PayloadFile], ends: Column) -> None:
+    def __init__(self, folder: Folder, files: Mapping[int, PayloadFile], ends: Column, shelf: Shelf | None) -> None:
         self._folder, self._files, self._ends = folder, files, ends
+        sizes = [files[shard].size if shard in files else 0 for shard in range(max(files, default=-1) + 1)]
+        self._copy = Copy(folder, shelf, folder.file("*.array_record"), [list(file) for file in files.values()], sizes)
 
     def __bool__(self) -> bool:
         return bool(self._files)
@@ -101,23 +106,32 @@ class Payloads:
         self._folder.each(lambda file: file.verify(self._folder), self._files.values())
 
     def _read(self, shard: int, index: int, start: int, stop: int) -> bytes:
-        folder, (name, size, digest) = self._folder, self._files[shard]
+        folder, (name, _, digest) = self._folder, self._files[shard]
         key = folder.path, name, digest, index
         if folder.remote and (known := recent.get(key)) is not None:
             return known
         # What fails may have been harmed on the way, so it gets a second look.
-        for _ in range(2):
-            if (payload := _read(folder, name, size, start, stop, _salt(folder, name) + index)) is not None:
+        for second_look in (False, True):
+            read = partial(self._bytes, shard, second_look)
+            if (payload := _read(read, start, stop, _salt(folder, name) + index)) is not None:
                 if folder.remote:
                     recent.put(key, payload)
                 return payload
         raise folder.damaged(name, f"record {index} fails its checksum")
 
+    def _bytes(self, shard: int, afresh: bool, start: int, stop: int) -> bytes:
+        part = Range(shard, start, stop)
+        return (self._folder.remote and self._copy.read([part], self._fetch, afresh=afresh)[0]) or self._fetch(part)
 
-def _read(folder: Folder, name: str, size: int, start: int, stop: int, seed: int) -> bytes | None:
+    def _fetch(self, part: Range) -> bytes:
+        name, size, _ = self._files[part.file]
+        return self._folder.read_range(name, size, part.start, part.stop)
+
+
+def _read(read: Callable[[int, int], bytes], start: int, stop: int, seed: int) -> bytes | None:
     """The payload between two places, or None if it fails its checksum."""
     first, last = (at + (at // (_BLOCK - _BLOCK_HEADER) + 1) * _BLOCK_HEADER for at in (start + _HEADER, stop - 1))
-    raw = memoryview(folder.read_range(name, size, first, last + 1))
+    raw = memoryview(read(first, last + 1))
     blocks = range(-(first % _BLOCK), len(raw), _BLOCK)
     record = b"".join(raw[max(0, at + _BLOCK_HEADER) : at + _BLOCK] for at in blocks)
     varint = next((count for count, byte in enumerate(record[:10], 1) if byte < 0x80), 0)

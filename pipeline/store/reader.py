@@ -9,9 +9,11 @@ import numpy as np
 from oneshape import readers
 from oneshape.collators.examples import Ragged, starts_of
 from oneshape.readers.chunk import InputFile
+from oneshape.readers.storage import is_url
 from oneshape.store import kernels, origin
 from oneshape.store.array_file import ArrayInfo
 from oneshape.store.column import Column
+from oneshape.store.disk_cache import Shelf
 from oneshape.store.folder import Folder
 from oneshape.store.in_place import InPlaceColumn
 from oneshape.store.payloads import ENDS, PayloadFile, Payloads
@@ -28,10 +30,11 @@ class Store:
         manifest: dict[str, Any],
         files: Sequence[InputFile] | None = None,
         storage_options: dict[str, Any] | None = None,
+        shelf: Shelf | None = None,
     ) -> None:
         """`files` are its inputs, unless it stands alone. `storage_options` reach those that are read in place."""
         self.folder, self.manifest, self._files, self._storage_options = folder, manifest, files, storage_options or {}
-        self._shards = manifest["shards"]
+        self._shards, self.shelf = manifest["shards"], shelf
         self._starts = starts_of(np.array([shard["examples"] for shard in self._shards], np.int64))
         self._arrays: dict[str, Column] = {}
         names = set().union(*(shard["arrays"] for shard in self._shards))
@@ -43,12 +46,18 @@ class Store:
         self.filtered: int = sum(shard.get("filtered", 0) for shard in self._shards)
         self.notes: Counter[str] = sum((Counter(shard.get("notes")) for shard in self._shards), Counter())
         with_payloads = {i: PayloadFile(*shard["payload"]) for i, shard in enumerate(self._shards) if shard["payload"]}
-        self.payloads = Payloads(
-            folder, with_payloads, self._open(ENDS, range(len(self._shards) if with_payloads else 0))
-        )
+        ends = self._open(ENDS, range(len(self._shards) if with_payloads else 0), shelf)
+        self.payloads = Payloads(folder, with_payloads, ends, shelf)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Store, (self.folder, self.manifest, self._files, self._storage_options)
+        return Store, (self.folder, self.manifest, self._files, self._storage_options, self.shelf)
+
+    def cached(self, gigabytes: float | None) -> "Store":
+        """The same store. What it reads from a URL goes through a disk cache of this size; None is the default size."""
+        remote = self.folder.remote or (self.in_place and any(is_url(file.path) for file in self.files))
+        if gigabytes == 0 or not remote:
+            return self
+        return Store(self.folder, self.manifest, self._files, self._storage_options, Shelf(self.folder, gigabytes))
 
     @property
     def files(self) -> Sequence[InputFile]:
@@ -160,12 +169,12 @@ class Store:
 
     def _array(self, name: str) -> Column:
         if name not in self._arrays:
-            self._arrays[name] = self._open(name, range(len(self._shards)))
+            self._arrays[name] = self._open(name, range(len(self._shards)), self.shelf)
         return self._arrays[name]
 
-    def _open(self, name: str, shards: Sequence[int]) -> Column:
+    def _open(self, name: str, shards: Sequence[int], shelf: Shelf | None = None) -> Column:
         if self.in_place and name == "column.input_ids":
-            return InPlaceColumn(self.files, [self._shards[shard] for shard in shards], self._storage_options)
+            return InPlaceColumn(self.files, [self._shards[shard] for shard in shards], self._storage_options, shelf)
         infos = [ArrayInfo(*self._shards[shard]["arrays"].get(name, ())) for shard in shards]
         names = [shard_file(self._shards[shard].get("name", shard), f"{name}.npy") for shard in shards]
-        return open_column(self.folder, names, infos)
+        return open_column(self.folder, names, infos, shelf)

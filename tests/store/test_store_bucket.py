@@ -62,7 +62,8 @@ def corpus(server, tmp_path_factory):
     keys = {"tokenizer": "bytes", "collator": {"length": 1024}, "batch_size": 32, "storage_options": server.options}
 
     def open_in(cache):
-        return load(folder / "data.jsonl", cache, **keys)
+        # These tests are of small reads. tests/cloud has those of the disk cache.
+        return load(folder / "data.jsonl", cache, disk_cache_gb=0, **keys)
 
     return open_in(folder), open_in(url), folder
 
@@ -172,7 +173,7 @@ def small(tmp_path, small_shards):  # noqa: F811
 
 def test_damaged_objects_are_named_and_the_way_out_keeps_the_rest(s3, small):
     url = s3.new_bucket()
-    pipe = load(small, url, storage_options=s3.options)
+    pipe = load(small, url, storage_options=s3.options, disk_cache_gb=0)
     first, second = (store_of(pipe).folder.file(f"00000{n}.column.input_ids.npy") for n in (0, 1))
     sound = s3.get(first)
     for data in (None, sound[:200], s3.get(second), sound[:300] + bytes([sound[300] ^ 1]) + sound[301:]):
