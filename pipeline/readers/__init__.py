@@ -11,7 +11,7 @@ from oneshape.readers.chunk import Chunk, InputFile, Part, Record, reading
 from oneshape.readers.compression import COMPRESSED_SUFFIXES
 from oneshape.readers.listing import list_files
 
-__all__ = ["chunks", "content_paths", "decode_record", "is_stream", "list_files", "place"]
+__all__ = ["chunks", "content_paths", "decode_record", "is_stream", "list_files", "place", "unpacked_size"]
 
 _FORMATS = {
     "jsonl": ("jsonl", "line"),
@@ -51,6 +51,11 @@ def is_stream(file: InputFile, target: int) -> bool:
     return _is_compressed(file) and not _is_small(file, target)
 
 
+def unpacked_size(file: InputFile) -> int:
+    """A rough guess at its bytes once it is decompressed."""
+    return file.size * (4 if file.format == "parquet" or _is_compressed(file) else 1)
+
+
 def place(file: InputFile, number: int) -> str:
     """A record's place, for messages."""
     return f"{file}, {_FORMATS[file.format][1]} {number}"
@@ -61,7 +66,7 @@ def _is_compressed(file: InputFile) -> bool:
 
 
 def _is_small(file: InputFile, target: int) -> bool:
-    return file.size * (4 if file.format == "parquet" or _is_compressed(file) else 1) <= target
+    return unpacked_size(file) <= target
 
 
 def _cut(file: InputFile, options: ReadOptions, target: int) -> Iterator[Chunk]:
