@@ -64,8 +64,11 @@ def _gather(mine: torch.Tensor, xla: bool) -> tuple[str, torch.Tensor]:
         # Each host supplies its devices' rows of one sharded array, and then reads the whole.
         local = xr.addressable_runtime_device_count()
         sharding = xs.ShardingSpec(xs.get_1d_mesh("data"), ("data", None, None), minibatch=True)
-        [whole] = xm.send_cpu_data_to_device(mine.repeat(local, 1, 1), torch_xla.device(), sharding)
-        return "host", whole.cpu()[::local]
+        # A host's devices need not be neighbours, as on a slice of 16 chips, so each row begins with its host's number.
+        signed = torch.cat([mine.new_full((1, 1), xr.process_index()), mine], dim=1)
+        [whole] = xm.send_cpu_data_to_device(signed.repeat(local, 1, 1), torch_xla.device(), sharding)
+        hosts = {int(row[0, 0]): row[:, 1:] for row in whole.cpu()}
+        return "host", torch.stack([hosts[host] for host in sorted(hosts)])
     if xr.device_type() == "CPU" and xr.world_size() > 1:
         # These replicas are threads on one host, and a collective between them never returns.
         return "replica", mine[None]

@@ -215,6 +215,35 @@ def test_two_hosts_of_four_devices_fill_only_their_rows():
         np.testing.assert_array_equal(array[rows], pipe[0][key][rows])
 
 
+@in_xla_process(devices=16)
+def test_a_stale_host_is_found_where_a_hosts_devices_are_not_neighbours():
+    """The CPU runtime has one host. So the hosts take turns, and each fills the rows of its chips in a 4 x 4 slice."""
+    import torch_xla.core.xla_model as xm
+    import torch_xla.runtime as xr
+
+    xr.use_spmd()
+    chips, send, sent = [[0, 1, 4, 5], [2, 3, 6, 7], [8, 9, 12, 13], [10, 11, 14, 15]], xm.send_cpu_data_to_device, {}
+
+    def check(host, pipe):
+        def send_with_the_others(rows, *where):
+            sent.update(zip(chips[host], rows, strict=True))
+            return send(torch.stack([sent.get(chip, rows[0]) for chip in range(16)]), *where)
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(xr, "process_index", lambda: host)
+            patch.setattr(xr, "addressable_runtime_device_count", lambda: 4)
+            patch.setattr(xm, "send_cpu_data_to_device", send_with_the_others)
+            check_hosts_agree(pipe)
+
+    for host in range(4):
+        check(host, pipeline())
+    for stale in range(4):
+        others = ", ".join(str(host) for host in range(4) if host != stale)
+        with pytest.raises(ConfigError, match=f"seed: 1 on host {stale}; 0 on hosts {others}"):
+            check(stale, pipeline(seed=1))
+        check(stale, pipeline())
+
+
 @in_xla_process()
 def test_no_count_of_loss_tokens_compiles_again():
     import torch_xla
