@@ -3,20 +3,20 @@
 import os
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import NamedTuple
 
 import xxhash
 
-from oneshape.collators.errors import DataError, StoreError
-from oneshape.readers import storage
-from oneshape.readers.storage import StorageOptions
-from oneshape.store.bucket import CONCURRENT_REQUESTS, without_secrets
+from oneshape.prepare.notes import Note
+from oneshape.readers import gcs, storage
+from oneshape.readers.storage import Info, StorageOptions
 from oneshape.store.folder import Folder, fingerprint
 
 CLOCK_GRAIN_NS = 2 * 10**9
+MOUNT_TABLE = "/proc/self/mountinfo"
 
 
 class Signature(NamedTuple):
@@ -28,41 +28,68 @@ class Signature(NamedTuple):
     modified: int = 0
     changed: int = 0
     inode: int = 0
+    checksum: str | None = None
+    """The CRC32C of an object that has no MD5, such as a composite one. Its `tag` names only its version."""
 
 
-def signatures(paths: Sequence[str], options: StorageOptions) -> dict[str, Signature]:
-    """The signature of each of these files that is there."""
-    urls = {path: storage.filesystem(path, options) for path in paths if storage.is_url(path)}
-    for fs, _ in urls.values():
-        fs.invalidate_cache()
+class Digests(NamedTuple):
+    """A digest of each file's content, and the same as it was before an object could be known by its CRC32C."""
+
+    now: dict[str, str]
+    released: dict[str, str]
+
+
+def signatures(
+    paths: Sequence[str], options: StorageOptions, listed: Mapping[str, Info | None] | None = None
+) -> dict[str, Signature]:
+    """The signature of each of these files that is there. `listed` has what a listing has just said of some URLs."""
+    infos = dict(listed or {})
+    infos |= storage.infos((path for path in paths if storage.is_url(path) and path not in infos), options)
+    mounts = _fuse_mounts()
 
     def look(path: str) -> Signature | None:
+        if storage.is_url(path):
+            return _of_url(path, info) if (info := infos[path]) else None
         try:
-            if path in urls:
-                fs, inner = urls[path]
-                info = storage.retrying(path, lambda: fs.info(inner))
-                return Signature(info["size"], _content_tag(path, info))
             status = os.stat(path)
-            return Signature(status.st_size, None, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
         except (FileNotFoundError, NotADirectoryError):
             return None
         except OSError as error:
-            raise _unreadable(path, error, options) from None
+            raise storage.unreadable(path, error, options) from None
+        # FUSE numbers the inodes anew at each mount, and Cloud Storage FUSE keeps no change time.
+        kind = mounts.get(status.st_dev)
+        changed = status.st_mtime_ns if kind == "fuse.gcsfuse" else status.st_ctime_ns
+        return Signature(status.st_size, None, status.st_mtime_ns, changed, 0 if kind else status.st_ino)
 
-    with ThreadPoolExecutor(CONCURRENT_REQUESTS) as threads:
-        found = zip(paths, (threads.map if urls else map)(look, paths), strict=True)
-        return {path: signature for path, signature in found if signature}
+    return {path: signature for path in paths if (signature := look(path))}
 
 
-def digests(files: dict[str, Signature], options: StorageOptions, cache: Folder) -> dict[str, str]:
-    """A digest of each file's content. Neither a URL with a tag nor a file that has not changed is read for it."""
+def digests(files: dict[str, Signature], options: StorageOptions, cache: Folder) -> Digests:
+    """Neither a URL with a tag nor a file that has not changed is read for its digest."""
     local = {path: signature for path, signature in files.items() if not storage.is_url(path)}
     found = _of_local_files(local, cache) if local else {}
     found |= {path: fingerprint([sign.size, sign.tag]) for path, sign in files.items() if sign.tag}
-    return found | _read_all([path for path in files if path not in found], options)
+    found |= _read_all([path for path in files if path not in found], options)
+    summed = {path: fingerprint([sign.size, "crc32c", sign.checksum]) for path, sign in files.items() if sign.checksum}
+    return Digests(found | summed, found)
 
 
-def _content_tag(url: str, info: dict[str, Any]) -> str | None:
+def _fuse_mounts() -> dict[int, str]:
+    """The type of each device that is mounted through FUSE. On GKE, that of a bucket is plain `fuse`."""
+    try:
+        table = Path(MOUNT_TABLE).read_text(errors="replace")
+    except OSError:
+        return {}
+    found = re.findall(r"^\d+ \d+ (\d+):(\d+) .* - (fuse(?:\.\S+)?) ", table, re.MULTILINE)
+    return {os.makedev(int(major), int(minor)): kind for major, minor, kind in found}
+
+
+def _of_url(url: str, info: Info) -> Signature:
+    by_checksum = gcs.is_gcs(url) and not info.get("md5Hash") and not gcs.is_unfinalized(info)
+    return Signature(info["size"], _content_tag(url, info), checksum=info.get("crc32c") if by_checksum else None)
+
+
+def _content_tag(url: str, info: Info) -> str | None:
     tag = str(info.get("ETag") or info.get("etag") or info.get("blob_id") or "").strip('"')
     # S3 gives an MD5, or one of the parts' MD5s with their number.
     is_hash = re.fullmatch(r"[0-9a-f]{32,}(-\d+)?", tag) is not None
@@ -78,21 +105,16 @@ def _content_tag(url: str, info: dict[str, Any]) -> str | None:
 def _of_local_files(files: dict[str, Signature], cache: Folder) -> dict[str, str]:
     first = next(iter(files))
     # The inode keeps apart the notes of hosts that each have a copy under one path.
-    notes, name = cache / "inputs", f"{fingerprint([os.fsencode(first).hex(), len(files), files[first].inode])}.json"
-    try:
-        known = (notes.read_json(name) or {}).get("files", {})
-    except StoreError:
-        known = {}
+    note = Note(cache / "inputs", [os.fsencode(first).hex(), len(files), files[first].inode])
+    known = note.value.get("files", {})
     now = time.time_ns()
-    keys = {path: fingerprint([os.fsencode(path).hex(), str(list(sign))]) for path, sign in files.items()}
+    keys = {path: fingerprint([os.fsencode(path).hex(), str(list(sign[:5]))]) for path, sign in files.items()}
     found = {path: known[key] for path, key in keys.items() if key in known}
     found |= _read_all([path for path in files if path not in found], {})
     # A file written within the last tick of the clock could be written again and keep its signature.
     settled = {keys[path]: found[path] for path, sign in files.items() if now - sign.changed > CLOCK_GRAIN_NS}
     if not settled.keys() <= known.keys():
-        # These notes only save time, so a cache that is mounted read-only still serves.
-        with suppress(StoreError):
-            notes.write_json(name, {"files": settled})
+        note.write({"files": settled})
     return found
 
 
@@ -104,12 +126,8 @@ def _read_all(paths: list[str], options: StorageOptions) -> dict[str, str]:
                 while data := file.read(2**20):
                     digest.update(data)
         except OSError as error:
-            raise _unreadable(path, error, options) from None
+            raise storage.unreadable(path, error, options) from None
         return digest.hexdigest()
 
     with ThreadPoolExecutor() as threads:
         return dict(zip(paths, threads.map(digest_of, paths), strict=True))
-
-
-def _unreadable(path: str, error: OSError, options: StorageOptions) -> DataError:
-    return DataError(f"cannot read {storage.shown(path)}: {without_secrets(error.strerror or error, options)}.")

@@ -5,12 +5,12 @@ from collections.abc import Hashable
 from contextlib import suppress
 from dataclasses import replace
 
-from oneshape import readers
 from oneshape.collators.errors import OneshapeError
 from oneshape.config import Config, SourceConfig
 from oneshape.config.where import exclusive
 from oneshape.prepare.pinned import named_store
 from oneshape.readers import storage
+from oneshape.readers.listing import find_files
 
 logger = logging.getLogger("oneshape")
 
@@ -46,8 +46,6 @@ def _files(config: Config, split: str) -> dict[Hashable, list[tuple[SourceConfig
         # Whatever is wrong with a source is said when it is prepared.
         with suppress(OneshapeError, OSError):
             store = named_store(source, config.base)
-            for path in (
-                [store.path] if store else [f.path for f in readers.list_files(source.paths, config.base, source)]
-            ):
+            for path in [store.path] if store else [f.path for f in find_files(source.paths, config.base, source)[0]]:
                 found.setdefault(storage.identity(path, source.storage_options), []).append((source, path))
     return found

@@ -17,7 +17,7 @@ def stored_plan(store: Folder, recipe: dict[str, Any], build: Callable[[], Plann
     """The plan for this recipe, which is built and written if it is not there. A read-only store's stays in memory."""
     recipe = {**recipe, "store": store.name}
     folder = store / "plans" / fingerprint(recipe)
-    if folder.read(MANIFEST) is None and not folder.accepts_files():
+    if folder.read_json(MANIFEST) is None and not folder.accepts_files():
         return build()
     manifest = folder.manifest(recipe, lambda: _write(folder, build()))
     arrays = {

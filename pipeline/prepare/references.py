@@ -2,13 +2,12 @@
 
 import os
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any
 
 from oneshape import readers
-from oneshape.collators.errors import StoreError
 from oneshape.config.reading import ReadOptions
 from oneshape.prepare import contents
+from oneshape.prepare.notes import Note
 from oneshape.readers import storage
 from oneshape.readers.chunk import InputFile
 from oneshape.store.folder import Folder, fingerprint
@@ -22,14 +21,13 @@ def referenced_digest(
     referenced_files: Callable[[dict[str, Any], str], Sequence[str]],
     cache: Folder,
     key: Any,
-) -> tuple[str, int]:
-    """A digest of the files that the records name, and their bytes. `key` is all that decides which those are."""
-    notes, name = cache / "references", f"{fingerprint([key, [file.path for file in files]])}.json"
-    try:
-        paths = (notes.read_json(name) or {}).get("paths")
-    except StoreError:
-        paths = None
-    if paths is None:
+) -> tuple[list[str], int]:
+    """A digest of the files that the records name, in each way of `contents.Digests`, and their bytes.
+
+    `key` is all that decides which files those are.
+    """
+    note = Note(cache / "references", [key, [file.path for file in files]])
+    if (paths := note.value.get("paths")) is None:
         found: dict[str, None] = {}
         for file in files:
             for chunk in readers.chunks(file, options, _CHUNK):
@@ -37,12 +35,11 @@ def referenced_digest(
                     if isinstance(record, dict):
                         found |= dict.fromkeys(referenced_files(record, file.path))
         paths = list(found)
-        # The list only saves time, so a cache that is mounted read-only still serves.
-        with suppress(StoreError):
-            notes.write_json(name, {"paths": paths})
+        note.write({"paths": paths})
     present = contents.signatures([path for path in paths if _may_be_file(path)], options.storage_options)
     digests = contents.digests(present, options.storage_options, cache)
-    return fingerprint([digests.get(path) for path in paths]), sum(file.size for file in present.values())
+    size = sum(file.size for file in present.values())
+    return [fingerprint([each.get(path) for path in paths]) for each in digests], size
 
 
 def _may_be_file(path: str) -> bool:

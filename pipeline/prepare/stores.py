@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from oneshape import readers
@@ -13,10 +14,11 @@ from oneshape.config import NOT_STORED, SourceConfig
 from oneshape.encoders.source import SourceEncoder
 from oneshape.prepare import contents, pinned
 from oneshape.prepare.job import ShardJob
+from oneshape.prepare.notes import Note
 from oneshape.prepare.references import referenced_digest
 from oneshape.prepare.shards import bad_record, write_shards
 from oneshape.prepare.workers import Workers, local_workers
-from oneshape.readers import storage
+from oneshape.readers import listing, storage
 from oneshape.readers.chunk import InputFile
 from oneshape.store import origin
 from oneshape.store.folder import FORMAT, MANIFEST, Folder, fingerprint
@@ -60,27 +62,37 @@ def _from_inputs(
     cache: Folder,
     workers: Workers,
 ) -> Store:
-    files = readers.list_files(source.paths, base, source)
+    files, listed = listing.find_files(source.paths, base, source)
     if source.in_place:
         _require_indexable(files, source, collator)
     paths = [path for file in files for path in readers.content_paths(file)]
-    signatures = contents.signatures(paths, source.storage_options)
+    signatures = contents.signatures(paths, source.storage_options, listed)
     sizes = {file.path: file.size for file in files}
     _require_unchanged(p for p in paths if p not in signatures or sizes.get(p) not in (None, signatures[p].size))
     digests = contents.digests(signatures, source.storage_options, cache)
+    files = _told_apart(files, digests.now, source, cache)
+    inputs = [fingerprint([[each[path] for path in paths], [file.format for file in files]]) for each in digests]
     recipe = {
         "format": FORMAT,
-        "inputs": fingerprint([[digests[path] for path in paths], [file.format for file in files]]),
+        "inputs": inputs[0],
         "options": options,
         "encoder": encoder.identity,
         "collator": store_identity(collator),
     }
+    by_versions = {**recipe, "inputs": inputs[1]}
     references, referenced_bytes = None, 0
     if encoder.takes_files:
-        key = [{**recipe, "collator": collator_identity(collator)}, base, source.media_root]
+        key = [{**by_versions, "collator": collator_identity(collator)}, base, source.media_root]
         references = functools.partial(referenced_digest, files, source, encoder.referenced_files, cache, key)
-        recipe["references"], referenced_bytes = references()
-    recipe = _released_recipe(recipe, encoder, collator, cache) or recipe
+        referenced, referenced_bytes = references()
+        recipe["references"], by_versions["references"] = referenced
+    # An earlier version knew an object without an MD5 by its URL and generation.
+    if by_versions != recipe:
+        by_versions = _released_recipe(by_versions, encoder, collator, cache) or by_versions
+    if by_versions != recipe and (cache / "stores" / fingerprint(by_versions)).read_json(MANIFEST):
+        recipe = by_versions
+    else:
+        recipe = _released_recipe(recipe, encoder, collator, cache) or recipe
     folder = cache / "stores" / fingerprint(recipe)
     total = sum(file.size for file in files)
     # A few lines may name gigabytes of media, so a shard gets the records that stand for its share of all the bytes.
@@ -105,12 +117,26 @@ def _from_inputs(
             require_same_inputs()
             raise
         require_same_inputs()
-        if references and references()[0] != recipe["references"]:
+        if references and references()[0] != referenced:
             forget_shards(folder)
             _require_unchanged([f"a file that the records of {source.label} name"])
         return manifest | {"revision": REVISION}
 
     return Store(folder, folder.manifest(recipe, write), files, source.storage_options)
+
+
+def _told_apart(
+    files: list[InputFile], digests: dict[str, str], source: SourceConfig, cache: Folder
+) -> list[InputFile]:
+    """The files with their true formats. Telling JSON from JSON Lines at a URL takes a request a file, so is noted."""
+    if not any(file.format == "json" and storage.is_url(file.path) for file in files):
+        return listing.told_apart(files, source)
+    note = Note(cache / "inputs", [[[digests[file.path], file.format] for file in files], source.encoding])
+    if formats := note.value.get("formats"):
+        return [replace(file, format=kind) for file, kind in zip(files, formats, strict=True)]
+    files = listing.told_apart(files, source)
+    note.write({"formats": [file.format for file in files]})
+    return files
 
 
 def _require_indexable(files: Sequence[InputFile], source: SourceConfig, collator: Collator) -> None:

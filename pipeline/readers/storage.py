@@ -8,20 +8,28 @@ import re
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import contextmanager
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, BinaryIO, TypeVar
 
-from oneshape.collators.errors import ConfigError
+from oneshape.collators.errors import ConfigError, DataError
+from oneshape.readers import gcs
 
 T = TypeVar("T")
 StorageOptions = Mapping[str, Any]
+Info = Mapping[str, Any]
+"""What fsspec says of a URL: its `type`, its `size` and whatever else its service keeps."""
 
+CONCURRENT_REQUESTS = 64
 RETRY_WAITS = (0.2, 1.0, 3.0, 8.0)
 """Seconds before each further try of a request that failed."""
 _BLOCK = 2**22
 _LARGEST_UNRANGED = 2**26
-_PACKAGES = {"gs": "gcsfs", "gcs": "gcsfs", "s3": "s3fs", "http": "aiohttp", "https": "aiohttp"}
+_FEW = 3
+_PACKAGES = {"gs": "'oneshape[gcs]'", "gcs": "'oneshape[gcs]'", "s3": "s3fs", "http": "aiohttp", "https": "aiohttp"}
 
 
 def is_url(path: str) -> bool:
@@ -32,6 +40,22 @@ def is_url(path: str) -> bool:
 def shown(path: str) -> str:
     """The path without a web address's password and query, which may be a signature."""
     return re.sub(r"(?<=://)[^/]*@|\?.*", "", path) if _is_web(path) else path
+
+
+def without_secrets(message: object, options: Any) -> str:
+    """A library's message, less the values of `storage_options` that it quotes."""
+    text = str(message)
+    if isinstance(options, Mapping):
+        for value in options.values():
+            text = without_secrets(text, value)
+    elif isinstance(options, str) and len(options) > 4:
+        text = text.replace(options, "...")
+    return text
+
+
+def unreadable(path: str, error: OSError, options: StorageOptions) -> DataError:
+    """The error for an input that the disk or the service does not give."""
+    return DataError(f"cannot read {shown(path)}: {without_secrets(error.strerror or error, options)}.")
 
 
 def is_pattern(path: str) -> bool:
@@ -47,7 +71,7 @@ def filesystem(url: str, options: StorageOptions) -> tuple[Any, str]:
         # A range of a body that the server compresses on the way is no range of the file.
         options = {**options, "headers": {"Accept-Encoding": "identity", **options.get("headers", {})}}
     try:
-        return fsspec.url_to_fs(url, **options)
+        return gcs.filesystem(url, options) if gcs.is_gcs(url) else fsspec.url_to_fs(url, **options)
     except ImportError as error:
         package = _PACKAGES.get(url.partition(":")[0])
         way_out = f"Run `pip install {package}`." if package else str(error)
@@ -61,8 +85,13 @@ def retrying(url: str, request: Callable[[], T]) -> T:
     waits = iter(RETRY_WAITS)
     while True:
         try:
-            return request()
+            with gcs.without_tracebacks():
+                return request()
+        except ConfigError:
+            raise
         except Exception as error:
+            if gcs.is_gcs(url) and (refusal := gcs.refusal(error)):
+                raise PermissionError(refusal) from None
             # fsspec calls a web address missing whatever the reason was, which it keeps as the cause.
             cause = error.__cause__ or error if _is_web(url) else error
             status = getattr(cause, "status", None) or getattr(cause, "code", None)
@@ -85,14 +114,34 @@ def size(path: str, options: StorageOptions) -> int | None:
         if not os.path.isfile(path):
             raise OSError("it is a pipe or a device, which cannot be read twice. Save its output to a file")
         return found
-    fs, inner = filesystem(path, options)
-    fs.invalidate_cache()
-    info = retrying(path, lambda: fs.info(inner))
+    return size_in(_info(path, options))
+
+
+def size_in(info: Info | None) -> int | None:
+    """Like `size`, from what `infos` has found."""
+    if info is None:
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
     if info["type"] == "directory":
         return None
     if info["size"] is None:
         raise OSError("the server does not tell its size. Download it, and name the copy")
     return int(info["size"])
+
+
+def infos(urls: Iterable[str], options: StorageOptions) -> dict[str, Info | None]:
+    """What the services now say of these URLs, or None where there is nothing. Many objects are found by listing."""
+
+    def ask(url: str) -> Info | None:
+        try:
+            return _info(url, options)
+        except OSError as error:
+            raise unreadable(url, error, options) from None
+
+    urls = list(dict.fromkeys(urls))
+    found = _listed(urls, options)
+    rest = [url for url in urls if url not in found]
+    with ThreadPoolExecutor(CONCURRENT_REQUESTS) as threads:
+        return found | dict(zip(rest, threads.map(ask, rest), strict=True))
 
 
 def identity(path: str, options: StorageOptions) -> Hashable:
@@ -106,20 +155,20 @@ def identity(path: str, options: StorageOptions) -> Hashable:
     return (status.st_dev, status.st_ino) if status.st_ino else os.path.realpath(path)
 
 
-def walk(folder: str, options: StorageOptions) -> dict[str, int | None]:
-    """The files below a folder, but for those in hidden folders, each with its size if listing gives that for free."""
+def walk(folder: str, options: StorageOptions) -> dict[str, Info | None]:
+    """The files below a folder, but for those in hidden folders, each with its info if the listing has all of that."""
     if not is_url(folder):
         return dict.fromkeys(_walk_local(folder, ()))
     fs, inner = filesystem(folder, options)
     inner = inner.rstrip("/")
     found = retrying(folder, lambda: fs.find(inner, detail=True))
-    below = {name[len(inner) :]: info["size"] for name, info in found.items() if not name.endswith("/")}
-    return {folder.rstrip("/") + name: size for name, size in below.items() if "/." not in name.rpartition("/")[0]}
+    below = {name[len(inner) :]: _if_whole(folder, info) for name, info in found.items() if not name.endswith("/")}
+    return {folder.rstrip("/") + name: info for name, info in below.items() if "/." not in name.rpartition("/")[0]}
 
 
-def matches(pattern: str, options: StorageOptions) -> dict[str, int | None]:
+def matches(pattern: str, options: StorageOptions) -> dict[str, Info | None]:
     """Like `walk`, for the files that a pattern matches and those below the folders that it matches."""
-    found: dict[str, int | None] = {}
+    found: dict[str, Info | None] = {}
     if is_url(pattern):
         fs, inner = filesystem(pattern, options)
         fs.invalidate_cache()
@@ -129,7 +178,7 @@ def matches(pattern: str, options: StorageOptions) -> dict[str, int | None]:
             # As in a shell, a wildcard does not stand for a leading dot.
             if name[skipped:].count("/.") <= pattern[len(fixed) :].count("/."):
                 url = fixed + name[skipped:]
-                found |= walk(url, options) if info["type"] == "directory" else {url: info["size"]}
+                found |= walk(url, options) if info["type"] == "directory" else {url: _if_whole(url, info)}
     else:
         for name in map(os.path.normpath, glob.glob(pattern, recursive=True)):
             found |= walk(name, options) if os.path.isdir(name) else {name: None}
@@ -166,6 +215,39 @@ def _is_web(path: str) -> bool:
     return path.startswith(("http://", "https://"))
 
 
+def _info(url: str, options: StorageOptions) -> Info | None:
+    fs, inner = filesystem(url, options)
+    fs.invalidate_cache()
+    with suppress(FileNotFoundError):
+        return retrying(url, lambda: gcs.info(fs, inner) if gcs.is_gcs(url) else fs.info(inner))
+    return None
+
+
+def _if_whole(url: str, info: Info) -> Info | None:
+    """Other filesystems may list a file without its content tag."""
+    return info if gcs.is_gcs(url) or url.startswith(("s3://", "s3a://")) else None
+
+
+def _listed(urls: list[str], options: StorageOptions) -> dict[str, Info | None]:
+    """As much of `infos` as the listings of Cloud Storage give cheaply."""
+    names = defaultdict(list)
+    for url in filter(gcs.is_gcs, urls):
+        # Either mark may name a generation.
+        if match := re.fullmatch(r"(\w+://[^/]+)/([^#?]*[^#?/])", url):
+            names[match[1]].append(match[2])
+    found: dict[str, Info | None] = {}
+    for root in (root for root in names if len(names[root]) > _FEW):
+        try:
+            answers = retrying(root, partial(gcs.listed, *filesystem(root, options), names[root]))
+        except (PermissionError, FileNotFoundError):
+            # Some may read objects who may not list them.
+            continue
+        except OSError as error:
+            raise unreadable(root, error, options) from None
+        found |= {f"{root}/{name}": info for name, info in answers.items()}
+    return found
+
+
 def _walk_local(folder: str, above: tuple[str, ...]) -> Iterator[str]:
     """Follows links, except one that leads back to a folder above."""
     if (real := os.path.realpath(folder)) in above:
@@ -184,7 +266,7 @@ class _Ranges(io.RawIOBase):
 
     def __init__(self, url: str, length: int, options: StorageOptions) -> None:
         self._url, self._length, self._at = url, length, 0
-        self._fs, self._path = filesystem(url, options)
+        self._fs, self._path = filesystem(url, gcs.as_stored(options) if gcs.is_gcs(url) else options)
         self._whole: bytes | None = None
 
     def readable(self) -> bool:

@@ -1,22 +1,20 @@
-"""A folder in an object store, such as gs://bucket/cache. An object appears there whole or not at all."""
+"""A folder in an object store, such as gs://bucket/cache."""
 
 import os
 import tempfile
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from oneshape.collators.errors import ConfigError, StoreError
-from oneshape.readers import storage
-from oneshape.readers.storage import is_url
-from oneshape.store.folder import MANIFEST, Folder, Item, Result, using_temporary_files
+from oneshape.readers import gcs, storage
+from oneshape.readers.storage import CONCURRENT_REQUESTS, is_url, without_secrets
+from oneshape.store.folder import MANIFEST, Folder, Item, Result, sealed, using_temporary_files
 from oneshape.store.lease import NAME as LEASE
 from oneshape.store.lease import leased
-
-CONCURRENT_REQUESTS = 64
 
 _connections: dict[tuple[int, str, str], tuple[Any, str]] = {}
 
@@ -59,6 +57,15 @@ class BucketFolder(Folder):
     def read(self, name: str) -> bytes | None:
         return self._ask(name, lambda fs, path: fs.cat_file(path))
 
+    def read_json(self, name: str) -> dict[str, Any] | None:
+        raw = self.read(name)
+        with suppress(StoreError):
+            return self._unsealed(name, raw)
+        # A zonal bucket shows an object while it is being written, and keeps the part that a killed writer left.
+        if gcs.is_unfinalized(self._ask(name, self._info) or {}):
+            return None
+        return super().read_json(name)
+
     def read_range(self, name: str, size: int, start: int, stop: int) -> bytes:
         def fetch(fs: Any, path: str) -> bytes | int:
             try:
@@ -68,7 +75,7 @@ class BucketFolder(Folder):
                     raise OSError(f"asked for {stop - start:,} bytes and got {len(data):,}")
             except Exception:
                 # Asking again will not help if the file is too short.
-                if (found := fs.size(path)) != size:
+                if (found := self._info(fs, path)["size"]) != size:
                     return found
                 raise
             return data
@@ -79,13 +86,13 @@ class BucketFolder(Folder):
 
     def version(self, name: str) -> str:
         def ask(fs: Any, path: str) -> str:
-            info = fs.info(path)
+            info = self._info(fs, path)
             return str(info.get("generation") or info.get("ETag") or fs.ukey(path))
 
         return self._ask(name, ask) or ""
 
     def require(self, name: str, size: int) -> None:
-        if (found := self._ask(name, lambda fs, path: fs.size(path))) != size:
+        if (found := self._ask(name, lambda fs, path: self._info(fs, path)["size"])) != size:
             raise self.resized(name, found, size)
 
     def accepts_files(self) -> bool:
@@ -103,11 +110,27 @@ class BucketFolder(Folder):
         with using_temporary_files(), tempfile.NamedTemporaryFile(prefix="oneshape-") as local:
             yield local.name
             with self._reporting():
-                self._request(name, lambda fs, path: fs.put_file(local.name, path))
+                self._request(name, lambda fs, path: self._writer(fs).put_file(local.name, path))
+
+    def create_json(self, name: str, value: dict[str, Any]) -> None:
+        def create(fs: Any, path: str) -> None:
+            try:
+                self._writer(fs).pipe_file(path, sealed(value), mode="create")
+            except FileExistsError:
+                pass
+            except Exception:
+                if gcs.is_gcs(self.path):
+                    raise
+                # Not every filesystem knows this mode, nor every service that speaks S3.
+                if not fs.exists(path):
+                    fs.pipe_file(path, sealed(value))
+
+        with self._reporting():
+            self._request(name, create)
 
     def remove(self, name: str) -> None:
         with self._reporting(), suppress(FileNotFoundError):
-            self._request(name, lambda fs, path: fs.rm(path))
+            self._request(name, lambda fs, path: fs.rm_file(path))
 
     def locked(self) -> AbstractContextManager[None]:  # type: ignore[override]
         return leased(self)
@@ -130,6 +153,12 @@ class BucketFolder(Folder):
             return request(fs, f"{inner}/{name}")
 
         return storage.retrying(self.file(name), afresh)
+
+    def _info(self, fs: Any, path: str) -> storage.Info:
+        return gcs.info(fs, path) if gcs.is_gcs(self.path) else fs.info(path)
+
+    def _writer(self, fs: Any) -> Any:
+        return gcs.writer(self.path, self.options) if gcs.is_gcs(self.path) else fs
 
     def _connection(self) -> tuple[Any, str]:
         """The filesystem and the path within it. Threads share one, but a forked process must not."""
@@ -154,17 +183,6 @@ class BucketFolder(Folder):
             missing = isinstance(error, FileNotFoundError)
             reason = "there is no such bucket. Create it" if missing else without_secrets(error, self.options)
             raise StoreError(f"cannot write to {self.path}: {reason}, or {self.way_out}.") from None
-
-
-def without_secrets(message: object, options: Any) -> str:
-    """A library's message, less the values of `storage_options` that it quotes."""
-    text = str(message)
-    if isinstance(options, Mapping):
-        for value in options.values():
-            text = without_secrets(text, value)
-    elif isinstance(options, str) and len(options) > 4:
-        text = text.replace(options, "...")
-    return text
 
 
 def folder_at(path: str, base: str, storage_options: dict[str, Any]) -> Folder:

@@ -32,6 +32,12 @@ def fingerprint(value: Any) -> str:
     return xxhash.xxh3_128_hexdigest(orjson.dumps(value, option=orjson.OPT_SORT_KEYS))[:24]
 
 
+def sealed(value: dict[str, Any]) -> bytes:
+    """A value as JSON, with the format version and a checksum."""
+    value = {"format": FORMAT, **value}
+    return orjson.dumps({**value, "checksum": fingerprint(value)}, option=orjson.OPT_SORT_KEYS)
+
+
 _survey: ContextVar[list["Folder"] | None] = ContextVar("survey", default=None)
 
 
@@ -94,13 +100,15 @@ class Folder:
 
     def write_json(self, name: str, value: dict[str, Any]) -> None:
         """Writes a value with the format version and a checksum."""
-        value = {"format": FORMAT, **value}
         with self.writing(name) as path:
-            Path(path).write_bytes(orjson.dumps({**value, "checksum": fingerprint(value)}, option=orjson.OPT_SORT_KEYS))
+            Path(path).write_bytes(sealed(value))
 
     def read_json(self, name: str) -> dict[str, Any] | None:
         """What `write_json` wrote, or None if the file is not there."""
-        if (raw := self.read(name)) is None:
+        return self._unsealed(name, self.read(name))
+
+    def _unsealed(self, name: str, raw: bytes | None) -> dict[str, Any] | None:
+        if raw is None:
             return None
         try:
             value = orjson.loads(raw)
@@ -223,6 +231,10 @@ class Folder:
         finally:
             with suppress(OSError):
                 os.remove(partial)
+
+    def create_json(self, name: str, value: dict[str, Any]) -> None:
+        """Like `write_json`, but it may leave a file that is there, since an object takes only one write a second."""
+        self.write_json(name, value)
 
     def remove(self, name: str) -> None:
         """Deletes a file if it is there."""

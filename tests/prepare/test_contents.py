@@ -55,6 +55,35 @@ def test_a_changed_input_is_noticed_although_its_size_and_time_are_the_same(data
     assert trained_on(load(data, tmp_path)) == [[1, 2, 4]]
 
 
+@pytest.mark.parametrize(("kind", "read_again"), [("fuse.gcsfuse", False), ("fuse.sshfs", True), ("ext4", True)])
+def test_a_bucket_that_is_mounted_anew_is_not_read_again(data, tmp_path, monkeypatch, kind, read_again):
+    monkeypatch.setattr(contents, "CLOCK_GRAIN_NS", -(10**12))
+    data.write_text(jsonl([[1, 2, 3]]))
+    device = f"{os.major(data.stat().st_dev)}:{os.minor(data.stat().st_dev)}"
+    (tmp_path / "mounts").write_text(f"90 24 {device} / /my\\040data rw shared:1 - {kind} bucket rw,user_id=0\n")
+    monkeypatch.setattr(contents, "MOUNT_TABLE", tmp_path / "mounts")
+    load(data, tmp_path)
+    # The same bytes and modification time, with another inode and change time.
+    changed = data.stat().st_ctime_ns
+    while data.stat().st_ctime_ns == changed:
+        os.replace(shutil.copy2(data, tmp_path / "copy"), data)
+    read, read_all = [], contents._read_all
+    monkeypatch.setattr(contents, "_read_all", lambda paths, options: read.extend(paths) or read_all(paths, options))
+    load(data, tmp_path)
+    assert bool(read) == read_again
+    data.write_text(jsonl([[1, 2, 4]]))
+    assert trained_on(load(data, tmp_path)) == [[1, 2, 4]]
+
+
+def test_a_fuse_mount_of_no_stated_type_is_known_without_its_inodes(data, tmp_path, monkeypatch):
+    data.write_text("")
+    device = f"{os.major(data.stat().st_dev)}:{os.minor(data.stat().st_dev)}"
+    (tmp_path / "mounts").write_text(f"90 24 {device} / /data rw - fuse bucket rw\n")
+    monkeypatch.setattr(contents, "MOUNT_TABLE", tmp_path / "mounts")
+    [signature] = contents.signatures([str(data)], {}).values()
+    assert (signature.inode, signature.changed) == (0, data.stat().st_ctime_ns)
+
+
 def test_another_tokenizer_or_option_gets_another_store(data, tmp_path):
     data.write_text(jsonl([{"text": "abc", "title": "xyz"}]))
     titles = [{"path": str(data), "columns": {"text": "title"}}]

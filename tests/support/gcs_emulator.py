@@ -6,12 +6,15 @@ test_emulator.py checks this one against the rules that the other tests rely on.
 
 import base64
 import collections
+import datetime
 import gzip
 import hashlib
+import ipaddress
 import itertools
 import json
 import re
 import socket
+import ssl
 import sys
 import threading
 import time
@@ -90,16 +93,23 @@ class Emulator(ThreadingHTTPServer):
 
     `fault(request)` gives None, a status to answer with, "cut" for half an answer, "flip" for an altered one, or "lost"
     for a request that takes effect and yet is answered with 503. It may also wait, to hold the request back.
+
+    With `certificate`, it speaks TLS and writes there the certificate to trust. Only then does gcsfs try gRPC, which is
+    counted in `grpc_connections` and turned away.
     """
 
     request_queue_size = 1024
 
-    def __init__(self):
+    def __init__(self, certificate=None):
         require_isolation()
         super().__init__(("127.0.0.1", 0), Handler)
-        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.url = f"{'https' if certificate else 'http'}://127.0.0.1:{self.server_port}"
+        self.grpc_connections = 0
+        if certificate:
+            context = _self_signed(certificate)
+            self.socket = context.wrap_socket(self.socket, server_side=True, do_handshake_on_connect=False)
         self.options = {"token": "anon", "endpoint_url": self.url}
-        self.buckets, self.objects, self.uploads = set(), {}, {}
+        self.buckets, self.zonal, self.objects, self.uploads = set(), set(), {}, {}
         self.lock, self._written, self._generations = threading.RLock(), {}, itertools.count(10**15)
         self.reset()
 
@@ -107,12 +117,16 @@ class Emulator(ThreadingHTTPServer):
         self.requests, self.sent, self.fault = [], [], lambda request: None
         # The service takes one write a second to a name.
         self.write_interval = 1 / SPEED
+        # Whether an object with `Content-Encoding: gzip` is sent in part to a client that accepts gzip.
+        self.ranges_of_gzip = True
 
     def counts(self):
         return collections.Counter(request.kind for request in self.requests)
 
-    def new_bucket(self):
+    def new_bucket(self, zonal=False):
+        """A zonal bucket only says that it is one. The service would take its writes through gRPC alone."""
         self.buckets.add(name := uuid.uuid4().hex)
+        self.zonal |= {name} if zonal else set()
         return f"gs://{name}"
 
     def put(self, url, data, composite=False, **more):
@@ -179,13 +193,21 @@ class Emulator(ThreadingHTTPServer):
 
     def handle_error(self, request, address):
         # Clients hang up on requests that they no longer need, and some are killed.
-        if not isinstance(sys.exception(), ConnectionError):
+        if not isinstance(sys.exception(), ConnectionError | ssl.SSLError):
             super().handle_error(request, address)
 
 
 class Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
+
+    def handle(self):
+        if isinstance(self.connection, ssl.SSLSocket):
+            self.connection.do_handshake()
+            if self.connection.selected_alpn_protocol() == "h2":
+                self.server.grpc_connections += 1
+                return
+        super().handle()
 
     def serve(self):
         length = int(self.headers.get("Content-Length", 0))
@@ -237,6 +259,9 @@ class Handler(BaseHTTPRequestHandler):
             return Request("delete", url), lambda: self.remove(url, query)
         if query.get("alt") == "media":
             return Request("read", url, self.headers["Range"]), lambda: self.read(url, query)
+        if name == "storageLayout" and not objects:
+            layout = {"locationType": "zone" if bucket in server.zonal else "region"}
+            return Request("stat", f"gs://{bucket}/"), lambda: (200, {}, server.page(bucket, {}) and layout)
         if name:
             return Request("stat", url), lambda: (200, {}, server.find(url, query.get("generation")).info)
         if objects:
@@ -245,18 +270,17 @@ class Handler(BaseHTTPRequestHandler):
 
     def read(self, url, query):
         data, info = self.server.find(url, query.get("generation"))
-        if info.get("contentEncoding") == "gzip":
-            # Such an object is sent whole, whatever the range, and unpacked unless the client accepts gzip.
-            if "gzip" in self.headers.get("Accept-Encoding", ""):
-                return 200, {"Content-Encoding": "gzip"}, data
+        headers = {"Content-Encoding": "gzip"} if info.get("contentEncoding") == "gzip" else {}
+        if headers and "gzip" not in self.headers.get("Accept-Encoding", ""):
             return 200, {}, gzip.decompress(data)
-        if not self.headers["Range"]:
-            return 200, {}, data
+        if not self.headers["Range"] or (headers and not self.server.ranges_of_gzip):
+            return 200, headers, data
         first, last = self.headers["Range"].removeprefix("bytes=").split("-")
         start, end = (int(first), int(last or len(data)) + 1) if first else (max(0, len(data) - int(last)), len(data))
         if start >= len(data):
             raise Refused(416)
-        return 206, {"Content-Range": f"bytes {start}-{min(end, len(data)) - 1}/{len(data)}"}, data[start:end]
+        headers["Content-Range"] = f"bytes {start}-{min(end, len(data)) - 1}/{len(data)}"
+        return 206, headers, data[start:end]
 
     def write(self, url, query, content):
         with self.server.changing(url, query):
@@ -290,9 +314,28 @@ def _base64(raw):
     return base64.b64encode(raw).decode()
 
 
+def _self_signed(path):
+    from cryptography import x509
+    from cryptography.hazmat.primitives import hashes, serialization
+    from cryptography.hazmat.primitives.asymmetric import ec
+
+    key, name = ec.generate_private_key(ec.SECP256R1()), x509.Name.from_rfc4514_string("CN=emulator")
+    now, day = datetime.datetime.now(datetime.UTC), datetime.timedelta(1)
+    address = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
+    unsigned = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
+    pem = serialization.Encoding.PEM
+    path.write_bytes(unsigned.add_extension(address, False).sign(key, hashes.SHA256()).public_bytes(pem))
+    secret = path.with_suffix(".key")
+    secret.write_bytes(key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()))
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    context.load_cert_chain(path, secret)
+    context.set_alpn_protocols(["h2", "http/1.1"])
+    return context
+
+
 @contextmanager
-def running():
-    with Emulator() as emulator:
+def running(certificate=None):
+    with Emulator(certificate) as emulator:
         threading.Thread(target=emulator.serve_forever, args=(0.05,), daemon=True).start()
         try:
             yield emulator

@@ -1,0 +1,154 @@
+"""Inputs at gs://: how they are found, known and read."""
+
+import gzip
+import json
+import random
+
+import pytest
+from reader_support import megatron, read, write
+from store_support import BlobEncoder, blob_store, documents, jsonl, load, store_of, trained_on
+
+from oneshape.collators.errors import ConfigError, DataError
+from oneshape.config.reading import ReadOptions
+from oneshape.readers import storage
+from oneshape.readers.listing import list_files
+
+
+@pytest.mark.parametrize(
+    ("suffix", "path"),
+    [
+        (".jsonl", "in"),
+        (".jsonl", "in/*.jsonl"),
+        (".jsonl", "in/{00..29}.jsonl"),
+        (".json", "in/{00..29}.json"),
+        (".bin", "in/*.bin"),
+        (".bin", "in/{00..29}.bin"),
+        (".bin", "in/{00..29}"),
+    ],
+)
+def test_a_warm_start_makes_no_request_per_file(gcs, tmp_path, suffix, path):
+    url, rows = gcs.new_bucket(), documents(60)
+    for number in range(30):
+        own = rows[2 * number :][:2]
+        if suffix == ".bin":
+            megatron(tmp_path / "a.bin", [[ids] for ids in own])
+            gcs.put(f"{url}/in/{number:02d}.idx", (tmp_path / "a.idx").read_bytes())
+        data = (tmp_path / "a.bin").read_bytes() if suffix == ".bin" else jsonl(own).encode()
+        gcs.put(f"{url}/in/{number:02d}{suffix}", data)
+    cold = load(f"{url}/{path}", tmp_path, storage_options=gcs.options)
+    gcs.reset()
+    warm = load(f"{url}/{path}", tmp_path, storage_options=gcs.options)
+    assert len(gcs.requests) <= 5 and not gcs.counts()["read"], gcs.requests
+    assert store_of(warm).folder == store_of(cold).folder and trained_on(warm) == sorted(rows)
+
+
+def test_a_listing_answers_as_asking_for_each_name_does(gcs):
+    url, chance = gcs.new_bucket(), random.Random(0)
+
+    def name():
+        parts = ["".join(chance.choices("a0_-é!", k=chance.randint(1, 3))) for _ in range(chance.choice([1, 2, 2, 2]))]
+        return "/".join(parts)
+
+    def brief(info):
+        return info and (info["type"], info["size"], info.get("md5Hash"), info.get("generation"))
+
+    for number in range(4500):
+        gcs.put(f"{url}/n{name()}", bytes(number % 7))
+    urls = [f"{url}/n{name()}" for _ in range(250)]
+    together = {each: brief(info) for each, info in storage.infos(urls, gcs.options).items()}
+    assert 1 < len(gcs.requests) < 12
+    assert {found and found[0] for found in together.values()} == {None, "file", "directory"}
+    assert together == {each: brief(storage.infos([each], gcs.options)[each]) for each in urls}
+    fs = storage.filesystem(url, gcs.options)[0]
+    assert together == {each: brief(fs.info(each)) if fs.exists(each) else None for each in urls}
+
+
+def test_a_few_names_in_a_large_bucket_do_not_list_all_of_it(gcs):
+    url = gcs.new_bucket()
+    for number in range(12_000):
+        gcs.put(f"{url}/{number:05d}.jsonl", b"{}")
+    names = [f"{url}/{number:05d}.jsonl" for number in range(0, 12_000, 1500)]
+    assert [file.path for file in list_files(names, "", ReadOptions(storage_options=gcs.options))] == names
+    assert gcs.counts() == {"list": 3, "stat": 5}
+
+
+def test_named_files_are_read_without_the_right_to_list(gcs):
+    url = gcs.new_bucket()
+    for number in range(5):
+        gcs.put(f"{url}/{number}.jsonl", jsonl([{"n": number}]).encode())
+    gcs.fault = lambda request: 403 if request.kind == "list" else None
+    assert read(f"{url}/{{0..4}}.jsonl", storage_options=gcs.options) == [{"n": number} for number in range(5)]
+
+
+def test_a_copy_of_a_composite_object_has_the_same_store_and_a_changed_one_does_not(gcs, tmp_path):
+    def store(url, rows):
+        gcs.put(url, jsonl(rows).encode(), composite=True)
+        pipe = load(url, tmp_path, storage_options=gcs.options)
+        assert trained_on(pipe) == rows
+        return store_of(pipe).folder
+
+    here, there = (f"{gcs.new_bucket()}/a.jsonl" for _ in range(2))
+    assert store(here, [[1, 2, 3]]) == store(there, [[1, 2, 3]]) != store(here, [[1, 2, 4]])
+
+
+def test_the_first_releases_store_of_a_composite_object_is_still_found(gcs, tmp_path):
+    gcs.buckets.add("released")
+    url, data = "gs://released/a.jsonl", jsonl([[1, 2, 3]]).encode()
+    # That release did not look at the checksum, so without one the store gets the name that it gave.
+    gcs.put(url, data, composite=True, generation="7", crc32c=None)
+    load(url, tmp_path, storage_options=gcs.options)
+    gcs.put(url, data, composite=True, generation="7")
+    assert trained_on(load(url, tmp_path, storage_options=gcs.options)) == [[1, 2, 3]]
+    assert [path.name for path in tmp_path.glob("stores/*")] == ["d276635f535fef9bb4de28b6"]
+
+
+def test_composite_objects_that_records_name_are_known_in_both_ways(gcs, tmp_path, monkeypatch):
+    gcs.put(video := f"{gcs.new_bucket()}/a.mp4", b"one", composite=True, generation="7", crc32c=None)
+    (tmp_path / "a.jsonl").write_text(jsonl([{"size": 5}]))
+    monkeypatch.setattr(BlobEncoder, "referenced_files", lambda *_: [video])
+
+    def store(cache):
+        return blob_store(tmp_path / "a.jsonl", tmp_path / cache).folder.name
+
+    released = store("old")
+    gcs.put(video, b"one", composite=True, generation="7")
+    assert store("old") == released != (new := store("new"))
+    gcs.put(video, b"one", composite=True)
+    assert store("new") == new
+    gcs.put(video, b"two", composite=True)
+    assert store("new") != new
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+@pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz", "a.json"])
+def test_text_with_content_encoding_gzip_is_read(gcs, name, ranges):
+    records, gcs.ranges_of_gzip = [{"text": random.Random(n).randbytes(500).hex()} for n in range(300)], ranges
+    text = json.dumps(records) if name == "a.json" else jsonl(records)
+    gcs.put(url := f"{gcs.new_bucket()}/{name}", gzip.compress(text.encode()), contentEncoding="gzip")
+    assert read(url, storage_options=gcs.options) == read(url, 50_000, storage_options=gcs.options) == records
+
+
+def test_parquet_with_content_encoding_gzip_is_refused_with_the_way_out(gcs, tmp_path):
+    data = write(tmp_path, "a.parquet", [{"text": "a"}]).read_bytes()
+    gcs.put(url := f"{gcs.new_bucket()}/a.parquet", gzip.compress(data), contentEncoding="gzip")
+    with pytest.raises(DataError, match=f"{url} is stored with Content-Encoding: gzip.*Upload it again"):
+        read(url, storage_options=gcs.options)
+    assert not gcs.counts()["read"]
+
+
+@pytest.mark.parametrize(("status", "way_out"), [(403, "roles/storage.objectViewer"), (401, "gcloud auth")])
+@pytest.mark.parametrize("kinds", [("list", "stat", "read"), ("read",)])
+def test_a_refusal_is_one_error_and_is_not_repeated(gcs, tmp_path, caplog, status, way_out, kinds):
+    gcs.put(url := f"{gcs.new_bucket()}/a.jsonl", jsonl([[1, 2]]).encode())
+    gcs.fault = lambda request: status if request.kind in kinds else None
+    said = rf"^cannot read {url}: Cloud Storage .*\({status}\): \w.* does not have storage.objects.get .*{way_out}"
+    with pytest.raises(DataError, match=said) as caught:
+        load(url, tmp_path, storage_options=gcs.options)
+    assert "\n" not in str(caught.value) and not caplog.records
+    assert sum(request.kind in kinds for request in gcs.requests) == 1
+
+
+def test_a_key_file_that_cannot_be_used_is_not_taken_for_a_missing_input(gcs, tmp_path):
+    with pytest.raises(ConfigError, match=r"cannot open gs://.*storage_options"):
+        read(f"{gcs.new_bucket()}/a.jsonl", storage_options=gcs.options | {"token": str(tmp_path / "absent.json")})
+    assert not gcs.requests
