@@ -100,7 +100,8 @@ def _from_inputs(
     # Text is encoded so fast that the files of a small shard would cost as much again.
     least = SMALLEST_SHARD * (4 if work > _MUCH_TEXT and not encoder.takes_files else 1)
     target = max(1, min(max(work // 1024, least), LARGEST_SHARD) * total // max(work, 1))
-    job = ShardJob(folder, encoder, source.on_error == "skip", source, source.engine == "auto" and total > WORTH_ENGINE)
+    use_engine = source.engine == "auto" and sum(map(readers.unpacked_size, files)) > WORTH_ENGINE
+    job = ShardJob(folder, encoder, source.on_error == "skip", source, use_engine)
 
     def require_same_inputs() -> None:
         now = contents.signatures(paths, source.storage_options)
