@@ -87,7 +87,7 @@ class BucketFolder(Folder):
     def version(self, name: str) -> str:
         def ask(fs: Any, path: str) -> str:
             info = self._info(fs, path)
-            return str(info.get("generation") or info.get("ETag") or fs.ukey(path))
+            return str(info.get("generation") or (info.get("ETag"), info.get("LastModified") or fs.ukey(path)))
 
         return self._ask(name, ask) or ""
 

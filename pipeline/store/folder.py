@@ -189,7 +189,7 @@ class Folder:
             return file.read(stop - start)
 
     def version(self, name: str) -> str:
-        """In an object store, what changes whenever a file's bytes do."""
+        """In an object store, what changes whenever a file is written again, even with the same bytes."""
         return ""
 
     def require(self, name: str, size: int) -> None:
