@@ -55,7 +55,7 @@ def test_a_run_from_a_bucket_resumes_on_other_hosts_and_equals_the_local_one(gcs
     gcs.requests.clear()
     after, (resumed_table, resumed_position) = train(config(url), 2, saved)
     assert before + after == local and len(after) > 5 and local[-2][1] < 0.7 * local[0][1]
-    assert np.array_equal(resumed_table, table) and resumed_position == position
+    assert np.array_equal(resumed_table, table) and json.loads(resumed_position) == json.loads(position)
     assert set(gcs.counts()) <= {"list", "stat", "read"}
 
 
@@ -67,7 +67,7 @@ def test_forked_workers_read_from_a_bucket(tmp_path, zonal):
     with gcs_emulator.running(tmp_path / "emulator.pem") as gcs:
         url = gcs.new_bucket(zonal)
         gcs.put(f"{url}/data.jsonl", (tmp_path / "data.jsonl").read_bytes())
-        config = configuration(f"{url}/data.jsonl", f"{url}/cache", storage_options=gcs.options)
+        config = configuration(f"{url}/data.jsonl", f"{url}/cache", storage_options=gcs.options, disk_cache_gb=0)
         program = Path(gcs_emulator.__file__).with_name("gcs_host.py")
         found = json.loads(python(program, json.dumps(config), env=os.environ | trusted))
     assert found["forked"] == found["parent"] == expected
