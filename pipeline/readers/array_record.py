@@ -13,29 +13,31 @@ from typing import Any
 from oneshape.collators.errors import DataError
 from oneshape.config.reading import ReadOptions
 from oneshape.readers import storage
-from oneshape.readers.chunk import MAX_CARRIED, InputFile, Part, Record, attempt, damaged, too_large
+from oneshape.readers.chunk import InputFile, Part, Record, attempt, damaged, too_large
 from oneshape.readers.json_value import decode_object
 
 logger = logging.getLogger("oneshape")
 
 
 def chunks(file: InputFile, options: ReadOptions, target: int) -> Iterator[Part]:
-    """Ranges of records. The library reads only local files, so a URL is downloaded and its chunks carry records."""
-    limit, remote = options.max_record_bytes, storage.is_url(file.path)
-    with storage.local_copy(file.path, options.storage_options, file.size) as path, _opened(file, path) as reader:
+    """Ranges of records. Of a URL, whoever reads a chunk fetches only the index and that chunk's bytes."""
+    index = None
+    if storage.is_url(file.path):
+        from oneshape.readers.array_record_index import Index
+
+        index = Index(file, options.storage_options)
+        # Tiny records have a large index, which is not to be fetched more than the records themselves.
+        target = max(target, file.size - index.footer - 2**17)
+    with _opened(file, options, index.frame if index else []) as reader:
         count = reader.num_records()
         found = re.search(r"group_size:(\d+)", reader.writer_options_string() or "")
-        if found and int(found[1]) != 1:
-            _warn_of_group_size(os.path.dirname(str(file)), int(found[1]))
-        # A quarter, since records are several times larger than they are in the file.
-        step = max(1, count * (min(target, MAX_CARRIED // 4) if remote else target) // file.size)
-        for start in range(0, count, step):
-            end = min(start + step, count)
-            if remote:
-                read = partial(_decoded, reader.read(start, end), limit)
-            else:
-                read = partial(_read_range, file, start, end, limit)
-            yield Part(file, file.size * (end - start) // count, read)
+    if found and int(found[1]) != 1:
+        _warn_of_group_size(os.path.dirname(str(file)), int(found[1]))
+    step = max(1, count * target // file.size)
+    for start in range(0, count, step):
+        end = min(start + step, count)
+        needed = [*index.frame, index.span(start, end)] if index else []
+        yield Part(file, file.size * (end - start) // count, partial(_read_range, file, options, needed, start, end))
 
 
 def decode_record(raw: bytes) -> dict[str, Any]:
@@ -66,30 +68,33 @@ def _warn_of_group_size(folder: str, group_size: int) -> None:
 
 
 @contextmanager
-def _opened(file: InputFile, path: str) -> Iterator[Any]:
+def _opened(file: InputFile, options: ReadOptions, needed: list[tuple[int, int]]) -> Iterator[Any]:
     from array_record.python.array_record_module import ArrayRecordReader
 
-    reader = None
-    try:
-        reader = ArrayRecordReader(path, "readahead_buffer_size:0")
-        if not reader.ok():
-            # Closing is what raises the reason.
-            reader.close()
-            raise damaged(file, "it has no index")
-        yield reader
-    except RuntimeError as error:
-        raise damaged(file, error) from None
-    finally:
-        with suppress(RuntimeError):
-            if reader is not None and reader.is_open():
+    with storage.local_copy(file.path, options.storage_options, file.size, needed) as path:
+        reader = None
+        try:
+            reader = ArrayRecordReader(path, "readahead_buffer_size:0")
+            if not reader.ok():
+                # Closing is what raises the reason.
                 reader.close()
+                raise damaged(file, "it has no index")
+            yield reader
+        except RuntimeError as error:
+            raise damaged(file, str(error).replace(path, str(file))) from None
+        finally:
+            with suppress(RuntimeError):
+                if reader is not None and reader.is_open():
+                    reader.close()
 
 
-def _read_range(file: InputFile, start: int, end: int, limit: int) -> Iterator[Record]:
-    with _opened(file, file.path) as reader:
+def _read_range(
+    file: InputFile, options: ReadOptions, needed: list[tuple[int, int]], start: int, end: int
+) -> Iterator[Record]:
+    with _opened(file, options, needed) as reader:
         step = max(1, reader.num_records() * 2**22 // file.size)
         pieces = (reader.read(at, min(at + step, end)) for at in range(start, end, step))
-        yield from _decoded((raw for piece in pieces for raw in piece), limit)
+        yield from _decoded((raw for piece in pieces for raw in piece), options.max_record_bytes)
 
 
 def _decoded(records: Iterable[bytes], limit: int) -> Iterator[Record]:

@@ -5,7 +5,6 @@ import glob
 import io
 import os
 import re
-import shutil
 import tempfile
 import time
 from collections import defaultdict
@@ -195,18 +194,29 @@ def open_file(path: str, options: StorageOptions, known_size: int | None = None)
 
 def read_head(path: str, options: StorageOptions, known_size: int, count: int) -> bytes:
     """The first bytes of a file, without reading ahead."""
+    return read_range(path, options, known_size, 0, count)
+
+
+def read_range(path: str, options: StorageOptions, known_size: int, start: int, stop: int) -> bytes:
+    """Some bytes of a file, without reading ahead."""
     with _Ranges(path, known_size, options) if is_url(path) else open(path, "rb") as file:
-        return file.read(count)
+        if start:
+            file.seek(start)
+        return file.read(stop - start)
 
 
 @contextmanager
-def local_copy(path: str, options: StorageOptions, known_size: int) -> Iterator[str]:
-    """A local path to the file's bytes, for a library that takes nothing else."""
+def local_copy(path: str, options: StorageOptions, known_size: int, ranges: Iterable[tuple[int, int]]) -> Iterator[str]:
+    """A local path, for a library that takes nothing else. Of a URL it has only these ranges, and holes between."""
     if not is_url(path):
         yield path
         return
-    with tempfile.NamedTemporaryFile(prefix="oneshape-") as copy, open_file(path, options, known_size) as file:
-        shutil.copyfileobj(file, copy, 8 * _BLOCK)
+    with tempfile.NamedTemporaryFile(prefix="oneshape-") as copy, _Ranges(path, known_size, options) as file:
+        copy.truncate(known_size)
+        for start, stop in ranges:
+            copy.seek(file.seek(start))
+            for at in range(start, stop, 8 * _BLOCK):
+                copy.write(file.read(min(8 * _BLOCK, stop - at)))
         copy.flush()
         yield copy.name
 

@@ -5,9 +5,11 @@ import json
 import random
 
 import pytest
+from array_record.python.array_record_module import ArrayRecordWriter
 from reader_support import megatron, read, write
 from store_support import BlobEncoder, blob_store, documents, jsonl, load, store_of, trained_on
 
+from oneshape import readers
 from oneshape.collators.errors import ConfigError, DataError
 from oneshape.config.reading import ReadOptions
 from oneshape.readers import storage
@@ -126,6 +128,55 @@ def test_text_with_content_encoding_gzip_is_read(gcs, name, ranges):
     text = json.dumps(records) if name == "a.json" else jsonl(records)
     gcs.put(url := f"{gcs.new_bucket()}/{name}", gzip.compress(text.encode()), contentEncoding="gzip")
     assert read(url, storage_options=gcs.options) == read(url, 50_000, storage_options=gcs.options) == records
+
+
+def array_record(gcs, tmp_path, records, options):
+    writer = ArrayRecordWriter(str(tmp_path / "a.array_record"), options)
+    for record in records:
+        writer.write(json.dumps(record).encode())
+    writer.close()
+    gcs.put(url := f"{gcs.new_bucket()}/a.array_record", (tmp_path / "a.array_record").read_bytes())
+    return url
+
+
+@pytest.mark.parametrize(
+    ("options", "count"),
+    [
+        ("group_size:1", 4000),
+        ("group_size:1,uncompressed", 9000),
+        ("group_size:7,brotli", 4000),
+        ("group_size:7,snappy", 4000),
+        ("group_size:50,transpose", 4001),
+        ("group_size:100,pad_to_block_boundary:true", 4000),
+    ],
+)
+def test_array_record_is_fetched_in_ranges_by_whoever_reads_them(gcs, tmp_path, options, count):
+    records = [{"text": random.Random(n).randbytes(n % 900).hex()} for n in range(count)]
+    url, reading = array_record(gcs, tmp_path, records, options), ReadOptions(storage_options=gcs.options)
+    [file] = list_files([url], "", reading)
+    chunks = list(readers.chunks(file, reading, file.size // 4))
+    assert len(chunks) >= 4 and sum(gcs.sent) < file.size / 4
+    gcs.reset()
+    assert [value for chunk in chunks for _, value in chunk] == records
+    assert gcs.counts() == {"read": 3 * len(chunks)} and sum(gcs.sent) < 1.6 * file.size
+
+
+def test_an_empty_array_record_has_no_records_and_a_damaged_one_is_named(gcs, tmp_path):
+    assert read(array_record(gcs, tmp_path, [], "group_size:1"), storage_options=gcs.options) == []
+    url = array_record(gcs, tmp_path, [{"n": n} for n in range(40)], "group_size:1")
+    sound, chance = gcs.get(url), random.Random(0)
+    used = [at for at, byte in enumerate(sound) if byte]
+    flipped = (sound[:at] + bytes([sound[at] ^ 255]) + sound[at + 1 :] for at in chance.sample(used[-700:], 100))
+    for data in [b"{}", sound[:-1], sound[: 2**16] * 2, bytes(len(sound)), sound[:200] + bytes(9) + sound[209:]]:
+        gcs.put(url, data)
+        with pytest.raises(DataError, match=f"^{url} cannot be read as array_record"):
+            read(url, storage_options=gcs.options)
+    for data in flipped:
+        gcs.put(url, data)
+        try:
+            assert read(url, storage_options=gcs.options) == [{"n": n} for n in range(40)]
+        except DataError as error:
+            assert str(error).startswith(f"{url} cannot be read as array_record") and "oneshape-" not in str(error)
 
 
 def test_parquet_with_content_encoding_gzip_is_refused_with_the_way_out(gcs, tmp_path):
