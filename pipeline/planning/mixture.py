@@ -1,6 +1,7 @@
 """Which source each row of a run comes from. It is all integer arithmetic, and no row depends on the batch size."""
 
 import bisect
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
@@ -71,7 +72,7 @@ class Mixture:
             room = {source: max(0, limit - given[source]) for source, limit in limits.items() if parts[source]}
             if not room:
                 return
-            start += _rows_within(room, _drawn(parts), parts) or 0
+            start += _rows_within(room, parts)
             given = self.consumed(start)
             parts = tuple(0 if given[s] >= limits.get(s, math.inf) else part for s, part in enumerate(parts))
             if any(parts):
@@ -118,30 +119,58 @@ class Mixture:
 
 
 def _shares(rows: int, parts: Sequence[int]) -> list[int]:
-    counts = [0] * len(parts)
-    pending = [(_drawn(parts), rows)]
-    while pending:
-        sources, rows = pending.pop()
-        if len(sources) == 1:
-            counts[sources[0]] = rows
-        else:
-            left, right, part, whole = _halve(sources, parts)
-            taken = _rounded(rows, part, whole)
-            pending += [(left, taken), (right, rows - taken)]
-    return counts
+    """How many of a stage's first rows each source gives: the halving of `locate`, for all groups at once."""
+    if not rows or len(parts) == 1:
+        return [rows] * len(parts)
+    drawn, sums = _sums(parts, exact=rows >= 2**62)
+    # Like `sums`, this has at each place the total of the sources before it.
+    given = np.zeros_like(sums)
+    given[-1] = rows
+    for first, middle, stop in _halvings(len(drawn)):
+        part, whole = sums[middle] - sums[first], sums[stop] - sums[first]
+        given[middle] = given[first] + _rounded(given[stop] - given[first], part, whole)
+    counts = np.zeros(len(parts), sums.dtype)
+    counts[drawn] = np.diff(given)
+    return counts.tolist()
 
 
-def _rows_within(room: Mapping[int, int], sources: list[int], parts: Sequence[int]) -> int | None:
-    """The most rows that some sources give together before one exceeds its room. This inverts `_shares`."""
-    if len(sources) == 1:
-        return room.get(sources[0])
-    left, right, part, whole = _halve(sources, parts)
-    most = []
-    if (rows := _rows_within(room, left, parts)) is not None:
-        most.append(((rows + 1) * whole - whole // 2 - 1) // part)
-    if (rows := _rows_within(room, right, parts)) is not None:
-        most.append((rows * whole + whole // 2) // (whole - part))
-    return min(most, default=None)
+def _rows_within(room: Mapping[int, int], parts: Sequence[int]) -> int:
+    """The most rows that a stage gives before a source exceeds its room. This inverts `_shares`."""
+    # Any source bounds the answer, and what lies far beyond that bound need not be known exactly.
+    source, total = next(iter(room)), sum(parts)
+    endless = 2 * ((room[source] + 64) * total // parts[source] + 2 * total)
+    drawn, sums = _sums(parts, exact=endless >= 2**62)
+    # A group's answer stands at the place of its first source.
+    most = np.array([min(room.get(source, endless), endless) for source in drawn.tolist()], sums.dtype)
+    for first, middle, stop in reversed(_halvings(len(drawn))):
+        part, whole = sums[middle] - sums[first], sums[stop] - sums[first]
+        left = _scaled(most[first] + 1, whole, -(whole // 2) - 1, part, endless)
+        most[first] = np.minimum(left, _scaled(most[middle], whole, whole // 2, whole - part, endless))
+    return int(most[0])
+
+
+def _scaled(rows: np.ndarray, whole: np.ndarray, offset: np.ndarray, part: np.ndarray, endless: int) -> np.ndarray:
+    """`(rows * whole + offset) // part`, or `endless` where that is about as much or more, with no overflow."""
+    times, rest = rows // part, rows % part
+    return np.where(times < endless // whole - 1, times * whole + (rest * whole + offset) // part, endless)
+
+
+def _sums(parts: Sequence[int], exact: bool) -> tuple[np.ndarray, np.ndarray]:
+    """The sources that are drawn, and the running sums of their quotas: Python's integers if 64 bits will not do."""
+    each = np.array([0, *parts], object if exact or sum(parts) >= 2**31 else np.int64)
+    drawn = np.flatnonzero(each[1:])
+    return drawn, np.cumsum(each[np.append(0, drawn + 1)])
+
+
+@functools.lru_cache(4)
+def _halvings(count: int) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    """For each round of halving some sources, where each group of several begins, is parted and ends."""
+    rounds, first, stop = [], np.array([0]), np.array([count])
+    while (several := stop - first > 1).any():
+        first, stop = first[several], stop[several]
+        rounds.append((first, middle := (first + stop) // 2, stop))
+        first, stop = np.concatenate([first, middle]), np.concatenate([middle, stop])
+    return rounds
 
 
 def _drawn(parts: Sequence[int]) -> list[int]:
@@ -154,7 +183,7 @@ def _halve(sources: list[int], parts: Sequence[int]) -> tuple[list[int], list[in
     return left, right, sum(parts[source] for source in left), sum(parts[source] for source in sources)
 
 
-def _rounded(rows: Any, part: int, whole: int) -> Any:
+def _rounded(rows: Any, part: Any, whole: Any) -> Any:
     """`rows * part / whole` to the nearest whole number."""
     return rows // whole * part + (rows % whole * part + whole // 2) // whole
 

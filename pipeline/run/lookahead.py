@@ -42,10 +42,15 @@ class Lookahead:
     def _plan_all(self, steps: Sequence[int]) -> dict[int, PlannedStep]:
         size = len(self._places)
         parts = self._run.parts(np.concatenate([self._run.timeline.rows(step, self._places) for step in steps]))
-        return {
-            step: PlannedStep(step, size, tuple(_some(part, at * size, (at + 1) * size) for part in parts))
-            for at, step in enumerate(steps)
-        }
+        found: list[list[SourceRows]] = [[] for _ in steps]
+        for part in parts:
+            # A step has only the sources that give it a row, or a large mixture would be read for nothing.
+            present = (
+                np.unique(np.flatnonzero(part.rows >= 0) // size).tolist() if len(parts) > 1 else range(len(steps))
+            )
+            for at in present:
+                found[at].append(_some(part, at * size, (at + 1) * size))
+        return {step: PlannedStep(step, size, tuple(own)) for step, own in zip(steps, found, strict=True)}
 
 
 def _some(part: SourceRows, first: int, stop: int) -> SourceRows:
