@@ -70,14 +70,18 @@ bench: .venv/.dev
 	$(BIN)/python benchmarks/prepare.py
 	$(BIN)/python benchmarks/scale.py
 
-# The tokenizer is fetched first, since the peers run with no network. ARGS narrows the run.
+# The next two run with no network, so the tokenizer from which they generate text is fetched first.
+fetch-gpt2 = HF_HUB_DISABLE_TELEMETRY=1 $(1)/bin/python -c "from huggingface_hub import hf_hub_download as get; \
+	[get('openai-community/gpt2', name + '.json') for name in ('tokenizer', 'tokenizer_config', 'config')]"
+
+# ARGS narrows the run.
 bench-peers: .venv-peers/.installed .venv-levanter/.installed
-	HF_HUB_DISABLE_TELEMETRY=1 .venv-peers/bin/python -c "from huggingface_hub import hf_hub_download as get; \
-		[get('openai-community/gpt2', name + '.json') for name in ('tokenizer', 'tokenizer_config', 'config')]"
+	$(call fetch-gpt2,.venv-peers)
 	PYTHONPATH=benchmarks $(OFFLINE) .venv-peers/bin/python -m peers --levanter-python .venv-levanter/bin/python $(ARGS)
 
-# CORPUS names a JSON Lines file with a column `text`.
+# CORPUS names a JSON Lines file with a column `text`. Without it, text is generated.
 bench-maxtext: .venv-maxtext/.installed
+	$(call fetch-gpt2,.venv-maxtext)
 	$(OFFLINE) .venv-maxtext/bin/python benchmarks/maxtext_input.py $(CORPUS)
 
 $(BIN)/python:

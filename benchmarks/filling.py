@@ -1,10 +1,9 @@
-"""Tokens a second from a store to batches, on one core, beside other packers and a plain copy of the finished arrays.
+"""Where the speed of reading a store has its limits: a first pass, a second thread, and a plain copy of the arrays.
 
 python benchmarks/filling.py [LENGTHS.csv ...]
 """
 
 import argparse
-import itertools
 import os
 import tempfile
 import time
@@ -13,21 +12,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import corpus
-import grain
 import numpy as np
 
 import oneshape
 
 ROWS, LENGTH = 32, 2048
-PEER_TOKENS = 8_000_000
-
-
-class Result(NamedTuple):
-    rate: float
-    fill: float
 
 
 @contextmanager
@@ -50,81 +41,47 @@ def fastest(work: Callable[[], object], repeats: int = 3, clock: Callable[[], fl
     return min(seconds)
 
 
+def in_turns(works: dict[str, Callable[[], object]], turns: int) -> dict[str, float]:
+    """The best seconds of each. They take turns, so that all meet the same noise from the machine's other users."""
+    with one_core():
+        rounds = [[fastest(work, 1) for work in works.values()] for _ in range(turns)]
+    return dict(zip(works, map(min, zip(*rounds, strict=True)), strict=True))
+
+
 def consume(items: Iterable[object]) -> None:
     for _ in items:
         pass
 
 
-def with_grain(examples: list[dict[str, np.ndarray]], packer: Callable[..., Any]) -> Result:
-    """Examples in memory, read with no threads, which is fastest."""
-    stream = grain.MapDataset.source(examples).to_iter_dataset(grain.ReadOptions(0, 0))
-    rows = packer(stream, length_struct={"input_ids": LENGTH})
-    tokens = sum(len(example["input_ids"]) for example in examples)
-    seconds = fastest(lambda: consume(rows.batch(ROWS)))
-    return Result(tokens / seconds, tokens / LENGTH / sum(1 for _ in rows))
+def print_shares(title: str, columns: dict[str, dict[str, float]]) -> None:
+    """A table with a column for each set of lengths."""
+    print(f"| {title} | {' | '.join(columns)} |\n|---|{'--:|' * len(columns)}")
+    for label in next(iter(columns.values())):
+        print(f"| {label} | {' | '.join(f'{shares[label]:.0%}' for shares in columns.values())} |")
 
 
-def with_trl(examples: list[dict[str, np.ndarray]]) -> Result:
-    """Packing alone: the result is neither padded nor batched."""
-    import datasets
-    import trl
-
-    datasets.disable_progress_bars()
-    table = datasets.Dataset.from_list(examples)
-    tokens = sum(len(example["input_ids"]) for example in examples)
-    seconds = fastest(lambda: trl.pack_dataset(table, LENGTH), 2)
-    return Result(tokens / seconds, tokens / LENGTH / len(trl.pack_dataset(table, LENGTH)))
-
-
-def measure(name: str, lengths: corpus.Lengths, tokens: int, folder: Path) -> None:
+def measure(lengths: corpus.Lengths, tokens: int, folder: Path) -> dict[str, float]:
     mean = np.average(np.minimum(lengths[0], LENGTH), weights=lengths[1])
-    sizes = corpus.draw(lengths, int(tokens / mean * 1.01), LENGTH)
-    config = corpus.make_store(folder, sizes, shard_tokens=2**20)
-    make = partial(oneshape.Pipeline.from_config, config, collator={"length": LENGTH}, batch_size=ROWS)
-    pipe, total = make(), int(sizes.sum())
-    dataset, steps, fill, batch = pipe.dataset(), range(len(pipe)), pipe.report().fill["tokens"], pipe[0]
+    config = corpus.make_store(folder, corpus.draw(lengths, int(tokens / mean), LENGTH), shard_tokens=2**20)
+    pipe = oneshape.Pipeline.from_config(config, collator={"length": LENGTH}, batch_size=ROWS)
+    dataset, steps, batch = pipe.dataset(), range(len(pipe)), pipe[0]
 
-    def read(dataset: Any, steps: range) -> None:
+    def read(steps: range = steps) -> None:
         consume(map(dataset.__getitem__, steps))
 
-    def copying() -> None:
+    def copy() -> None:
         consume({key: array.copy() for key, array in batch.items()} for _ in steps)
 
-    random = np.random.default_rng(0)
-    few = sizes[: int(PEER_TOKENS / mean)]
-    examples = [{"input_ids": random.integers(0, 50_000, size, np.int32)} for size in few]
-    results = {}
-    with one_core():
-        first = Result(total / fastest(lambda: read(dataset, steps), 1), fill)
-        # These two take turns, so that both meet the same noise from the machine's other users.
-        turns = [[fastest(work, 1) for work in (partial(read, dataset, steps), copying)] for _ in range(15)]
-        ours, copy = (Result(total / min(seconds), fill) for seconds in zip(*turns, strict=True))
-        results["oneshape"] = ours
-        results["oneshape, first pass (maps and verifies)"] = first
-        joined = make(packing="concat")
-        seconds = fastest(partial(read, joined.dataset(), range(len(joined))), 2)
-        results["oneshape, packing: concat"] = Result(total / seconds, joined.report().fill["tokens"])
-        results["copying the finished arrays"] = copy
-        packers = {"first-fit": grain.experimental.FirstFitPackIterDataset}
-        packers["best-fit"] = grain.experimental.BestFitPackIterDataset
-        peers = {
-            f"Grain {kind}, {bins} bins": with_grain(examples, partial(packer, num_packing_bins=bins))
-            for (kind, packer), bins in itertools.product(packers.items(), (32, 128, 1024))
-        }
-        best = max(peers, key=lambda peer: peers[peer].rate)
-        tightest = max(peers, key=lambda peer: peers[peer].fill)
-        results |= {f"{best} (its fastest)": peers[best], f"{tightest} (its tightest)": peers[tightest]}
-        results["Grain concat-then-split"] = with_grain(examples, grain.experimental.ConcatThenSplitIterDataset)
-        results["TRL pack_dataset, packing alone"] = with_trl(examples)
+    first = in_turns({"first": read}, 1)["first"]
+    later, copying = in_turns({"read": read, "copy": copy}, 10).values()
     with ThreadPoolExecutor(2) as threads:
-        halves = (steps[0::2], steps[1::2])
-        seconds = fastest(lambda: consume(threads.map(partial(read, dataset), halves)), clock=time.perf_counter)
-        results["oneshape, two threads on two cores"] = Result(total / seconds, fill)
-
-    print(f"\n{name}: {total / 1e6:.0f} million tokens, {mean:.0f} an example, batches of {ROWS} x {LENGTH}")
-    print(f"{'':46}{'M tokens/s':>11}{'fill':>9}{'x Grain':>9}{'of copy':>9}")
-    for label, (rate, share) in results.items():
-        print(f"{label:46}{rate / 1e6:11.1f}{share:9.2%}{rate / peers[best].rate:9.1f}{rate / copy.rate:9.1%}")
+        both = partial(threads.map, read, (steps[0::2], steps[1::2]))
+        threaded = fastest(lambda: consume(both()), clock=time.perf_counter)
+    return {
+        "The first pass, which also maps the files and verifies their checksums": later / first,
+        "Two threads on two cores, by the wall clock": later / threaded,
+        "Only copying a finished batch": later / copying,
+    }
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -132,10 +89,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("lengths", nargs="*", help="CSV files with the header length,count")
     parser.add_argument("--tokens", type=int, default=200_000_000, help="the size of the store")
     arguments = parser.parse_args(argv)
-    sets = {Path(path).stem: corpus.read_lengths(path) for path in arguments.lengths}
+    sets, columns = {Path(path).stem: corpus.read_lengths(path) for path in arguments.lengths}, {}
     for name, lengths in (sets or corpus.made_up()).items():
         with tempfile.TemporaryDirectory() as folder:
-            measure(name, lengths, arguments.tokens, Path(folder) / name)
+            columns[name] = measure(lengths, arguments.tokens, Path(folder) / name)
+    print_shares("Speed, as a share of a later pass on one core", columns)
 
 
 if __name__ == "__main__":

@@ -1,11 +1,12 @@
 """oneshape beside MaxText's Grain pipeline: one epoch of one ArrayRecord file, from the file to arrays on the device.
 
-make bench-maxtext CORPUS=documents.jsonl
+make bench-maxtext [CORPUS=documents.jsonl]
 
 Both use the Qwen3 tokenizer in MaxText's wheel and 32 rows a batch. MaxText runs with no worker process.
 """
 
 import argparse
+import itertools
 import json
 import os
 import tempfile
@@ -13,6 +14,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import corpus
 import jax
 import numpy as np
 from absl import flags
@@ -29,10 +31,10 @@ from oneshape.sharding.jax import JaxLoader
 ROWS = 32
 TOKENIZER = f"{MAXTEXT_ASSETS_ROOT}/tokenizers/qwen3-tokenizer"
 PEERS = {
-    "MaxText, its defaults": {},
-    "MaxText, use_truncation=false": {"use_truncation": False},
-    "MaxText, the same with best_fit": {"use_truncation": False, "grain_packing_type": "best_fit"},
-    "MaxText, the same with concat_then_split": {"use_truncation": False, "grain_packing_type": "concat_then_split"},
+    "MaxText's defaults": {},
+    "MaxText, `use_truncation=false`": {"use_truncation": False},
+    "The same, with `best_fit`": {"use_truncation": False, "grain_packing_type": "best_fit"},
+    "The same, with `concat_then_split`": {"use_truncation": False, "grain_packing_type": "concat_then_split"},
 }
 
 
@@ -66,21 +68,22 @@ def measure(name: str, batches: Iterable[dict[str, jax.Array]], total: int, prep
     # MaxText makes up its last batch with rows whose segment is the pad token's id, which no real segment reaches.
     real = np.array([np.count_nonzero((array > 0) & (array <= array.shape[1])) for array in map(np.asarray, segments)])
     fill, lost = real[:-1].mean() / segments[0].size, 1 - real.sum() / total
-    each = f"{1000 * spent / len(real):.1f} ms"
-    if prepare:
-        each += f", or {1000 * (spent + prepare) / len(real):.0f} ms with `prepare`"
-    print(f"| {name} | {len(real)} | {fill:.2%} | {lost:.2%} | {each} |", flush=True)
+    first, later = (1000 * seconds / len(real) for seconds in (prepare + spent, spent))
+    print(f"| {name} | {fill:.2%} | {lost:.2%} | {first:.0f} ms | {later:.{0 if later >= 10 else 1}f} ms |", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("corpus", help="JSON Lines with a column `text`")
+    parser.add_argument("corpus", nargs="?", help="JSON Lines with a column `text`; by default, generated prose")
     parser.add_argument("--length", type=int, default=2048)
-    parser.add_argument("--documents", type=int, default=6000, help="a smaller corpus is repeated up to this many")
+    parser.add_argument("--documents", type=int, default=6000, help="the most that are read")
     arguments = parser.parse_args()
     flags.FLAGS.mark_as_parsed()
-    texts = [json.loads(line)["text"] for line in Path(arguments.corpus).read_text().split("\n") if line]
-    texts *= max(1, arguments.documents // len(texts))
+    if arguments.corpus:
+        with open(arguments.corpus, "rb") as file:
+            texts = [json.loads(line)["text"] for line in itertools.islice(file, arguments.documents)]
+    else:
+        texts = list(itertools.islice(corpus.prose(), arguments.documents))
 
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "corpus.array_record")
@@ -90,16 +93,17 @@ def main() -> None:
         tokenizer, _ = data_processing_utils.get_tokenizer_and_pad_id(settings)
         total = sum(len(tokenizer.encode(text)) for text in texts)
         print(f"{len(texts):,} documents, {total:,} tokens, rows of {arguments.length:,}\n")
-        print("| Pipeline | Batches | Real tokens | Tokens lost | Processor time a batch |\n|---|--:|--:|--:|--:|")
+        print("| Pipeline | Fill | Tokens lost | A batch in the first epoch | In later epochs |\n|---|--:|--:|--:|--:|")
         for name, more in PEERS.items():
             settings = maxtext_settings(path, arguments.length, **more)
             measure(name, input_pipeline_interface.create_data_iterator(settings, mesh)[0], total)
 
         config = {"sources": [str(path)], "tokenizer": tokenizer.tokenizer, "batch_size": ROWS}
         config["collator"] = {"length": arguments.length, "layout": "maxtext"}
+        write_records(few := Path(folder, "few.array_record"), texts[:200])
         for packing in ("whole", "concat"):
             # Numba compiles its kernels on first use.
-            oneshape.Pipeline.from_config(config, packing=packing, cache=f"{folder}/warm")[0]
+            oneshape.Pipeline.from_config(config, sources=[str(few)], packing=packing, cache=f"{folder}/warm")[0]
             start = processor_time()
             pipe = oneshape.Pipeline.from_config(config, packing=packing, cache=f"{folder}/{packing}")
             prepare = processor_time() - start

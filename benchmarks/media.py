@@ -156,9 +156,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             options = {"name": "qwen2vl", "length": 4096, **budgets}
             return {each: pipeline(Path(name), kind, files, qwen, 2, pixel_dtype=each, **options) for each in dtypes}
 
-        print(
-            "| Files | Pixels | Peer, a second | oneshape, a second | Ratio | MiB a batch |\n|---|---|--:|--:|--:|--:|"
-        )
+        print("| Files | Pixels | Decoder and processor | oneshape | Ratio | MiB a batch |\n|---|---|--:|--:|--:|--:|")
         compare("JPEG, 640 x 480", images, image_peer, pipes("image", images, max_patches=8192))
         compare(
             "H.264, 4 s of 640 x 360", videos, video_peer, pipes("video", videos, max_patches=0, max_video_patches=9600)

@@ -4,7 +4,6 @@ python benchmarks/multimodal.py [--examples N] [--length L] [--patches P] [--vid
 """
 
 import argparse
-import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -77,21 +76,20 @@ def main(argv: Sequence[str] | None = None) -> dict[str, int]:
     sizes = [collator.size(one) for one in examples]
     needed = {name: sum(size[name] for size in sizes) / limit for name, limit in budget.items()}
     packers: dict[str, Callable[[], int]] = {
-        "one example a row": partial(len, examples),
-        **{f"Grain first-fit, {bins} bins": partial(with_grain, budget, sizes, bins) for bins in (32, 256, 2048)},
+        "One example a row": partial(len, examples),
+        **{
+            f"Grain, first-fit with {bins:,} bins": partial(with_grain, budget, sizes, bins) for bins in (32, 256, 2048)
+        },
         "oneshape": partial(with_oneshape, examples, collator, sizes),
     }
-    # The first plan loads Numba's kernels, which is not part of packing.
-    with_oneshape(examples[:100], collator, sizes[:100])
     print(f"{len(examples)} of {args.examples} examples fit {budget}.")
     print(f"No packing has fewer than {int(np.ceil(max(needed.values())))} rows.\n")
-    print("| Packer | Rows | Token fill | Patch fill | Video patch fill | CPU seconds |\n|---|--:|--:|--:|--:|--:|")
+    print("| Packer | Rows | Token fill | Patch fill | Video patch fill |\n|---|--:|--:|--:|--:|")
     rows = {}
     for name, packer in packers.items():
-        start = time.process_time()
         rows[name] = packer()
         fills = " | ".join(f"{needed[key] / rows[name]:.1%}" for key in ("tokens", "patches", "video_patches"))
-        print(f"| {name} | {rows[name]} | {fills} | {time.process_time() - start:.1f} |")
+        print(f"| {name} | {rows[name]:,} | {fills} |")
     return rows
 
 

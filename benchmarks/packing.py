@@ -1,10 +1,11 @@
-"""Rows and planning time of `oneshape.pack`, beside its lower bound, best-fit decreasing and NumPy's stable argsort.
+"""Rows and planning time of `oneshape.pack`, beside its lower bound and best-fit decreasing.
 
 python benchmarks/packing.py                               # generated distributions
 python benchmarks/packing.py lengths.csv --rows 512 2048   # a header, then a `length,count` line for each length
 """
 
 import argparse
+import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -46,14 +47,31 @@ def timed(function: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Any,
     return result, max(min(seconds), 1e-6)
 
 
-def measure(name: str, sizes: np.ndarray, length: int) -> str:
+def measure(sizes: np.ndarray, length: int) -> tuple[int, int, int, float]:
+    """oneshape's rows, the lower bound, the rows of best-fit decreasing, and oneshape's seconds."""
+    sizes = np.clip(sizes, 1, length).astype(np.int64)
     plan, seconds = timed(oneshape.pack, sizes, length)
-    _, sorting = timed(np.argsort, sizes, kind="stable")
     baseline = best_fit(*np.unique(sizes, return_counts=True), length, length).repeats.sum()
-    return (
-        f"{name:<24}{length:>8,}{len(sizes):>12,}{len(plan):>12,}{plan.lower_bound:>12,}"
-        f"{len(plan) / plan.lower_bound - 1:>9.3%}{baseline:>12,}{seconds:>9.3f}{seconds / sorting:>11.2f}"
-    )
+    return len(plan), plan.lower_bound, baseline, seconds
+
+
+def print_files(paths: Sequence[Path], lengths: Sequence[int]) -> None:
+    print("| Lengths | Row length | oneshape | Lower bound | Best-fit decreasing | Time to plan |")
+    print("|---|--:|--:|--:|--:|--:|")
+    for (name, sizes), length in itertools.product(from_files(paths), lengths):
+        rows, bound, baseline, seconds = measure(sizes, length)
+        print(f"| {name} | {length:,} | {rows:,} | {bound:,} | {baseline:,} | {seconds:.2g} s |", flush=True)
+
+
+def print_generated(count: int, lengths: Sequence[int]) -> None:
+    """The distributions' worst figures, and the median of best-fit decreasing, since its worst is an extreme."""
+    print("| Row length | oneshape, worst | Best-fit decreasing, median | Its worst | Longest time to plan |")
+    print("|--:|--:|--:|--:|--:|")
+    for length in lengths:
+        rows, bound, baseline, seconds = np.array([measure(sizes, length) for _, sizes in generated(length, count)]).T
+        ours, theirs = rows / bound - 1, baseline / bound - 1
+        cells = f"{ours.max():.3%} | {np.median(theirs):.1%} | {theirs.max():.0%} | {seconds.max():.2g} s"
+        print(f"| {length:,} | {cells} |", flush=True)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -62,14 +80,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--rows", nargs="+", type=int, default=[512, 8192, 131072], help="row lengths")
     parser.add_argument("--examples", type=int, default=1_000_000, help="examples in each generated distribution")
     args = parser.parse_args(argv)
-
-    print(
-        f"{'lengths':<24}{'row':>8}{'examples':>12}{'rows':>12}{'bound':>12}"
-        f"{'over':>9}{'best fit':>12}{'seconds':>9}{'/ argsort':>11}"
-    )
-    for length in args.rows:
-        for name, sizes in from_files(args.files) if args.files else generated(length, args.examples):
-            print(measure(name, np.clip(sizes, 1, length).astype(np.int64), length), flush=True)
+    if args.files:
+        print_files(args.files, args.rows)
+    else:
+        print_generated(args.examples, args.rows)
 
 
 if __name__ == "__main__":

@@ -50,7 +50,7 @@ def measure(name: str, found: corpus.Lengths, row: int) -> None:
         }
         for epoch in (spans[:steps], spans[steps:])
     )
-    print(f"{name:12}{row:8}{planned:12.1%}{drawn:12.1%}{planned / drawn:8.2f}{len(first & second) / len(first):16.2%}")
+    print(f"| {name} | {row:,} | {planned:.1%} | {drawn:.1%} | {len(first & second) / len(first):.2%} |")
 
 
 def sources() -> None:
@@ -59,15 +59,15 @@ def sources() -> None:
     planned = np.stack([(found[source] >= 0).reshape(steps, ROWS).sum(axis=1) for source in range(4)], axis=1)
     drawn = np.random.default_rng(0).multinomial(ROWS, weights / 100, steps)
     ours, theirs = (np.abs(counts / ROWS - weights / 100).sum(axis=1).mean() / 2 for counts in (planned, drawn))
-    print(f"{'sources 60:25:10:5':20}{ours:12.1%}{theirs:12.1%}{ours / theirs:8.2f}")
+    print(f"\nWith sources weighted 60:25:10:5, a step is {ours:.1%} from the weights, and a random one {theirs:.1%}.")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("lengths", nargs="*", help="CSV files with the header length,count")
     sets = {Path(path).stem: corpus.read_lengths(path) for path in parser.parse_args(argv).lengths}
-    print(f"The distance of a step's mix from the whole's, for steps of {ROWS} rows")
-    print(f"{'lengths':12}{'row':>8}{'oneshape':>12}{'random':>12}{'ratio':>8}{'same row-mates':>16}")
+    print("| Lengths | Row length | oneshape | Random | Pairs that share a row again in the next epoch |")
+    print("|---|--:|--:|--:|--:|")
     for (name, lengths), row in itertools.product((sets or corpus.made_up()).items(), (512, 2048)):
         measure(name, lengths, row)
     sources()

@@ -2,8 +2,8 @@
 
 python benchmarks/waiting.py [--steps N] [--rows N] [--length N] [--framework jax|xla]
 
-The step is a small stand-in that the loop waits for, as it would to read a loss. "waiting" is the time spent asking for
-the next batch. A loader can also slow the step itself by competing for the CPU, which the "whole step" column shows.
+The step is a small stand-in that the loop waits for, as it would to read a loss. The wait is the time spent asking for
+the next batch. A loader can also slow the step itself by competing for the CPU, which the last column shows.
 """
 
 import argparse
@@ -41,14 +41,16 @@ def main(argv=None):
     with tempfile.TemporaryDirectory() as folder:
         pipe = make_pipeline(Path(folder), args.rows, args.length)
         name, make_loader, step = {"jax": with_jax, "xla": with_xla}[args.framework](pipe)
+        title = {"jax": "JAX", "xla": "torch_xla"}[args.framework]
         ready = list(islice(make_loader(), 4))
-        feeds = {"already on the device": cycle(ready), name: make_loader()}
+        feeds = {f"{title}, already on the device": cycle(ready), f"`{name}`": make_loader()}
         if args.framework == "jax":
-            feeds[f"{name}, prefetch=0"] = make_loader(prefetch=0)
-        print(f"{f'ms, batches of {args.rows} x {args.length}':28}{'waiting':>10}{'at worst':>10}{'whole step':>12}")
+            feeds[f"`{name}(prefetch=0)`"] = make_loader(prefetch=0)
+        print("| Batches from | Median wait | Worst wait | Median step, with the wait |\n|---|--:|--:|--:|")
         for label, batches in feeds.items():
             waits, totals = measure(batches, step, args.steps)
-            print(f"{label:28}{statistics.median(waits):10.3f}{max(waits):10.3f}{statistics.median(totals):12.3f}")
+            wait, total = statistics.median(waits), statistics.median(totals)
+            print(f"| {label} | {wait:.3f} ms | {max(waits):.2f} ms | {total:.1f} ms |")
 
 
 def make_pipeline(folder, rows, length):

@@ -261,4 +261,4 @@ def test_plans_never_change(name):
 def test_the_benchmark_reads_length_files(tmp_path, capsys):
     (tmp_path / "mine.csv").write_text("length,count\n3,4\n5,4\n20,1\n")
     BENCHMARK["main"]([str(tmp_path / "mine.csv"), "--rows", "8"])
-    assert capsys.readouterr().out.splitlines()[1].split()[:7] == ["mine", "8", "9", "5", "5", "0.000%", "5"]
+    assert capsys.readouterr().out.splitlines()[2].startswith("| mine | 8 | 5 | 5 | 5 |")

@@ -76,5 +76,5 @@ def test_the_example_trains_and_resumes(tmp_path, monkeypatch, capsys):
 def test_the_benchmark_of_waiting_runs(capsys):
     main = runpy.run_path(str(ROOT / "benchmarks/waiting.py"))["main"]
     main(["--framework", "jax", "--steps", "3", "--rows", "8", "--length", "16"])
-    labels = [line[:28].strip() for line in capsys.readouterr().out.splitlines()[1:]]
-    assert labels == ["already on the device", "JaxLoader", "JaxLoader, prefetch=0"]
+    labels = [line.split("|")[1].strip() for line in capsys.readouterr().out.splitlines()[2:]]
+    assert labels == ["JAX, already on the device", "`JaxLoader`", "`JaxLoader(prefetch=0)`"]
