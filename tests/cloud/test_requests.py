@@ -83,6 +83,4 @@ def test_a_pinned_start_does_not_grow_with_files_or_shards(gcs, tmp_path, small_
         assert all(request.url.startswith(f"{url}/cache/stores/") for request in gcs.requests)
         counts.append(gcs.counts())
         shards.append(len(store_of(pipe).manifest["shards"]))
-    assert shards[1] >= 4 * shards[0] and counts[0]["read"] == counts[1]["read"] <= 6
-    # Asked for a size, gcsfs races a listing against the object's metadata, so these counts vary by chance.
-    assert all(count["stat"] + count["list"] <= 9 for count in counts)
+    assert shards[1] >= 4 * shards[0] and counts[0] == counts[1] and counts[0].total() <= 9
