@@ -51,7 +51,6 @@ class Placement:
 
     def __init__(self, spec: Mapping[str, jax.ShapeDtypeStruct], devices: Sequence[Any], *, stacked: bool) -> None:
         self._spec = spec
-        self._devices = list(devices)
         axis = int(stacked)
         indices = {}
         for key, array in spec.items():
@@ -62,6 +61,7 @@ class Placement:
         leading, size = spec[key].shape[:axis], spec[key].shape[axis]
         host = HostRows.of((index[axis] for index in indices[key]), size, *leading)
         self.rows = host.rows
+        self._indices = indices
         self._shapes = {key: (*leading, len(host.held), *array.shape[axis + 1 :]) for key, array in spec.items()}
         self._pieces = {
             key: [(*index[:axis], host.locate(index[axis]), *index[axis + 1 :]) for index in indices[key]]
@@ -80,12 +80,12 @@ class Placement:
         """The global arrays, from a batch of the host's rows. No other host takes part."""
         if mismatch := spec_mismatch(batch, expected):
             raise DataError(f"a batch departs from its spec: {mismatch}. Make the collator fill what it declares.")
-        return {
-            key: jax.make_array_from_single_device_arrays(
-                self._spec[key].shape, self._spec[key].sharding, jax.device_put(pieces, self._devices)
-            )
-            for key, pieces in self.split(batch).items()
-        }
+        return {key: self._global_array(key, pieces) for key, pieces in self.split(batch).items()}
+
+    def _global_array(self, key: str, pieces: list[np.ndarray]) -> jax.Array:
+        # JAX sends a callback's pieces in one call, in a fraction of the time of a `device_put` for each.
+        spec, indices = self._spec[key], self._indices[key]
+        return jax.make_array_from_callback(spec.shape, spec.sharding, lambda index: pieces[indices.index(index)])
 
 
 def _narrowed(key: str, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
