@@ -42,6 +42,9 @@ def filesystem(url: str, options: Mapping[str, Any], *, grpc: bool = False) -> t
                 f"cannot write to {url} from a forked process: a zonal bucket is written through gRPC, which does not "
                 "survive a fork. Run `oneshape prepare` first, or start workers with the method `spawn`."
             )
+        # gcsfs would take the name for an access token, and ask Google about it.
+        if isinstance(token := options.get("token"), str) and token.endswith(".json") and not os.path.exists(token):
+            raise ValueError("there is no key file at the path that `token` names")
         try:
             _clients[key] = kind(**options)
         except Exception as error:

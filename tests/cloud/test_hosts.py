@@ -30,8 +30,8 @@ def together(function, count=HOSTS):
 
 @pytest.fixture
 def patient(monkeypatch):
-    """No lease lapses, however busy the machine is."""
-    monkeypatch.setattr(lease, "PATIENCE", 10**6)
+    """A living holder's lease does not lapse on a busy machine."""
+    monkeypatch.setattr(lease, "PATIENCE", 300)
 
 
 @pytest.fixture
@@ -73,8 +73,8 @@ def test_one_host_takes_over_from_a_dead_one(gcs, folder, monkeypatch, died):
         if request.kind == "write" and request.url.endswith(".1" if died == "holding" else ".2"):
             arrived.append(request)
             if len(arrived) == HOSTS:
-                # The new holder is alive, however busy the machine is.
-                monkeypatch.setattr(lease, "PATIENCE", 10**6)
+                # The new holder's lease must not lapse on a busy machine.
+                monkeypatch.setattr(lease, "PATIENCE", 300)
                 all_there.set()
             all_there.wait(60)
 

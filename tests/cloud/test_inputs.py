@@ -199,7 +199,9 @@ def test_a_refusal_is_one_error_and_is_not_repeated(gcs, tmp_path, caplog, statu
     assert sum(request.kind in kinds for request in gcs.requests) == 1
 
 
-def test_a_key_file_that_cannot_be_used_is_not_taken_for_a_missing_input(gcs, tmp_path):
-    with pytest.raises(ConfigError, match=r"cannot open gs://.*storage_options"):
-        read(f"{gcs.new_bucket()}/a.jsonl", storage_options=gcs.options | {"token": str(tmp_path / "absent.json")})
+@pytest.mark.parametrize(("name", "reason"), [("absent.json", "no key file"), ("broken.json", "Expecting value")])
+def test_a_key_file_that_cannot_be_used_is_not_taken_for_a_fault_of_the_input(gcs, tmp_path, name, reason):
+    (tmp_path / "broken.json").write_text("")
+    with pytest.raises(ConfigError, match=rf"cannot open gs://.*{reason}.*storage_options"):
+        read(f"{gcs.new_bucket()}/a.jsonl", storage_options=gcs.options | {"token": str(tmp_path / name)})
     assert not gcs.requests

@@ -27,6 +27,7 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 import google_crc32c
 
 ENVIRONMENT = {"NO_GCE_CHECK": "true", "GCSFS_NO_TELEMETRY": "1", "NO_PROXY": "*", "no_proxy": "*"}
+ENVIRONMENT["FETCH_RAW_TOKEN_EXPIRY"] = "false"  # Otherwise gcsfs shows any access token to Google.
 SPEED = 20
 """How many times faster than in earnest the waits of gcsfs, oneshape and the emulator pass."""
 
