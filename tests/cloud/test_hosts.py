@@ -2,6 +2,7 @@
 
 import collections
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -49,13 +50,20 @@ def test_of_32_hosts_one_prepares_the_store_and_one_the_plan(gcs, data, tmp_path
     local, url, calls = load(data, tmp_path), gcs.new_bucket(), []
 
     def counted(real):
-        return lambda *arguments, **keys: calls.append(real.__name__) or real(*arguments, **keys)
+        def slowly(*arguments, **keys):
+            calls.append(real.__name__)
+            # Real work outlasts the other hosts' retries.
+            time.sleep(8 * lease.PAUSE)
+            return real(*arguments, **keys)
+
+        return slowly
 
     monkeypatch.setattr(stores, "write_shards", counted(stores.write_shards))
     monkeypatch.setattr(plans, "_write", counted(plans._write))
     # The hosts are threads, and at the usual pace their looks would leave the one that works no time.
-    monkeypatch.setattr(lease, "PAUSE", 0.3)
-    gcs.write_interval = 0.3
+    monkeypatch.setattr(lease, "PAUSE", 0.25)
+    monkeypatch.setattr("gcs_emulator.SPEED", 4)
+    gcs.write_interval = 0.25
     positions = together(lambda: load(data, url, storage_options=gcs.options).position(3))
     assert calls == ["write_shards", "_write"] and positions == [local.position(3)] * HOSTS
     assert {name: each for name, each in gcs.below(url).items() if name.startswith("stores/")} == files_in(tmp_path)
