@@ -69,6 +69,7 @@ bench: .venv/.dev
 	$(BIN)/python benchmarks/waiting.py
 	$(BIN)/python benchmarks/prepare.py
 	$(BIN)/python benchmarks/scale.py
+	$(OFFLINE) $(BIN)/python benchmarks/requests_made.py
 
 # The next two run with no network, so the tokenizer from which they generate text is fetched first.
 fetch-gpt2 = HF_HUB_DISABLE_TELEMETRY=1 $(1)/bin/python -c "from huggingface_hub import hf_hub_download as get; \
