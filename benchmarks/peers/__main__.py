@@ -13,7 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -79,6 +79,13 @@ def run(python: str, module: str, name: str, root: Path) -> dict[str, Any]:
     return found
 
 
+def best(rounds: Sequence[Any]) -> Any:
+    """Of results with one structure, the greatest of each value."""
+    if isinstance(rounds[0], dict):
+        return {key: best([each[key] for each in rounds]) for key in rounds[0]}
+    return [best(each) for each in zip(*rounds, strict=True)] if isinstance(rounds[0], list) else max(rounds)
+
+
 def figure(value: float) -> str:
     return f"{value:.{0 if value >= 20 else 1 if value >= 2 else 2}f}"
 
@@ -96,7 +103,7 @@ def print_rates(title: str, heads: dict[str, str], rows: dict[str, dict[str, flo
         print(f"| First row ÷ fastest peer | {' | '.join(map(figure, ratios))} |")
 
 
-def compare_pipelines(pythons: dict[str, str], megabytes: float, root: Path) -> None:
+def compare_pipelines(pythons: dict[str, str], megabytes: float, rounds: int, root: Path) -> None:
     (root / "tokenizer").mkdir()
     for file in ("tokenizer.json", "tokenizer_config.json", "config.json"):
         shutil.copy(huggingface_hub.hf_hub_download("openai-community/gpt2", file), root / "tokenizer")
@@ -104,7 +111,7 @@ def compare_pipelines(pythons: dict[str, str], megabytes: float, root: Path) -> 
     write_text(root, "small", corpus.prose(2), max(1, megabytes / 20))
     write_text(root, "long", corpus.prose(3), megabytes)
     write_text(root, "short", cut(corpus.prose(4), 1000), megabytes / 2)
-    results = {NAMES[name]: run(python, "trial", name, root) for name, python in pythons.items()}
+    results = best([{NAMES[name]: run(pythons[name], "trial", name, root) for name in pythons} for _ in range(rounds)])
     print_rates(
         "Reading",
         {"short": "Short documents", "long": "Long documents", "devices": "Long, onto the devices"},
@@ -117,8 +124,8 @@ def compare_pipelines(pythons: dict[str, str], megabytes: float, root: Path) -> 
     )
 
 
-def compare_packers(root: Path) -> None:
-    results = run(sys.executable, "packers", "packers", root)["packing"]
+def compare_packers(rounds: int, root: Path) -> None:
+    results = best([run(sys.executable, "packers", "packers", root)["packing"] for _ in range(rounds)])
     print("\nPacking, in millions of tokens a second:\n")
     print("| Packer | Short examples | Fill | Long examples | Fill |\n|---|--:|--:|--:|--:|")
     for label, found in results.items():
@@ -129,6 +136,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--only", choices=[*NAMES, "packers"], action="append")
     parser.add_argument("--megabytes", type=float, default=160, help="the long text; `tokenizers` gets a twentieth")
+    parser.add_argument("--rounds", type=int, default=1, help="runs everything this often, and keeps each best rate")
     parser.add_argument("--levanter-python", required=True, help="the Python that has Levanter")
     arguments = parser.parse_args()
     if any(state.isup for name, state in psutil.net_if_stats().items() if name != "lo"):
@@ -137,9 +145,9 @@ def main() -> None:
     pythons = dict.fromkeys(NAMES, sys.executable) | {"levanter": arguments.levanter_python}
     with tempfile.TemporaryDirectory() as folder:
         if pythons := {name: python for name, python in pythons.items() if name in chosen}:
-            compare_pipelines(pythons, arguments.megabytes, Path(folder))
+            compare_pipelines(pythons, arguments.megabytes, arguments.rounds, Path(folder))
         if "packers" in chosen:
-            compare_packers(Path(folder))
+            compare_packers(arguments.rounds, Path(folder))
 
 
 if __name__ == "__main__":
