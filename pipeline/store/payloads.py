@@ -1,7 +1,8 @@
 """What is not tokens, such as compressed media: one ArrayRecord file a shard, and one record an example.
 
-The library reads only local files. So that a record can be fetched by range from anywhere, an array beside the file
-says where each one ends. Uncompressed and with `group_size:1`, the file is laid out as Riegeli specifies:
+The library takes no credentials and opens few kinds of URL. So that a record can be fetched by range from anywhere, an
+array beside the file says where each one ends. Uncompressed and with `group_size:1`, the file is laid out as
+Riegeli specifies:
 
     signature | 42 bytes of header | the record's size as a varint | record | 42 bytes of header | ...
 
