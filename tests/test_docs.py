@@ -50,7 +50,8 @@ def with_code(page):
 def test_the_python_of_a_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(ROOT / "configs", "configs", ignore=shutil.ignore_patterns(".oneshape"))
-    if "import torch_xla" in "".join(blocks(page, "python")):
+    # A model that a page registers would otherwise stay registered for the other tests.
+    if re.search("import torch_xla|register_model", "".join(blocks(page, "python"))):
         call_in_xla_process(run_page, page=page, folder=tmp_path)
     else:
         run_page(page, tmp_path)
