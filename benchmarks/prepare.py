@@ -17,7 +17,8 @@ import sys
 import tempfile
 import time
 import zipfile
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -32,15 +33,15 @@ import zstandard
 from oneshape.assemble import Assembler
 from oneshape.config import load_config
 from oneshape.config.tokenizer import TokenizerOptions
-from oneshape.prepare.workers import WORKER_ENVIRONMENT, local_workers
+from oneshape.prepare.workers import WORKER_ENVIRONMENT, Pool, local_workers
 from oneshape.text.model_files import sentencepiece_as_json
 from oneshape.text.tokenizer import load_tokenizer
 
 _BATCH = 512
 _PARTS = ["text", "chats", "cores", "memory"]
 _TOKENIZERS = ["Qwen3", "Llama 3", "GPT-2", "Gemma 3"]
-_PEERS_SHARE = 64
-"""A peer gets every 64th record, and rates are compared. It has nothing to load, and its rate is steady."""
+_PEERS_SHARE, _TURNS = 32, 8
+"""A peer gets every 32nd record, and rates are compared. It has nothing to load, and its rate is steady."""
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -48,7 +49,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--only", choices=_PARTS, action="append")
     parser.add_argument("--tokenizer", action="append", help=f"any, or one of {_TOKENIZERS}; only `text` uses several")
-    parser.add_argument("--megabytes", type=float, default=160, help="the size of the prose and of the code")
+    parser.add_argument("--megabytes", type=float, default=480, help="the size of the prose, and the most for the code")
     parser.add_argument("--text", help="JSON Lines with `text`, in place of the made-up prose")
     parser.add_argument("--gigabytes", type=float, default=0.3, help="the input over which memory is watched")
     parser.add_argument("--watch", help=argparse.SUPPRESS)
@@ -70,8 +71,8 @@ def main(argv: Sequence[str] | None = None) -> None:
                 _compare_text(each, _tokenizer(each, folder), lines, prose)
                 _compare_text(each, _tokenizer(each, folder), folder / "code.parquet", code)
         if "chats" in parts:
-            _compare_chats(folder, _tokenizer(names[0], folder), list(corpus.chats(_first(prose, size / 2))))
-            _compare_turns(folder, _tokenizer(names[0], folder), list(corpus.chats(_first(prose, size / 4))))
+            _compare_chats(folder, _tokenizer(names[0], folder), list(corpus.chats(_first(prose, size / 6))))
+            _compare_turns(folder, _tokenizer(names[0], folder), list(corpus.chats(_first(prose, size / 12))))
         if "cores" in parts:
             _compare_cores(lines, _tokenizer(names[0], folder))
         if "memory" in parts:
@@ -80,14 +81,14 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def _compare_text(name: str, tokenizer: Any, path: Path, texts: list[str]) -> None:
-    def bare() -> None:
+    def bare(some: list[str]) -> None:
         # The fastest call that the tokenizer has, on text that is in memory, and nothing is kept.
         for start in range(0, len(some), _BATCH):
             for encoding in tokenizer.backend_tokenizer.encode_batch_fast(some[start : start + _BATCH]):
                 _ = encoding.ids
 
-    some = texts[::_PEERS_SHARE]
-    ours, theirs = _megabytes(texts) / _seconds(_preparer(path, tokenizer)), _megabytes(some) / _seconds(bare)
+    seconds = _in_turns(path, tokenizer, bare, some := texts[::_PEERS_SHARE])
+    ours, theirs = _megabytes(texts) / seconds[0], _megabytes(some) / seconds[1]
     print(
         f"text:   {name:8}{_megabytes(texts):4.0f} MB of {path.name:13} prepare {ours:5.1f} MB/s, the bare tokenizer "
         f"{theirs:.2f} MB/s; {ours / theirs:.1f} times",
@@ -96,7 +97,7 @@ def _compare_text(name: str, tokenizer: Any, path: Path, texts: list[str]) -> No
 
 
 def _compare_chats(folder: Path, tokenizer: Any, chats: list[list[dict[str, str]]]) -> None:
-    def templated() -> None:
+    def templated(some: list[Any]) -> None:
         # This finds no loss mask and neither reads nor writes a file, so it has less to do.
         for start in range(0, len(some), _BATCH):
             tokenizer.apply_chat_template(some[start : start + _BATCH], return_dict=False)
@@ -106,12 +107,33 @@ def _compare_chats(folder: Path, tokenizer: Any, chats: list[list[dict[str, str]
 
     some, path = chats[::_PEERS_SHARE], _write(folder / "chats.jsonl", "messages", chats)
     tokenizer.apply_chat_template(chats[0])
-    ours, theirs = megabytes(chats) / _seconds(_preparer(path, tokenizer)), megabytes(some) / _seconds(templated)
+    seconds = _in_turns(path, tokenizer, templated, some)
+    ours, theirs = megabytes(chats) / seconds[0], megabytes(some) / seconds[1]
     print(
         f"chats:  {len(chats):,} of {megabytes(chats):.0f} MB, prepare {ours:.1f} MB/s, batched apply_chat_template "
         f"{theirs:.2f} MB/s; {ours / theirs:.1f} times",
         flush=True,
     )
+
+
+def _in_turns(path: Path, tokenizer: Any, peer: Callable[[list[Any]], None], records: list[Any]) -> tuple[float, float]:
+    """The seconds of `prepare` and of a peer, which runs between its shards, since a shared machine's speed drifts."""
+    parts, theirs, due = [records[at::_TURNS] for at in range(_TURNS)], [], [0.0]
+
+    @contextmanager
+    def workers(job: Any, input_bytes: int) -> Iterator[Pool]:
+        def submit(task: Any) -> Any:
+            while parts and due[0] >= 0:
+                theirs.append(_seconds(functools.partial(peer, parts.pop())))
+                due[0] -= input_bytes / _TURNS
+            due[0] += sum(chunk.size for *_, chunk in task.chunks)
+            return pool.submit(task)
+
+        with local_workers(job, input_bytes, 1) as pool:
+            yield Pool(submit, 1)
+
+    ours = _seconds(_preparer(path, tokenizer, workers=workers)) - sum(theirs)
+    return ours, sum(theirs) + sum(_seconds(functools.partial(peer, part)) for part in parts)
 
 
 def _compare_turns(folder: Path, tokenizer: Any, chats: list[list[dict[str, str]]]) -> None:
@@ -123,7 +145,7 @@ def _compare_turns(folder: Path, tokenizer: Any, chats: list[list[dict[str, str]
     print(f"turns:  a chat of 300 takes {each[0]:.3f} s, one of 3,000 {each[1]:.2f} s; {each[1] / each[0]:.1f} times")
 
 
-def _compare_cores(path: Path, tokenizer: Any, copies: int = 12) -> None:
+def _compare_cores(path: Path, tokenizer: Any, copies: int = 4) -> None:
     plain = path.read_bytes()
     for name, data in (("large.jsonl", plain), ("large.jsonl.gz", gzip.compress(plain, 6))):
         with open(large := path.with_name(name), "wb") as file:
