@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet
 PIP := bin/python -m pip install --quiet --no-compile
 OLD_JAX := jax==0.7.1 jaxlib==0.7.1 flax==0.12.0
-CORE_TESTS := $(addprefix tests/,collators/test_causal_lm.py planning/test_planning.py run test_imports.py \
+CORE_TESTS := $(addprefix tests/,collators/test_causal_lm.py planning/test_planning.py schedule batches test_imports.py \
 	tools/test_testing.py sharding/test_jax_*.py)
 # The lowest transformers that pyproject.toml allows, which is the one that Tunix resolves to, and what it needs.
 OLD_TRANSFORMERS := $(shell grep -E '^(transformers|tokenizers|huggingface-hub|safetensors|httpx|httpcore)==' \

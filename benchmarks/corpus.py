@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 import oneshape
+from oneshape.fs.folder import Folder
 from oneshape.store.array_file import write_array
-from oneshape.store.folder import Folder
 from oneshape.store.shard import shard_file
 
 Lengths = tuple[np.ndarray, np.ndarray]

@@ -12,7 +12,7 @@ import corpus
 import numpy as np
 
 import oneshape
-from oneshape.planning.mixture import Mixture, Stage
+from oneshape.schedule.mixture import Mixture, Stage
 
 ROWS, EXAMPLES = 32, 200_000
 

@@ -2,6 +2,6 @@
 
 from oneshape.collators.base import Collator
 from oneshape.collators.registry import get, names
-from oneshape.collators.spec import ArraySpec
+from oneshape.core.spec import ArraySpec
 
 __all__ = ["ArraySpec", "Collator", "get", "names"]

@@ -8,12 +8,12 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from oneshape.collators.errors import DataError, located
-from oneshape.collators.examples import Example, Examples, Rows
 from oneshape.collators.needs import Needs, usual_needs
 from oneshape.collators.objectives.objective import Vocabulary
-from oneshape.collators.options import Positive, check_fields, convert
-from oneshape.collators.spec import ArraySpec, Batch
+from oneshape.core.errors import DataError, located
+from oneshape.core.examples import Example, Examples, Rows
+from oneshape.core.options import Positive, check_fields, convert
+from oneshape.core.spec import ArraySpec, Batch
 
 
 class Collator(ABC):

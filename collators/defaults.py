@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from oneshape.collators.base import Collator, option_names
-from oneshape.collators.errors import ConfigError
 from oneshape.collators.registry import make
+from oneshape.core.errors import ConfigError
 
 
 class ProcessorFacts(NamedTuple):

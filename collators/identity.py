@@ -7,7 +7,7 @@ from typing import Any
 import orjson
 
 from oneshape.collators.base import Collator
-from oneshape.collators.options import changed_fields
+from oneshape.core.options import changed_fields
 
 _OF_ROWS = ("length", "target_length", "max_segments", "max_pairs", "pad_id", "target_padding_side", "truncation_side")
 """Options that say how a row is laid out, and have no bearing on what an example converts to."""

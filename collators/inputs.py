@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from oneshape.collators.errors import DataError
-from oneshape.collators.examples import Examples, Ragged
+from oneshape.core.errors import DataError
+from oneshape.core.examples import Examples, Ragged
 
 IGNORE = -100
 """The label of a position with no loss."""

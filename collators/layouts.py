@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from oneshape.collators.errors import DataError
 from oneshape.collators.inputs import IGNORE
+from oneshape.core.errors import DataError
 
 LOSS_WEIGHTS = "loss_weights"
 """The array that multiplies the loss of each target, in any layout. It is aligned with the targets."""

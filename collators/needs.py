@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,7 +10,8 @@ from oneshape.collators.layouts import LOSS_WEIGHTS, WEIGHT
 from oneshape.collators.objectives.objective import Objective
 from oneshape.collators.pixels import Normalization
 
-Task = Literal["text", "chats", "ratings", "speech", "clips", "prefixes", "tile_grids", "mosaics", "plans", "codes"]
+TEXT = "oneshape.encoders.text:TextEncoder"
+CHATS = "oneshape.encoders.chats:ChatEncoder"
 
 
 class Field(NamedTuple):
@@ -68,7 +69,8 @@ class Needs:
     """What a family takes from records, and what the pipeline may do with its examples.
 
     Attributes:
-        task: Picks the encoder. With any but `text`, a record may also be an example that is processed already.
+        encoder: Its `module:Class`. With any but `TEXT`, a record may also be an example that is processed already.
+        limits: Its options that say how much a row holds, and so may change under `allow_changes: [length]`.
         text_alone: Whether a tokenizer with no processor can make its examples.
         pairs: Whether an example is two sequences that are compared.
         target: Whether `labels` is a sequence of its own, for a decoder.
@@ -85,7 +87,8 @@ class Needs:
         token_ids: Its options that must be ids of the tokenizer.
     """
 
-    task: Task = "chats"
+    encoder: str = CHATS
+    limits: tuple[str, ...] = ()
     text_alone: bool = True
     pairs: bool = False
     target: bool = False
@@ -109,7 +112,8 @@ def usual_needs(family: Any) -> Needs:
     shared = [name for name in ("position_id_per_seconds", "n_window") if hasattr(family, name)]
     images = getattr(family, "normalization", None)
     return Needs(
-        task="text" if family._text_only else "chats",
+        encoder=TEXT if family._text_only else CHATS,
+        limits=tuple(name for name in vars(family) if name in ("length", "target_length") or name.startswith("max_")),
         text_alone="modality" not in arrays and not family.random,
         pairs="pair_mask" in arrays,
         target=bool(getattr(family, "target_length", None)),
@@ -130,9 +134,9 @@ def usual_needs(family: Any) -> Needs:
     )
 
 
-def prepared(needs: Needs, task: Task, **preparation: Any) -> Needs:
+def prepared(needs: Needs, encoder: str, **preparation: Any) -> Needs:
     """`needs` for a model that has no processor in transformers, so that the encoder of its task does that work."""
-    return replace(needs, task=task, media=needs.media._replace(preparation=preparation))
+    return replace(needs, encoder=encoder, media=needs.media._replace(preparation=preparation))
 
 
 def is_stock(instance: object, *members: str) -> bool:

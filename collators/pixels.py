@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from oneshape.collators.errors import DataError
+from oneshape.core.errors import DataError
 
 Channels = tuple[float, float, float]
 SUFFIXES = ("_mean", "_std", "_extent")

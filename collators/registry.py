@@ -9,8 +9,8 @@ from types import ModuleType
 from typing import Any
 
 from oneshape.collators.base import Collator
-from oneshape.collators.errors import ConfigError, suggest
-from oneshape.collators.options import build
+from oneshape.core.errors import ConfigError, suggest
+from oneshape.core.options import build
 
 _LARGEST_ROW = 2**33
 

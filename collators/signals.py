@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from oneshape.collators.errors import DataError
 from oneshape.collators.inputs import as_array
+from oneshape.core.errors import DataError
 
 
 def finite_floats(value: Any, key: str) -> np.ndarray:

@@ -4,15 +4,15 @@ import importlib
 import logging
 from typing import TYPE_CHECKING, Any
 
-from oneshape.printable import printable_record
+from oneshape.core.printable import printable_record
 
 if TYPE_CHECKING:
     from oneshape import collators
     from oneshape.adapters.stream import PackIterDataset, PackOperation
-    from oneshape.collators.errors import ConfigError, DataError, OneshapeError, PositionError, StoreError
+    from oneshape.batches.grain_parts import Collate, ReadRows, StepSource
+    from oneshape.core.errors import ConfigError, DataError, OneshapeError, PositionError, StoreError
     from oneshape.pipeline import Pipeline
     from oneshape.planning.pack import pack
-    from oneshape.run.grain_parts import Collate, ReadRows, StepSource
 
 __all__ = [
     "Collate",
@@ -34,8 +34,8 @@ logging.getLogger("oneshape").addFilter(printable_record)
 
 # Grain and Numba take seconds to import, which `oneshape --help` and the processes of `prepare` should not wait for.
 _HOMES = {
-    "collators.errors": ("ConfigError", "DataError", "OneshapeError", "PositionError", "StoreError"),
-    "run.grain_parts": ("Collate", "ReadRows", "StepSource"),
+    "core.errors": ("ConfigError", "DataError", "OneshapeError", "PositionError", "StoreError"),
+    "batches.grain_parts": ("Collate", "ReadRows", "StepSource"),
     "pipeline": ("Pipeline",),
     "planning.pack": ("pack",),
     "adapters.stream": ("PackIterDataset", "PackOperation"),

@@ -8,20 +8,20 @@ from typing import Any
 import orjson
 
 from oneshape.collators.defaults import configured
-from oneshape.collators.errors import ConfigError, DataError
 from oneshape.collators.registry import family
-from oneshape.config import Config, Part, RunOptions, SourceConfig
+from oneshape.config import Config, RunOptions, SourceConfig, SplitSource
 from oneshape.config.media import ProcessorOptions
+from oneshape.core.errors import ConfigError, DataError
 from oneshape.encoders.reading import Reading
 from oneshape.encoders.source import SourceEncoder
+from oneshape.fs.bucket import folder_at
 from oneshape.prepare.overlap import warn_of_validation_files
 from oneshape.prepare.stores import prepare_store
 from oneshape.prepare.workers import Workers, local_workers
-from oneshape.run.report import surprises
-from oneshape.run.run import Run
-from oneshape.run.source import Rules, Source, whole_plan
-from oneshape.run.stored_table import StoredTable, TokenTable
-from oneshape.store.bucket import folder_at
+from oneshape.schedule.report import surprises
+from oneshape.schedule.run import Run
+from oneshape.schedule.source import Rules, Source, whole_plan
+from oneshape.tables.stored import StoredTable, TokenTable
 from oneshape.text.tokenizer import load_tokenizer, token_options
 from oneshape.text.vocabulary import vocabulary_of
 
@@ -90,7 +90,7 @@ class Assembler:
         kind = TokenTable if collator.needs.cuttable else StoredTable
         return kind(store, collator, decoder, reading, source.on_error == "skip")
 
-    def _source(self, part: Part, split: str) -> Source:
+    def _source(self, part: SplitSource, split: str) -> Source:
         number, source, holdout = part
         table, validation = self.table(source), self.config.validation
         rules = Rules.choose(table, self.config, source.overflow, sorted(table.store.kinds), source.packing)

@@ -8,20 +8,20 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from oneshape.batches.filling import batch_spec, count_loss_tokens, fill_step, read_examples
+from oneshape.batches.lookahead import Lookahead
 from oneshape.collators.base import Collator
-from oneshape.collators.errors import ConfigError
-from oneshape.collators.examples import Example
-from oneshape.collators.options import NonNegative, Positive, build, convert
-from oneshape.collators.spec import ArraySpec, Batch
-from oneshape.config import Overflow, Packing, RunOptions, load_config
+from oneshape.config import Overflow, PackingMode, RunOptions, load_config
 from oneshape.config.steering import Change, EpochEnd
-from oneshape.run.filling import batch_spec, count_loss_tokens, fill_step, read_examples
-from oneshape.run.live_table import LiveTable
-from oneshape.run.lookahead import Lookahead
-from oneshape.run.report import Report, report_of
-from oneshape.run.run import PlannedStep, Run
-from oneshape.run.source import Rules, Source
+from oneshape.core.errors import ConfigError
+from oneshape.core.examples import Example
+from oneshape.core.options import NonNegative, Positive, build, convert
+from oneshape.core.spec import ArraySpec, Batch
+from oneshape.schedule.report import Report, report_of
+from oneshape.schedule.run import PlannedStep, Run
+from oneshape.schedule.source import Rules, Source
 from oneshape.store.copies import reading_for_all_hosts
+from oneshape.tables.live import LiveTable
 
 if TYPE_CHECKING:
     import grain
@@ -63,7 +63,7 @@ class Pipeline:
         batch_size: int,
         sizes: Any = None,
         decode: Callable[[Any], Example] | None = None,
-        packing: Packing | None = None,
+        packing: PackingMode | None = None,
         overflow: Overflow | None = None,
         seed: int = 0,
         shuffle: bool = True,
@@ -195,7 +195,7 @@ class Pipeline:
 
     def dataset(self) -> "grain.MapDataset[Batch]":
         """The batches as a Grain dataset."""
-        from oneshape.run.grain_parts import BatchDataset
+        from oneshape.batches.grain_parts import BatchDataset
 
         # Workers are spared the tokenizer, and with it the import of transformers.
         return BatchDataset(Pipeline(self._run, self._places))
@@ -211,7 +211,7 @@ class Pipeline:
             shared_memory: Hand batches over in shared memory. That is faster for large media batches, but Grain can
                 leave segments behind when a loop ends early.
         """
-        from oneshape.run.grain_parts import data_loader
+        from oneshape.batches.grain_parts import data_loader
 
         return data_loader(self, worker_count, worker_buffer_size, shared_memory)
 

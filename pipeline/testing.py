@@ -10,12 +10,12 @@ import jax
 import numpy as np
 
 from oneshape.collators.base import Collator, to_tensors
-from oneshape.collators.errors import ConfigError
-from oneshape.collators.examples import Example
 from oneshape.collators.inputs import as_array
 from oneshape.collators.layouts import layout_of
-from oneshape.collators.options import NonNegative, convert
-from oneshape.collators.spec import Batch
+from oneshape.core.errors import ConfigError
+from oneshape.core.examples import Example
+from oneshape.core.options import NonNegative, convert
+from oneshape.core.spec import Batch
 from oneshape.pipeline import Pipeline
 
 __all__ = ["Compilations", "assert_packing_is_invisible", "guard_compilations"]

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from oneshape.collators.errors import ConfigError
+from oneshape.core.errors import ConfigError
 from oneshape.sharding.protocol import BatchSource
 
 # Every host must send an array of one size, whatever its pipeline.

@@ -19,8 +19,8 @@ from typing import Any, Generic, Self, TypeVar
 import grain
 import numpy as np
 
-from oneshape.collators.options import NonNegative, Positive, convert
-from oneshape.collators.spec import Batch
+from oneshape.core.options import NonNegative, Positive, convert
+from oneshape.core.spec import Batch
 from oneshape.sharding.protocol import BatchSource
 
 T = TypeVar("T")

@@ -6,7 +6,7 @@ from typing import Any, Protocol, Self
 import grain
 import numpy as np
 
-from oneshape.collators.spec import ArraySpec, Batch
+from oneshape.core.spec import ArraySpec, Batch
 
 
 class BatchSource(Protocol):

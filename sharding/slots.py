@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from oneshape.collators.errors import DataError
 from oneshape.collators.layouts import layout_of
-from oneshape.collators.options import Positive, convert
+from oneshape.core.errors import DataError
+from oneshape.core.options import Positive, convert
 
 Pooling = Literal["first", "last", "mean"]
 

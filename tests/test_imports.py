@@ -12,20 +12,8 @@ from oneshape.collators import Collator
 ROOT = Path(__file__).parent.parent
 FOLDERS = ("collators", "sharding", "pipeline")
 # In the order in which data flows. Each may import only those before it.
-LAYERS = ["collators", "sharding", "printable", "config", "readers", "records", "text", "media", "planning", "store"]
-LAYERS += [
-    "encoders",
-    "prepare",
-    "run",
-    "assemble",
-    "pipeline",
-    "adapters",
-    "testing",
-    "tools",
-    "demo",
-    "cli",
-    "__main__",
-]
+LAYERS = """core collators config fs readers records text media store planning encoders prepare tables schedule migrate
+    batches sharding assemble pipeline adapters testing tools demo cli __main__""".split()  # noqa: SIM905
 
 
 def imports_of(folder):
@@ -67,10 +55,7 @@ def test_no_modules_import_each_other():
 
 def test_the_store_knows_no_encoder_and_no_collator():
     used = set().union(*(others for module, others in import_graph().items() if module.startswith("oneshape.store")))
-    assert {name for name in used if ".collators" in name} <= {
-        "oneshape.collators.errors",
-        "oneshape.collators.examples",
-    }
+    assert [name for name in used if name.startswith(("oneshape.collators", "oneshape.encoders"))] == []
 
 
 CONTRACT = {name for name in vars(Collator) if not name.startswith("_")} - {"row_spec"}

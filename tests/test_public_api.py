@@ -16,8 +16,8 @@ from oneshape.config.media import ProcessorOptions
 from oneshape.config.steering import SkipConfig
 from oneshape.config.tokenizer import TokenizerOptions
 from oneshape.planning.pack import Packing
-from oneshape.run.outlook import Draw, StageReport
-from oneshape.run.report import Report, SourceReport
+from oneshape.schedule.outlook import Draw, StageReport
+from oneshape.schedule.report import Report, SourceReport
 from oneshape.tools import decoding, inspection, showing, verification
 from oneshape.tools.comparison import Alternative
 

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, Literal
 
-from oneshape.collators.errors import ConfigError
-from oneshape.collators.examples import Example
 from oneshape.collators.needs import Needs
-from oneshape.collators.options import NonNegative, Positive, TokenId
 from oneshape.collators.parts import Composite, Part, Placeholders
 from oneshape.collators.parts.images import IN_EXAMPLE, Images
 from oneshape.collators.parts.pixel_format import PixelOptions
 from oneshape.collators.parts.token_types import TokenTypes
+from oneshape.core.errors import ConfigError
+from oneshape.core.examples import Example
+from oneshape.core.options import NonNegative, Positive, TokenId
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,21 +7,21 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from oneshape.collators.errors import ConfigError, DataError, located
-from oneshape.collators.examples import Example
 from oneshape.collators.families import bagel_plan
 from oneshape.collators.families.bagel_images import VaeImages, VitImages
 from oneshape.collators.families.bagel_plan import KINDS, Item
 from oneshape.collators.families.bagel_upstream import as_one_sequence
 from oneshape.collators.inputs import IGNORE, as_array, require, token_ids
 from oneshape.collators.needs import Needs, prepared
-from oneshape.collators.options import NonNegative, Positive, Probability, TokenId
 from oneshape.collators.parts.composite import host_arrays, like, side_data
 from oneshape.collators.parts.fields import WithFields
 from oneshape.collators.parts.pixel_format import PixelOptions, as_bytes
 from oneshape.collators.pixels import Normalization
 from oneshape.collators.signals import finite_floats
-from oneshape.collators.spec import ArraySpec, Batch
+from oneshape.core.errors import ConfigError, DataError, located
+from oneshape.core.examples import Example
+from oneshape.core.options import NonNegative, Positive, Probability, TokenId
+from oneshape.core.spec import ArraySpec, Batch
 
 _TEXTS, _IMAGES, _PLAN = "text_ids_list", "image_tensor_list", "sequence_plan"
 
@@ -133,7 +133,7 @@ class Bagel(PixelOptions, WithFields):
         slot, patch = min(self.max_height, self.max_width), self.vit_patch_size
         vit = self.min_vit_size, self.max_num_patch_per_side * patch, patch
         vae = self.min_vae_size or slot // 2, slot, self.vae_image_downsample
-        return prepared(super().needs, "plans", vit_image=vit, vae_image=vae)
+        return prepared(super().needs, "oneshape.encoders.families.bagel:PlanEncoder", vit_image=vit, vae_image=vae)
 
     def convert(self, example: Example) -> Example:
         plan = bagel_plan.read_plan(require(example, _PLAN))

@@ -8,11 +8,11 @@ from oneshape.collators.parts import PixelDtype
 from oneshape.collators.parts.pixel_format import Bytes, channels_at
 from oneshape.collators.parts.slots import float_dtype
 from oneshape.collators.pixels import Normalization
-from oneshape.collators.spec import ArraySpec, Batch
+from oneshape.core.spec import ArraySpec, Batch
 
 
 @dataclass(frozen=True, kw_only=True)
-class Grid:
+class ImageGrid:
     """Divides an image into square cells of `cell` pixels, one a token, with position ids from a table `side` wide."""
 
     cell: int
@@ -37,7 +37,7 @@ class Grid:
 
 
 @dataclass(frozen=True, kw_only=True)
-class VitImages(Grid):
+class VitImages(ImageGrid):
     """The patches of a row's images, end to end in `max_patches` places."""
 
     max_patches: int
@@ -69,7 +69,7 @@ class VitImages(Grid):
 
 
 @dataclass(frozen=True, kw_only=True)
-class VaeImages(Grid):
+class VaeImages(ImageGrid):
     """A row's images in `max_images` slots of one size."""
 
     max_images: int

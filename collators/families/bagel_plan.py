@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from statistics import NormalDist
 from typing import Any
 
-from oneshape.collators.errors import DataError, located, suggest
 from oneshape.collators.inputs import as_array
+from oneshape.core.errors import DataError, located, suggest
 
 KINDS = {"text": 1, "vit_image": 2, "vae_image": 3}
 """The values of `token_kinds`. Padding is 0."""

@@ -6,7 +6,7 @@ import numpy as np
 
 from oneshape.collators.families.bagel_plan import CAUSAL, FULL, KINDS, NOISE
 from oneshape.collators.inputs import IGNORE
-from oneshape.collators.spec import Batch
+from oneshape.core.spec import Batch
 
 _MODES = {CAUSAL: "causal", FULL: "full", NOISE: "noise"}
 

@@ -8,18 +8,18 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 
 from oneshape.collators.base import require_room
-from oneshape.collators.errors import ConfigError
-from oneshape.collators.examples import Examples, Ragged, Rows, starts_of
 from oneshape.collators.inputs import IGNORE
 from oneshape.collators.layouts import LOSS_WEIGHTS, WEIGHT
 from oneshape.collators.objectives.fim import FillInTheMiddle, FimOptions, with_markers
 from oneshape.collators.objectives.objective import Vocabulary
-from oneshape.collators.options import Positive, TokenId
 from oneshape.collators.parts.documents import Documents
 from oneshape.collators.parts.fields import token_weights
 from oneshape.collators.parts.token_kernels import shift_inputs_right, shift_labels_left
 from oneshape.collators.parts.tokens import write_tokens
-from oneshape.collators.spec import ArraySpec, Batch
+from oneshape.core.errors import ConfigError
+from oneshape.core.examples import Examples, Ragged, Rows, starts_of
+from oneshape.core.options import Positive, TokenId
+from oneshape.core.spec import ArraySpec, Batch
 
 # For each layout, the plane of the kernels' output that each key is.
 _PLANES = {

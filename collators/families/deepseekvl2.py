@@ -7,18 +7,18 @@ from typing import ClassVar, Literal
 
 import numpy as np
 
-from oneshape.collators.errors import ConfigError, DataError
-from oneshape.collators.examples import Example
 from oneshape.collators.inputs import IGNORE, exactly, require, unbatched
 from oneshape.collators.needs import Needs, prepared
-from oneshape.collators.options import Positive
 from oneshape.collators.parts import Composite, Part, Placeholders, Slots, Tokens
 from oneshape.collators.parts.part import Fields
 from oneshape.collators.parts.pixel_format import PixelOptions
 from oneshape.collators.parts.slots import is_empty
 from oneshape.collators.parts.tokens import stack_padded, token_spans, unpack
 from oneshape.collators.pixels import Normalization
-from oneshape.collators.spec import ArraySpec, Batch
+from oneshape.core.errors import ConfigError, DataError
+from oneshape.core.examples import Example
+from oneshape.core.options import Positive
+from oneshape.core.spec import ArraySpec, Batch
 
 TEXT, FEATURE, NEWLINE, SEPARATOR = range(4)
 """The values of `token_kind`."""
@@ -158,7 +158,13 @@ class DeepseekVL2(PixelOptions, Composite):
 
     @property
     def needs(self) -> Needs:
-        return prepared(super().needs, "mosaics", image_size=self.image_size, side=self._side, max_crops=self.max_crops)
+        return prepared(
+            super().needs,
+            "oneshape.encoders.families.deepseekvl2:MosaicEncoder",
+            image_size=self.image_size,
+            side=self._side,
+            max_crops=self.max_crops,
+        )
 
     @property
     def parts(self) -> Sequence[Part]:

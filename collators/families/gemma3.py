@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-from oneshape.collators.options import Positive, TokenId
 from oneshape.collators.parts import Composite, Part, Placeholders, Slots, Tiles
 from oneshape.collators.parts.part import Fields
 from oneshape.collators.parts.pixel_format import PixelOptions
 from oneshape.collators.parts.token_types import TokenTypes
-from oneshape.collators.spec import ArraySpec, Batch
+from oneshape.core.options import Positive, TokenId
+from oneshape.core.spec import ArraySpec, Batch
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,17 +6,17 @@ from typing import ClassVar, Literal
 
 import numpy as np
 
-from oneshape.collators.errors import DataError
-from oneshape.collators.examples import Example
 from oneshape.collators.inputs import as_array, exactly, require
-from oneshape.collators.options import NonNegative, Positive, TokenId
 from oneshape.collators.parts import Composite, Part, Placeholders, Slots
 from oneshape.collators.parts.part import Fields
 from oneshape.collators.parts.pixel_format import Bytes, PixelOptions
 from oneshape.collators.parts.placeholders import Unused
 from oneshape.collators.parts.token_types import TokenTypes
 from oneshape.collators.parts.tokens import token_spans
-from oneshape.collators.spec import ArraySpec, Batch
+from oneshape.core.errors import DataError
+from oneshape.core.examples import Example
+from oneshape.core.options import NonNegative, Positive, TokenId
+from oneshape.core.spec import ArraySpec, Batch
 
 _FRAMES = "num_frames_per_video"
 

@@ -5,11 +5,11 @@ from typing import ClassVar
 
 import numpy as np
 
-from oneshape.collators.examples import Example
-from oneshape.collators.options import TokenId
 from oneshape.collators.parts import MRope, Patches, Placeholders
 from oneshape.collators.parts.grid_family import GridFamily
 from oneshape.collators.parts.truncation import item_spans
+from oneshape.core.examples import Example
+from oneshape.core.options import TokenId
 
 
 @dataclass(frozen=True, kw_only=True)

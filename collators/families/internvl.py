@@ -5,15 +5,15 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import ClassVar, Literal
 
-from oneshape.collators.errors import ConfigError
-from oneshape.collators.examples import Example
 from oneshape.collators.inputs import IGNORE, require
 from oneshape.collators.needs import Needs
-from oneshape.collators.options import Positive, TokenId
 from oneshape.collators.parts import Composite, Part, Placeholders, Tiles
 from oneshape.collators.parts.fields import Carried
 from oneshape.collators.parts.pixel_format import PixelOptions
-from oneshape.collators.spec import ArraySpec
+from oneshape.core.errors import ConfigError
+from oneshape.core.examples import Example
+from oneshape.core.options import Positive, TokenId
+from oneshape.core.spec import ArraySpec
 
 
 @dataclass(frozen=True, kw_only=True)

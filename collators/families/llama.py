@@ -7,16 +7,16 @@ from typing import ClassVar, Literal
 import numpy as np
 
 from oneshape.collators.base import require_room, write_row
-from oneshape.collators.examples import Example, Rows
 from oneshape.collators.inputs import IGNORE, real_tokens, require, token_fields
 from oneshape.collators.layouts import LOSS_WEIGHTS
 from oneshape.collators.needs import Needs, is_stock
-from oneshape.collators.options import Positive, TokenId
 from oneshape.collators.parts.composite import refuse_unread_media, side_data
 from oneshape.collators.parts.fields import WithFields, loss_weights
 from oneshape.collators.parts.targets import prompt_and_target
 from oneshape.collators.parts.tokens import PLANES, at_tokens, write_tokens
-from oneshape.collators.spec import ArraySpec, Batch
+from oneshape.core.examples import Example, Rows
+from oneshape.core.options import Positive, TokenId
+from oneshape.core.spec import ArraySpec, Batch
 
 
 @dataclass(frozen=True, kw_only=True)

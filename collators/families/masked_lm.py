@@ -5,16 +5,16 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar
 
-from oneshape.collators.errors import ConfigError, DataError
-from oneshape.collators.examples import Example, Examples, Rows
 from oneshape.collators.inputs import IGNORE, as_array
 from oneshape.collators.layouts import MLM_MASK
 from oneshape.collators.objectives.masking import Masking
 from oneshape.collators.objectives.objective import Vocabulary
-from oneshape.collators.options import Positive, Probability, TokenId
 from oneshape.collators.parts.documents import Documents
 from oneshape.collators.parts.tokens import PLANES, Tokens, write_tokens
-from oneshape.collators.spec import ArraySpec, Batch
+from oneshape.core.errors import ConfigError, DataError
+from oneshape.core.examples import Example, Examples, Rows
+from oneshape.core.options import Positive, Probability, TokenId
+from oneshape.core.spec import ArraySpec, Batch
 
 _TYPES = "token_type_ids"
 

@@ -8,19 +8,19 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 
 from oneshape.collators.base import Collator
-from oneshape.collators.errors import ConfigError, DataError
-from oneshape.collators.examples import Example
 from oneshape.collators.families.open_sora_prompts import Prompt, by_encoder
 from oneshape.collators.inputs import as_array, require
 from oneshape.collators.needs import ClipNeeds, Needs
-from oneshape.collators.options import Positive, TokenId
 from oneshape.collators.parts import PixelDtype
 from oneshape.collators.parts.composite import side_data
 from oneshape.collators.parts.pixel_format import Bytes, as_bytes, channels_at
 from oneshape.collators.parts.slots import float_dtype
 from oneshape.collators.pixels import Normalization
 from oneshape.collators.signals import finite_floats
-from oneshape.collators.spec import ArraySpec, Batch
+from oneshape.core.errors import ConfigError, DataError
+from oneshape.core.examples import Example
+from oneshape.core.options import Positive, TokenId
+from oneshape.core.spec import ArraySpec, Batch
 
 _AXES = ("frames", "height", "width")
 _GROUPED_AXES = {"shape": (0, 1, 2), "frames": (0,), "resolution": (1, 2)}
@@ -122,7 +122,7 @@ class OpenSoraPlan(Collator):
     def needs(self) -> Needs:
         captions, latents = tuple(prompt.key for prompt in self.prompts), bool(self.latent_channels or self.prompt_dim)
         clips = ClipNeeds(self.max_frames, self.max_height, self.max_width, captions, self.image_to_video, latents)
-        return replace(super().needs, task="clips", clips=clips)
+        return replace(super().needs, encoder="oneshape.encoders.families.open_sora_plan:ClipEncoder", clips=clips)
 
     def convert(self, example: Example) -> Example:
         fields = self._clip(example)

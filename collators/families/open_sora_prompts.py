@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from oneshape.collators.errors import DataError
-from oneshape.collators.examples import Example
 from oneshape.collators.inputs import as_array, require, token_ids
 from oneshape.collators.parts import Part, PixelDtype
 from oneshape.collators.parts.part import Fields
 from oneshape.collators.parts.slots import float_dtype
 from oneshape.collators.signals import finite_floats
-from oneshape.collators.spec import ArraySpec, Batch
+from oneshape.core.errors import DataError
+from oneshape.core.examples import Example
+from oneshape.core.spec import ArraySpec, Batch
 
 
 @dataclass(frozen=True, kw_only=True)

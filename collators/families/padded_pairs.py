@@ -8,12 +8,12 @@ from typing import ClassVar
 import numpy as np
 
 from oneshape.collators.base import Example
-from oneshape.collators.errors import DataError
 from oneshape.collators.families.preference import Preference
 from oneshape.collators.inputs import IGNORE
-from oneshape.collators.options import Positive, TokenId
 from oneshape.collators.parts.fields import WithFields
-from oneshape.collators.spec import ArraySpec, Batch
+from oneshape.core.errors import DataError
+from oneshape.core.options import Positive, TokenId
+from oneshape.core.spec import ArraySpec, Batch
 
 _SIDES = ("chosen", "rejected")
 

@@ -5,15 +5,15 @@ from typing import ClassVar
 
 import numpy as np
 
-from oneshape.collators.errors import DataError
-from oneshape.collators.examples import Example
 from oneshape.collators.families.gemma3 import SiglipFamily
 from oneshape.collators.inputs import IGNORE, cell_array, require, unbatched
 from oneshape.collators.needs import Needs
-from oneshape.collators.options import Positive, TokenId
 from oneshape.collators.parts import Tokens
 from oneshape.collators.parts.tokens import documents
-from oneshape.collators.spec import ArraySpec
+from oneshape.core.errors import DataError
+from oneshape.core.examples import Example
+from oneshape.core.options import Positive, TokenId
+from oneshape.core.spec import ArraySpec
 
 _TYPES = "token_type_ids"
 
@@ -40,7 +40,9 @@ class PaliGemma(SiglipFamily):
     def needs(self) -> Needs:
         usual = super().needs
         fields = {key: field for key, field in usual.fields.items() if key != _TYPES}
-        return replace(usual, task="prefixes", text_alone=False, fields=fields)
+        return replace(
+            usual, encoder="oneshape.encoders.families.paligemma:PrefixEncoder", text_alone=False, fields=fields
+        )
 
     def convert(self, example: Example) -> Example:
         ids = unbatched(require(example, "input_ids"), "input_ids", 1)

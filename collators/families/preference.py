@@ -7,11 +7,11 @@ from typing import ClassVar
 
 import numpy as np
 
-from oneshape.collators.examples import Example, Examples, Rows
 from oneshape.collators.inputs import IGNORE
 from oneshape.collators.parts import Composite, Part, PreferencePairs
 from oneshape.collators.parts.part import Fields
-from oneshape.collators.spec import ArraySpec, Batch
+from oneshape.core.examples import Example, Examples, Rows
+from oneshape.core.spec import ArraySpec, Batch
 
 
 @dataclass(frozen=True, kw_only=True)

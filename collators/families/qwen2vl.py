@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from oneshape.collators.options import TokenId
 from oneshape.collators.parts import Patches, Placeholders
 from oneshape.collators.parts.grid_family import GridFamily
+from oneshape.core.options import TokenId
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,17 +6,17 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from oneshape.collators.errors import DataError
-from oneshape.collators.examples import Example
 from oneshape.collators.families.qwen2vl import Qwen2VL
 from oneshape.collators.inputs import as_array
-from oneshape.collators.options import NonNegative, Positive, TokenId
 from oneshape.collators.parts import MRope, Part, Patches, Placeholders, Slots
 from oneshape.collators.parts.mrope import Rate
 from oneshape.collators.parts.part import Fields
 from oneshape.collators.parts.placeholders import Unused
 from oneshape.collators.parts.slots import is_empty
-from oneshape.collators.spec import ArraySpec, Batch
+from oneshape.core.errors import DataError
+from oneshape.core.examples import Example
+from oneshape.core.options import NonNegative, Positive, TokenId
+from oneshape.core.spec import ArraySpec, Batch
 
 _FRAME_MASK = "feature_attention_mask"
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from oneshape.collators.families.qwen2vl import Qwen2VL
-from oneshape.collators.options import Positive
 from oneshape.collators.parts import MRope
+from oneshape.core.options import Positive
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,21 +8,21 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 
 from oneshape.collators.base import Collator, require_room
-from oneshape.collators.errors import ConfigError, DataError
-from oneshape.collators.examples import Example, Examples, Rows, starts_of
 from oneshape.collators.inputs import IGNORE, TOKEN_MASKS, real_tokens, require, token_fields
 from oneshape.collators.layouts import LAYOUTS, LOSS_WEIGHTS, Layout
 from oneshape.collators.needs import Needs, is_stock
 from oneshape.collators.objectives.objective import Vocabulary
 from oneshape.collators.objectives.spans import SpanCorruption, SpanOptions, with_sentinels
-from oneshape.collators.options import Positive, TokenId
 from oneshape.collators.parts.composite import refuse_unread_media
 from oneshape.collators.parts.documents import Documents
 from oneshape.collators.parts.fields import loss_weights
 from oneshape.collators.parts.targets import prompt_and_target
 from oneshape.collators.parts.token_kernels import shift_targets_right
 from oneshape.collators.parts.tokens import write_tokens
-from oneshape.collators.spec import ArraySpec, Batch
+from oneshape.core.errors import ConfigError, DataError
+from oneshape.core.examples import Example, Examples, Rows, starts_of
+from oneshape.core.options import Positive, TokenId
+from oneshape.core.spec import ArraySpec, Batch
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,15 +7,15 @@ from typing import Annotated, Any, ClassVar
 
 import numpy as np
 
-from oneshape.collators.errors import ConfigError, DataError
-from oneshape.collators.examples import Example
 from oneshape.collators.inputs import IGNORE, as_array, require, unbatched
 from oneshape.collators.layouts import LOSS_WEIGHTS
-from oneshape.collators.options import Between, NonNegative, Positive
 from oneshape.collators.parts import Composite, Part, Placeholders, Slots, Tiles
 from oneshape.collators.parts.pixel_format import PixelOptions
 from oneshape.collators.parts.placeholders import Unused
 from oneshape.collators.parts.slots import is_empty
+from oneshape.core.errors import ConfigError, DataError
+from oneshape.core.examples import Example
+from oneshape.core.options import Between, NonNegative, Positive
 
 # Stands in for a negative placeholder while the ids are checked.
 _SPARE = 2**31 - 1

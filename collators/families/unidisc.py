@@ -7,16 +7,16 @@ from typing import ClassVar
 import numpy as np
 
 from oneshape.collators.base import write_row
-from oneshape.collators.errors import DataError
-from oneshape.collators.examples import Example, Rows
 from oneshape.collators.inputs import as_array, exactly, require, token_ids
 from oneshape.collators.layouts import LOSS_WEIGHTS
 from oneshape.collators.needs import Needs, prepared
-from oneshape.collators.options import NonNegative, Positive, TokenId
 from oneshape.collators.parts.composite import refuse_unread_media, side_data
 from oneshape.collators.parts.fields import WithFields
 from oneshape.collators.parts.tokens import at_tokens, write_tokens
-from oneshape.collators.spec import ArraySpec, Batch
+from oneshape.core.errors import DataError
+from oneshape.core.examples import Example, Rows
+from oneshape.core.options import NonNegative, Positive, TokenId
+from oneshape.core.spec import ArraySpec, Batch
 
 _TEXT, _IMAGE = 0, 1
 _PER_TOKEN = ("input_ids", "modality", "sample_ids")
@@ -57,7 +57,11 @@ class UniDisc(WithFields):
     @property
     def needs(self) -> Needs:
         names = ("image_token_id", "image_tokenizer", "image_vocab_offset")
-        return prepared(super().needs, "codes", **{name: getattr(self, name) for name in names})
+        return prepared(
+            super().needs,
+            "oneshape.encoders.families.unidisc:CodeEncoder",
+            **{name: getattr(self, name) for name in names},
+        )
 
     @property
     def row_spec(self) -> dict[str, ArraySpec]:

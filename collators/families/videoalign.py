@@ -7,18 +7,18 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from oneshape.collators.errors import DataError
-from oneshape.collators.examples import Example
 from oneshape.collators.families.qwen2vl import Qwen2VL, QwenTokenIds
 from oneshape.collators.inputs import as_array
 from oneshape.collators.layouts import LOSS_WEIGHTS
 from oneshape.collators.needs import Needs
-from oneshape.collators.options import Positive, TokenId
 from oneshape.collators.parts import Composite, Pairs, Part, Values
 from oneshape.collators.parts.grid_family import PatchOptions
 from oneshape.collators.parts.part import Fields
 from oneshape.collators.parts.tokens import token_spans
-from oneshape.collators.spec import ArraySpec, Batch
+from oneshape.core.errors import DataError
+from oneshape.core.examples import Example
+from oneshape.core.options import Positive, TokenId
+from oneshape.core.spec import ArraySpec, Batch
 
 _INVALID = 22
 _SCORES = ("A_scores", "B_scores")
@@ -106,7 +106,7 @@ class VideoAlign(QwenTokenIds, PatchOptions, Pairs):
 
     @property
     def needs(self) -> Needs:
-        return replace(super().needs, task="ratings")
+        return replace(super().needs, encoder="oneshape.encoders.families.videoalign:RatingEncoder")
 
     def convert(self, example: Example) -> Example:
         converted = super().convert(_flattened(example) if isinstance(example, Mapping) else example)

@@ -9,12 +9,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from oneshape.collators.errors import DataError
-from oneshape.collators.examples import Example
 from oneshape.collators.inputs import IGNORE, as_array, exactly, require, token_ids, unbatched
 from oneshape.collators.layouts import SHIFTED, row_looks_shifted
 from oneshape.collators.needs import Needs, prepared
-from oneshape.collators.options import NonNegative, Positive
 from oneshape.collators.parts import Composite, Part, Placeholders, Slots, Tokens
 from oneshape.collators.parts.composite import host_arrays, like
 from oneshape.collators.parts.part import Fields
@@ -23,7 +20,10 @@ from oneshape.collators.parts.placeholders import Unused
 from oneshape.collators.parts.slots import is_empty
 from oneshape.collators.parts.tokens import documents, token_spans
 from oneshape.collators.pixels import Normalization
-from oneshape.collators.spec import ArraySpec, Batch
+from oneshape.core.errors import DataError
+from oneshape.core.examples import Example
+from oneshape.core.options import NonNegative, Positive
+from oneshape.core.spec import ArraySpec, Batch
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -181,7 +181,11 @@ class Vita(PixelOptions, Composite):
     @property
     def needs(self) -> Needs:
         names = ("image_size", "image_seq_length", "max_patch_grid", "audio_extra_tokens", "shifted_labels")
-        return prepared(super().needs, "tile_grids", **{name: getattr(self, name) for name in names})
+        return prepared(
+            super().needs,
+            "oneshape.encoders.families.vita:TileGridEncoder",
+            **{name: getattr(self, name) for name in names},
+        )
 
     def convert(self, example: Example) -> Example:
         if isinstance(example, Mapping) and example.get("input_ids") is None:

@@ -7,15 +7,15 @@ from typing import ClassVar
 
 import numpy as np
 
-from oneshape.collators.errors import ConfigError, DataError
-from oneshape.collators.examples import Example
 from oneshape.collators.inputs import IGNORE, as_array, require, token_ids
 from oneshape.collators.needs import Needs
-from oneshape.collators.options import Positive, TokenId
 from oneshape.collators.parts.composite import side_data
 from oneshape.collators.parts.fields import WithFields
 from oneshape.collators.signals import finite_floats
-from oneshape.collators.spec import ArraySpec, Batch
+from oneshape.core.errors import ConfigError, DataError
+from oneshape.core.examples import Example
+from oneshape.core.options import Positive, TokenId
+from oneshape.core.spec import ArraySpec, Batch
 
 SAMPLING_RATE = 16_000
 HOP_LENGTH = 160
@@ -84,7 +84,7 @@ class Whisper(WithFields):
 
     @property
     def needs(self) -> Needs:
-        return replace(super().needs, task="speech", text_alone=False)
+        return replace(super().needs, encoder="oneshape.encoders.families.whisper:SpeechEncoder", text_alone=False)
 
     def convert(self, example: Example) -> Example:
         fields = {"input_features": self._features(example), "labels": self._transcript(example)}

@@ -7,10 +7,10 @@ from typing import Any, ClassVar
 import numba
 import numpy as np
 
-from oneshape.collators.examples import Examples, Ragged
 from oneshape.collators.objectives.kernels import put, uniform
 from oneshape.collators.objectives.objective import Objective, Vocabulary
-from oneshape.collators.options import Probability, TokenId
+from oneshape.core.examples import Examples, Ragged
+from oneshape.core.options import Probability, TokenId
 
 _KNOWN_MARKERS = (
     ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),

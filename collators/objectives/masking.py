@@ -7,10 +7,10 @@ from typing import ClassVar
 import numba
 import numpy as np
 
-from oneshape.collators.examples import Examples, Ragged
 from oneshape.collators.inputs import IGNORE
 from oneshape.collators.objectives.kernels import uniform
 from oneshape.collators.objectives.objective import SEED, Objective
+from oneshape.core.examples import Examples, Ragged
 
 
 @dataclass(frozen=True)

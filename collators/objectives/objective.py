@@ -7,9 +7,9 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from oneshape.collators.errors import ConfigError, DataError
-from oneshape.collators.examples import Example, Examples, starts_of
 from oneshape.collators.inputs import IGNORE
+from oneshape.core.errors import ConfigError, DataError
+from oneshape.core.examples import Example, Examples, starts_of
 
 SEED = "seed"
 """The column from which an example's noise is drawn."""

@@ -9,10 +9,10 @@ from typing import Annotated, Any, ClassVar
 import numba
 import numpy as np
 
-from oneshape.collators.examples import Examples, Ragged
 from oneshape.collators.objectives.kernels import put, uniform
 from oneshape.collators.objectives.objective import Objective, Vocabulary
-from oneshape.collators.options import Between, Probability, TokenId
+from oneshape.core.examples import Examples, Ragged
+from oneshape.core.options import Between, Probability, TokenId
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,18 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from oneshape.collators.errors import DataError
-from oneshape.collators.examples import Example, Rows
 from oneshape.collators.inputs import IGNORE, real_tokens, require
 from oneshape.collators.needs import Needs, is_stock
-from oneshape.collators.options import Positive, TokenId
 from oneshape.collators.parts.fields import WithFields
 from oneshape.collators.parts.part import ColumnPart, Fields, Part
 from oneshape.collators.parts.slots import float_dtype, is_empty
 from oneshape.collators.parts.tokens import Tokens
 from oneshape.collators.parts.truncation import item_spans, shorten
 from oneshape.collators.pixels import normalized
-from oneshape.collators.spec import ArraySpec, Batch
+from oneshape.core.errors import DataError
+from oneshape.core.examples import Example, Rows
+from oneshape.core.options import Positive, TokenId
+from oneshape.core.spec import ArraySpec, Batch
 
 # The fields under which examples bring media, each with the field that its files become once they are processed.
 _MEDIA_FIELDS = {

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from oneshape.collators.base import write_row
-from oneshape.collators.errors import ConfigError, DataError
-from oneshape.collators.examples import Example, Examples, Ragged, Rows, starts_of
 from oneshape.collators.inputs import IGNORE, real_tokens, token_columns, token_fields
 from oneshape.collators.needs import Needs, is_stock
 from oneshape.collators.objectives.objective import SEED, Objective, limits_before
 from oneshape.collators.parts.fields import WithFields
-from oneshape.collators.spec import Batch
+from oneshape.core.errors import ConfigError, DataError
+from oneshape.core.examples import Example, Examples, Ragged, Rows, starts_of
+from oneshape.core.spec import Batch
 
 
 @dataclass(frozen=True, kw_only=True)

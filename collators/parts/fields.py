@@ -8,16 +8,16 @@ from typing import Any, ClassVar
 import numpy as np
 
 from oneshape.collators.base import Collator
-from oneshape.collators.errors import ConfigError, DataError, suggest
-from oneshape.collators.examples import Example, Examples, Ragged, Rows
 from oneshape.collators.inputs import IGNORE, cell_array, exactly
 from oneshape.collators.layouts import LAYOUTS, LOSS_WEIGHTS, MLM_MASK, SHIFTED, WEIGHT
 from oneshape.collators.needs import Field, Needs
-from oneshape.collators.options import Positive, build
 from oneshape.collators.parts.part import ColumnPart, Fields
 from oneshape.collators.parts.slots import float_dtype, in_slots
 from oneshape.collators.parts.tokens import at_tokens, segments_of, unpack
-from oneshape.collators.spec import ArraySpec, Batch
+from oneshape.core.errors import ConfigError, DataError, suggest
+from oneshape.core.examples import Example, Examples, Ragged, Rows
+from oneshape.core.options import Positive, build
+from oneshape.core.spec import ArraySpec, Batch
 
 _DTYPES = ("bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64")
 _DTYPES += ("bfloat16", "float16", "float32", "float64")  # type: ignore[assignment]

@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from oneshape.collators.errors import ConfigError
-from oneshape.collators.options import NonNegative, Positive
 from oneshape.collators.parts.composite import Composite
 from oneshape.collators.parts.mrope import MRope
 from oneshape.collators.parts.part import Part
@@ -15,6 +13,8 @@ from oneshape.collators.parts.pixel_format import PixelOptions, checked
 from oneshape.collators.parts.placeholders import Placeholders, Unused
 from oneshape.collators.parts.tokens import Tokens
 from oneshape.collators.pixels import Channels, Normalization
+from oneshape.core.errors import ConfigError
+from oneshape.core.options import NonNegative, Positive
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from oneshape.collators.errors import DataError
-from oneshape.collators.examples import Example
 from oneshape.collators.inputs import as_array, exactly, require
 from oneshape.collators.parts.part import Fields
 from oneshape.collators.parts.slots import Slots, is_empty
 from oneshape.collators.parts.tokens import stack_padded
-from oneshape.collators.spec import ArraySpec, Batch
+from oneshape.core.errors import DataError
+from oneshape.core.examples import Example
+from oneshape.core.spec import ArraySpec, Batch
 
 TILES, TOKENS, IN_EXAMPLE = "tiles_per_image", "tokens_per_image", "batch_num_images"
 

@@ -7,14 +7,14 @@ from typing import Annotated, NamedTuple, cast
 
 import numpy as np
 
-from oneshape.collators.errors import DataError
-from oneshape.collators.examples import Example
-from oneshape.collators.options import Between
 from oneshape.collators.parts.part import Fields, Part
 from oneshape.collators.parts.patches import Patches
 from oneshape.collators.parts.placeholders import Placeholders
 from oneshape.collators.parts.tokens import documents, token_spans, unpack
-from oneshape.collators.spec import ArraySpec, Batch
+from oneshape.core.errors import DataError
+from oneshape.core.examples import Example
+from oneshape.core.options import Between
+from oneshape.core.spec import ArraySpec, Batch
 
 Rate = Annotated[float, Between(0.001, 1000)]
 """Time positions in a second."""

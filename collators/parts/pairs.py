@@ -9,18 +9,18 @@ from typing import Any, ClassVar, TypeVar
 import numpy as np
 
 from oneshape.collators.base import option_names, require_room
-from oneshape.collators.errors import ConfigError, DataError, located
-from oneshape.collators.examples import Example, Examples, Rows
 from oneshape.collators.inputs import IGNORE, TOKEN_MASKS, real_tokens, require, token_ids
 from oneshape.collators.layouts import LOSS_WEIGHTS, WEIGHT
 from oneshape.collators.needs import Needs, is_stock
-from oneshape.collators.options import Positive, TokenId
 from oneshape.collators.parts.composite import Composite, host_arrays, like, side_data
 from oneshape.collators.parts.fields import Carried, WithFields, array_specs
 from oneshape.collators.parts.part import Fields, Part
 from oneshape.collators.parts.slots import Media
 from oneshape.collators.parts.truncation import shorten
-from oneshape.collators.spec import ArraySpec, Batch
+from oneshape.core.errors import ConfigError, DataError, located
+from oneshape.core.examples import Example, Examples, Rows
+from oneshape.core.options import Positive, TokenId
+from oneshape.core.spec import ArraySpec, Batch
 
 Side = TypeVar("Side", bound=Composite)
 

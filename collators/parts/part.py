@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from oneshape.collators.base import write_row
-from oneshape.collators.examples import Example, Rows
 from oneshape.collators.needs import Field
-from oneshape.collators.spec import ArraySpec, Batch
+from oneshape.core.examples import Example, Rows
+from oneshape.core.spec import ArraySpec, Batch
 
 Fields = dict[str, Any]
 

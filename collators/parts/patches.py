@@ -8,14 +8,14 @@ from typing import Literal
 
 import numpy as np
 
-from oneshape.collators.errors import DataError
-from oneshape.collators.examples import Example
 from oneshape.collators.inputs import as_array, exactly, require
 from oneshape.collators.parts.part import Fields
 from oneshape.collators.parts.pixel_format import Bytes, PixelDtype, as_bytes
 from oneshape.collators.parts.slots import Media, float_dtype, is_empty
 from oneshape.collators.pixels import Normalization
-from oneshape.collators.spec import ArraySpec, Batch
+from oneshape.core.errors import DataError
+from oneshape.core.examples import Example
+from oneshape.core.spec import ArraySpec, Batch
 
 
 @dataclass(frozen=True, kw_only=True)

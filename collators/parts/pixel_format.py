@@ -5,9 +5,9 @@ from typing import ClassVar, Literal
 
 import numpy as np
 
-from oneshape.collators.errors import ConfigError, DataError
 from oneshape.collators.pixels import SUFFIXES, Channels, Normalization
-from oneshape.collators.spec import ArraySpec, Batch
+from oneshape.core.errors import ConfigError, DataError
+from oneshape.core.spec import ArraySpec, Batch
 
 PixelDtype = Literal["float32", "bfloat16", "float16", "uint8"]
 """The dtypes in which a batch can hold pixels. With `uint8`, `normalize_pixels` makes floats of them on the device."""

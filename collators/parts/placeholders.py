@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from oneshape.collators.errors import DataError
-from oneshape.collators.examples import Example
 from oneshape.collators.parts.part import Fields, Part
 from oneshape.collators.parts.slots import Media, is_empty
 from oneshape.collators.parts.tokens import token_spans
-from oneshape.collators.spec import ArraySpec, Batch
+from oneshape.core.errors import DataError
+from oneshape.core.examples import Example
+from oneshape.core.spec import ArraySpec, Batch
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from oneshape.collators.base import require_room
-from oneshape.collators.errors import DataError
-from oneshape.collators.examples import Example, Rows
 from oneshape.collators.inputs import as_array, cell_array, exactly, require, unbatched
 from oneshape.collators.needs import Field
 from oneshape.collators.parts.part import ColumnPart, Fields, Part
 from oneshape.collators.parts.pixel_format import Bytes, PixelDtype, as_bytes, channels_at
 from oneshape.collators.pixels import Normalization
-from oneshape.collators.spec import ArraySpec, Batch
+from oneshape.core.errors import DataError
+from oneshape.core.examples import Example, Rows
+from oneshape.core.spec import ArraySpec, Batch
 
 
 def float_dtype(name: str) -> np.dtype:

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from oneshape.collators.examples import Example
 from oneshape.collators.inputs import IGNORE, token_ids
+from oneshape.core.examples import Example
 
 
 def prompt_and_target(example: Example, real: np.ndarray) -> tuple[dict[str, np.ndarray], np.ndarray, np.ndarray]:

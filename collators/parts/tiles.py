@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from oneshape.collators.errors import DataError
-from oneshape.collators.examples import Example
 from oneshape.collators.inputs import as_array, exactly, unbatched
 from oneshape.collators.parts.part import Fields
 from oneshape.collators.parts.slots import Slots
-from oneshape.collators.spec import ArraySpec, Batch
+from oneshape.core.errors import DataError
+from oneshape.core.examples import Example
+from oneshape.core.spec import ArraySpec, Batch
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from oneshape.collators.examples import Example
 from oneshape.collators.parts.part import Fields, Part
 from oneshape.collators.parts.tokens import token_spans, unpack
-from oneshape.collators.spec import ArraySpec, Batch
+from oneshape.core.examples import Example
+from oneshape.core.spec import ArraySpec, Batch
 
 
 @dataclass(frozen=True, kw_only=True)

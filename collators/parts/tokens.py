@@ -9,8 +9,6 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from oneshape.collators.base import require_room
-from oneshape.collators.errors import DataError
-from oneshape.collators.examples import Example, Examples, Ragged, Rows, ranges, starts_of
 from oneshape.collators.inputs import (
     IGNORE,
     TOKEN_MASKS,
@@ -25,7 +23,9 @@ from oneshape.collators.layouts import SHIFTED
 from oneshape.collators.needs import Field
 from oneshape.collators.parts.part import ColumnPart, Fields
 from oneshape.collators.parts.token_kernels import fill_segments
-from oneshape.collators.spec import ArraySpec, Batch
+from oneshape.core.errors import DataError
+from oneshape.core.examples import Example, Examples, Ragged, Rows, ranges, starts_of
+from oneshape.core.spec import ArraySpec, Batch
 
 _TEXT = ("input_ids", "labels", *TOKEN_MASKS)
 PLANES = ("input_ids", "labels", "position_ids", "segment_ids")

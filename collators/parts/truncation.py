@@ -5,10 +5,10 @@ from typing import Protocol
 
 import numpy as np
 
-from oneshape.collators.examples import Example
+from oneshape.core.examples import Example
 
 
-class Side(Protocol):
+class Shortenable(Protocol):
     """What shortening needs of a `Composite`."""
 
     @property
@@ -40,7 +40,7 @@ def item_spans(
     return [slice(start, stop) for start, stop in bounds]
 
 
-def shorten(family: Side, sides: Sequence[Example], useful: Callable[[Example], bool]) -> list[Example] | None:
+def shorten(family: Shortenable, sides: Sequence[Example], useful: Callable[[Example], bool]) -> list[Example] | None:
     """Sides that each fit a row and are `useful`, or None. They share their media, and lose the same items.
 
     Cutting the tail comes first, since every token that stays then keeps its whole context.
@@ -58,7 +58,7 @@ def shorten(family: Side, sides: Sequence[Example], useful: Callable[[Example], 
         sides = [_without(family, side, family.spans(side)[item]) for side in sides]
 
 
-def _head(family: Side, example: Example) -> Example | None:
+def _head(family: Shortenable, example: Example) -> Example | None:
     stop, segments = family.budget["tokens"], family.budget.get("segments")
     if segments and "segment_ids" in example:
         stop = min(stop, int(np.count_nonzero(example["segment_ids"] <= segments)))
@@ -66,7 +66,7 @@ def _head(family: Side, example: Example) -> Example | None:
     return family.select(example, np.arange(len(example["input_ids"])) < stop) if stop else None
 
 
-def _item_to_remove(family: Side, example: Example, spans: Sequence[slice]) -> int:
+def _item_to_remove(family: Shortenable, example: Example, spans: Sequence[slice]) -> int:
     """The last item that counts against an exceeded media budget, or else the last of all."""
     size, over = family.size(example), _excess(family, example) - {"tokens", "segments"}
     for index in reversed(range(len(spans)) if over else ()):
@@ -76,12 +76,12 @@ def _item_to_remove(family: Side, example: Example, spans: Sequence[slice]) -> i
     return len(spans) - 1
 
 
-def _without(family: Side, example: Example, span: slice) -> Example:
+def _without(family: Shortenable, example: Example, span: slice) -> Example:
     keep = np.ones(len(example["input_ids"]), bool)
     keep[span] = False
     return family.select(example, keep)
 
 
-def _excess(family: Side, example: Example) -> set[str]:
+def _excess(family: Shortenable, example: Example) -> set[str]:
     size = family.size(example)
     return {name for name, limit in family.budget.items() if size.get(name, 0) > limit}

@@ -11,11 +11,11 @@ import numpy as np
 import orjson
 from tqdm import tqdm
 
-from oneshape.collators.errors import ConfigError
-from oneshape.collators.spec import Batch
+from oneshape.core.errors import ConfigError
+from oneshape.core.spec import Batch
+from oneshape.fs.folder import Folder
 from oneshape.pipeline import Pipeline
 from oneshape.readers import tf_example
-from oneshape.store.folder import Folder
 from oneshape.store.record_file import writing_records
 
 _LEAST_FILES = 8

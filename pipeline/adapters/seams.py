@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from oneshape.collators.errors import ConfigError
+from oneshape.core.errors import ConfigError
 
 logger = logging.getLogger("oneshape")
 

@@ -9,16 +9,16 @@ import grain
 import numpy as np
 
 from oneshape.collators.base import Collator
-from oneshape.collators.errors import ConfigError, DataError, PositionError
-from oneshape.collators.examples import Example
 from oneshape.collators.identity import collator_identity
-from oneshape.collators.options import Positive, convert
-from oneshape.collators.spec import Batch
 from oneshape.config import Overflow, RunOptions, Seed
+from oneshape.core.errors import ConfigError, DataError, PositionError
+from oneshape.core.examples import Example
+from oneshape.core.options import Positive, convert
+from oneshape.core.spec import Batch
+from oneshape.fs.folder import fingerprint
 from oneshape.planning.permutation import derive
-from oneshape.run.live_table import HeldTable, warn_of_weights
-from oneshape.run.source import Rules
-from oneshape.store.folder import fingerprint
+from oneshape.schedule.source import Rules
+from oneshape.tables.live import HeldTable, warn_of_weights
 
 logger = logging.getLogger("oneshape")
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from contextlib import redirect_stderr, redirect_stdout
 
 from oneshape.cli.arguments import make_parser
-from oneshape.printable import PrintableStream, printable
+from oneshape.core.printable import PrintableStream, printable
 
 # A progress bar begins a write by going back, and `show`, which escapes its texts itself, has one colour.
 _PROGRESS_BAR = r"\A\r|\A(?:\x1b\[A)+\Z"
@@ -22,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments, unknown = parser.parse_known_args(argv)
     if unknown:
         parser.error(f"unrecognized arguments: {printable(' '.join(unknown))}")
-    from oneshape.collators.errors import OneshapeError
+    from oneshape.core.errors import OneshapeError
 
     # Users' text may not fit the terminal's encoding.
     if isinstance(sys.stdout, io.TextIOWrapper):

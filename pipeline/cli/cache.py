@@ -8,13 +8,13 @@ from typing import NamedTuple
 from tqdm import tqdm
 
 from oneshape.assemble import Assembler
-from oneshape.collators.errors import ConfigError, OneshapeError, StoreError
 from oneshape.config import Config, load_config
-from oneshape.printable import one_line
-from oneshape.run.stored_table import StoredTable
+from oneshape.core.errors import ConfigError, OneshapeError, StoreError
+from oneshape.core.printable import one_line
+from oneshape.fs.bucket import folder_at
+from oneshape.fs.folder import MANIFEST, Folder, surveying
 from oneshape.store import origin
-from oneshape.store.bucket import folder_at
-from oneshape.store.folder import MANIFEST, Folder, surveying
+from oneshape.tables.stored import StoredTable
 
 _NAME = re.compile(r"[0-9a-f]{24}")
 

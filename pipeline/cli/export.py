@@ -6,8 +6,8 @@ import os
 from oneshape.adapters.export import export_rows
 from oneshape.assemble import Assembler
 from oneshape.config import load_config
+from oneshape.fs.bucket import folder_at
 from oneshape.pipeline import Pipeline
-from oneshape.store.bucket import folder_at
 
 
 def run(arguments: argparse.Namespace) -> None:

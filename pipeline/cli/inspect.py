@@ -7,11 +7,11 @@ import sys
 from pathlib import Path
 
 from oneshape.assemble import Assembler
-from oneshape.collators.errors import ConfigError, DataError, OversizeError
-from oneshape.config import Part, load_config
+from oneshape.config import SplitSource, load_config
+from oneshape.core.errors import ConfigError, DataError, OversizeError
+from oneshape.core.printable import printable
 from oneshape.pipeline import Pipeline
-from oneshape.printable import printable
-from oneshape.run.source import Source
+from oneshape.schedule.source import Source
 from oneshape.tools import inspect
 
 
@@ -46,7 +46,7 @@ def _lenient(path: str, split: str, refusal: OversizeError) -> Pipeline:
 
 
 class _DroppingAssembler(Assembler):
-    def _source(self, part: Part, split: str) -> Source:
+    def _source(self, part: SplitSource, split: str) -> Source:
         try:
             return super()._source(part, split)
         except OversizeError:

@@ -7,9 +7,9 @@ from typing import Any
 import yaml
 
 from oneshape.assemble import Assembler
-from oneshape.collators.errors import ConfigError
 from oneshape.config import SourceConfig, _read_yaml
-from oneshape.readers.storage import is_url, shown
+from oneshape.core.errors import ConfigError
+from oneshape.fs.storage import is_url, shown
 from oneshape.store import origin
 
 

@@ -5,13 +5,13 @@ from functools import partial
 
 from oneshape.assemble import Assembler
 from oneshape.cli import pinning
-from oneshape.collators.options import Positive, convert
 from oneshape.config import load_config
+from oneshape.core.options import Positive, convert
+from oneshape.fs.folder import Folder
 from oneshape.prepare.workers import Workers, local_workers
-from oneshape.run.report import report_of
-from oneshape.run.stored_table import StoredTable
-from oneshape.store.folder import Folder
+from oneshape.schedule.report import report_of
 from oneshape.store.reader import Store
+from oneshape.tables.stored import StoredTable
 
 
 def run(arguments: argparse.Namespace) -> None:

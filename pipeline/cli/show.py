@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from oneshape.collators.errors import ConfigError
+from oneshape.core.errors import ConfigError
 from oneshape.pipeline import Pipeline
 from oneshape.tools import find, show
 

@@ -9,18 +9,18 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 import yaml
 
-from oneshape.collators.errors import ConfigError, suggest
-from oneshape.collators.options import Between, Positive, Probability, build
+from oneshape.config.files import ReadOptions
 from oneshape.config.media import MediaOptions, ProcessorOptions
-from oneshape.config.reading import ReadOptions
-from oneshape.config.steering import Change, EpochEnd, MixConfig, SkipConfig, Stages, Tokens, Weight
+from oneshape.config.steering import Change, EpochEnd, MixConfig, SkipConfig, Stages, TokenCount, Weight
 from oneshape.config.steering import StageConfig as StageConfig
 from oneshape.config.text import EncodeOptions
 from oneshape.config.tokenizer import TokenizerOptions
+from oneshape.core.errors import ConfigError, suggest
+from oneshape.core.options import Between, Positive, Probability, build
 
 Seed = Annotated[int, Between(0, 2**63 - 1)]
 BatchSize = Annotated[int, Between(1, 2**24)]
-Packing = Literal["whole", "concat", "none"]
+PackingMode = Literal["whole", "concat", "none"]
 Overflow = Literal["split", "truncate", "drop", "error"]
 OnError = Literal["stop", "skip"]
 
@@ -49,7 +49,7 @@ class SourceConfig(ReadOptions, EncodeOptions, MediaOptions):
     take: Positive | Probability | None = None
     """A whole number is a count of examples, and any other a share."""
     max_passes: Positive | None = None
-    packing: Packing | None = None
+    packing: PackingMode | None = None
     overflow: Overflow | None = None
     on_error: OnError | None = None
     keep_columns: tuple[str, ...] = ()
@@ -81,7 +81,7 @@ class ValidationConfig:
             raise ConfigError(f"validation.holdout: found {self.holdout}, expected a share between 0 and 1, as 0.01.")
 
 
-class Part(NamedTuple):
+class SplitSource(NamedTuple):
     """What a split reads of one source.
 
     Attributes:
@@ -99,13 +99,13 @@ class RunOptions:
     """The keys that `Pipeline.from_source` takes too."""
 
     batch_size: BatchSize
-    packing: Packing | None = None
+    packing: PackingMode | None = None
     overflow: Overflow | None = None
     seed: Seed = 0
     shuffle: bool = True
     epochs: Positive | None = 1
     epoch_end: EpochEnd = "pad"
-    max_tokens: Tokens | None = None
+    max_tokens: TokenCount | None = None
     skip: tuple[SkipConfig, ...] = ()
     allow_changes: tuple[Change, ...] = ()
 
@@ -161,15 +161,15 @@ class Config(RunOptions):
         """The sources that `train`, `validation` or `validation/NAME` reads."""
         return [part.source for part in self.parts_of(split)]
 
-    def parts_of(self, split: str) -> list[Part]:
+    def parts_of(self, split: str) -> list[SplitSource]:
         """What a split reads. Validation has the holdouts of the training sources first, and then its own sources."""
         holdout = self.validation.holdout if self.validation else None
-        trained = [Part(number, source, holdout) for number, source in enumerate(_spelled_out(self.sources))]
+        trained = [SplitSource(number, source, holdout) for number, source in enumerate(_spelled_out(self.sources))]
         if split == "train":
             return trained
         parts = trained if holdout else []
         own = _spelled_out(self.validation.sources) if self.validation else ()
-        parts = parts + [Part(number, source, None) for number, source in enumerate(own, len(parts))]
+        parts = parts + [SplitSource(number, source, None) for number, source in enumerate(own, len(parts))]
         names = [f"validation/{part.source.label}" for part in parts]
         if not parts and str(split).partition("/")[0] == "validation":
             raise ConfigError("there is no validation split. Add `validation: {holdout: 0.01}`, or sources for it.")

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from oneshape.collators.errors import ConfigError, suggest
-from oneshape.collators.options import Between, NonNegative, Positive
+from oneshape.core.errors import ConfigError, suggest
+from oneshape.core.options import Between, NonNegative, Positive
 
 Weight = Annotated[float, Between(0)]
-Tokens = Annotated[float, Between(1, 2**53)]
+TokenCount = Annotated[float, Between(1, 2**53)]
 """A float, so that it can be written as 2e12."""
 Change = Literal["length", "weights", "sources"]
 EpochEnd = Literal["pad", "continue"]
@@ -29,7 +29,7 @@ class StageConfig:
     """New weights from a row or a token of the run on. A source that is not named keeps its weight, unless `only`."""
 
     start_row: Positive | None = None
-    start_tokens: Tokens | None = None
+    start_tokens: TokenCount | None = None
     weights: dict[str, Weight]
     only: bool = False
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from oneshape.collators.errors import ConfigError, DataError
+from oneshape.core.errors import ConfigError, DataError
 
 Where = Mapping[str, Any]
 ABSENT = object()

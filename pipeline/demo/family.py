@@ -9,12 +9,12 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from oneshape import collators
-from oneshape.collators.errors import ConfigError
 from oneshape.collators.registry import family
+from oneshape.core.errors import ConfigError
+from oneshape.core.printable import table
 from oneshape.demo import samples_objectives, samples_other, samples_processors, samples_vision
 from oneshape.demo.mesh import data_mesh
 from oneshape.pipeline import Pipeline
-from oneshape.printable import table
 from oneshape.sharding.jax import JaxLoader
 from oneshape.testing import Compilations
 

@@ -14,7 +14,7 @@ import optax
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from oneshape.collators.errors import DataError
+from oneshape.core.errors import DataError
 from oneshape.demo.mesh import data_mesh
 from oneshape.demo.model import Transformer
 from oneshape.pipeline import Pipeline

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from oneshape.collators.errors import DataError
-from oneshape.collators.examples import Example
+from oneshape.core.errors import DataError
+from oneshape.core.examples import Example
 
 Record = Mapping[str, Any]
 

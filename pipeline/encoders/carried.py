@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from oneshape.collators.errors import ConfigError
-from oneshape.collators.examples import Column, Example, Ragged
 from oneshape.collators.inputs import cell_array
 from oneshape.collators.layouts import LOSS_WEIGHTS, WEIGHT
 from oneshape.collators.needs import Field, Needs, unused_weights
 from oneshape.config.roles import KNOWN_COLUMNS
+from oneshape.core.errors import ConfigError
+from oneshape.core.examples import Column, Example, Ragged
 from oneshape.encoders.base import Draft, Record
 from oneshape.records import payload
 from oneshape.records.cells import is_blank, opened, plain_name, unwrapped

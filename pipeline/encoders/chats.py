@@ -14,18 +14,18 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from oneshape.collators.errors import ConfigError, DataError, located
-from oneshape.collators.examples import Example
 from oneshape.collators.inputs import IGNORE, cell_array
 from oneshape.collators.needs import Needs
 from oneshape.config import SourceConfig
 from oneshape.config.media import KINDS, ProcessorOptions
+from oneshape.core.errors import ConfigError, DataError, located
+from oneshape.core.examples import Example
 from oneshape.encoders.base import Draft, Encoder, Record, attempt
 from oneshape.encoders.carried import cell_of
 from oneshape.encoders.text import require_answers, require_whole_answers
 from oneshape.media.expansion import Expander
 from oneshape.media.files import MediaFiles, frames_of
-from oneshape.media.items import Item, Items, sound_of
+from oneshape.media.items import Item, ItemCodec, sound_of
 from oneshape.media.markers import Slot
 from oneshape.media.outputs import Arrays, joined
 from oneshape.media.processor import describe
@@ -46,6 +46,8 @@ _EDGE = "zq0edge"
 class ChatEncoder(Encoder):
     """Stores token ids and labels, already expanded, with the compressed files."""
 
+    _rated = False
+
     def __init__(
         self,
         source: SourceConfig,
@@ -59,7 +61,7 @@ class ChatEncoder(Encoder):
         templates = getattr(processor, "chat_template", None) or tokenizer.chat_template
         if not templates:
             raise ConfigError("processor: it has no chat template. Set processor: {name: ..., chat_template: FILE}.")
-        self._source, self._needs, self._files, self._rated = source, needs.media, files, needs.task == "ratings"
+        self._source, self._needs, self._files = source, needs.media, files
         if not self._rated:
             require_answers(source, needs, family)
         self._sides = RatedSides(source) if self._rated else Sides(source, needs, family)
@@ -72,7 +74,7 @@ class ChatEncoder(Encoder):
         self._frame = Framing(self._codec, source.add_bos)
         self._expander = Expander(processor, options, needs.media)
         extractor = getattr(processor, "feature_extractor", None)
-        self._items = Items(
+        self._items = ItemCodec(
             source,
             frame_multiple=needs.media.frame_multiple,
             rate=getattr(extractor, "sampling_rate", 0),

@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 import xxhash
 
-from oneshape.collators.examples import Ragged, starts_of
+from oneshape.core.examples import Ragged, starts_of
 from oneshape.store.shard import Encoded
 
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from oneshape.collators.base import Collator
-from oneshape.collators.errors import DataError, located
 from oneshape.config import SourceConfig
+from oneshape.core.errors import DataError, located
 from oneshape.encoders.base import Draft, Encoder, Record, attempt
 from oneshape.media.files import MediaFiles, members
 from oneshape.records import payload

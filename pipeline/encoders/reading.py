@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from oneshape.collators.errors import ConfigError, DataError, suggest
 from oneshape.config import SourceConfig
+from oneshape.core.errors import ConfigError, DataError, suggest
 from oneshape.records.notes import COLUMN, COUNTED, FACTS, JOINED, KEY, LAYOUT, MISSING, TEMPLATED
 from oneshape.store.reader import Store
 

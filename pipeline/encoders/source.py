@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from oneshape.collators.base import Collator
-from oneshape.collators.errors import DataError
-from oneshape.collators.examples import Example, Ragged
 from oneshape.collators.inputs import IGNORE
+from oneshape.collators.needs import TEXT
 from oneshape.config import Config, SourceConfig
+from oneshape.core.errors import DataError
+from oneshape.core.examples import Example, Ragged
 from oneshape.encoders.base import Draft, Encoder, Record, attempt
 from oneshape.encoders.carried import KEPT, CarriedColumns, as_words, kept_of, kept_words
 from oneshape.encoders.documents import document_keys, encoded_documents
@@ -69,7 +70,7 @@ class SourceEncoder:
         self._collator, self._needs = collator, (needs := collator.needs)
         self._carried = CarriedColumns(needs, source.keep_columns, source.columns)
         self._raw: Encoder | None = None
-        self.takes_files = needs.task != "text"
+        self.takes_files = needs.encoder != TEXT
         if self.takes_files:
             # Text alone does not wait for these imports.
             from oneshape.encoders.media import media_encoder
@@ -84,7 +85,7 @@ class SourceEncoder:
             self._raw = TextEncoder(source, tokenizers[0] if tokenizers else None, needs, collator.name)
         self.identity = {"media_version": _MEDIA_VERSION} if self.takes_files else {}
         # The first release made no use of a tokenizer for a family that takes no plain text.
-        unused = processor is None and not needs.text_alone and needs.task != "clips"
+        unused = processor is None and not needs.text_alone and not needs.clips
         self.identity, bare = self.identity | (self._raw.identity if self._raw else {}), self.identity
         self.released_identity = bare if self.takes_files and unused else self.identity
         self.records_at_once = 8 if self.takes_files and not needs.columnar else 512
@@ -164,7 +165,7 @@ class SourceEncoder:
         """Adds to an error that files need a processor, where the record may have been meant for one."""
         if not self._lacks_processor or self._processed.takes(record):
             return error
-        key = "tokenizer" if self._needs.task == "clips" or self._needs.media.preparation else "processor"
+        key = "tokenizer" if self._needs.clips or self._needs.media.preparation else "processor"
         return DataError(f"{error} To start from media files, set the configuration's `{key}`.")
 
     def _finish(self, record: Record, draft: Draft) -> _Finished:

@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from oneshape.collators.errors import ConfigError, DataError, located
-from oneshape.collators.examples import Example, Ragged
 from oneshape.collators.inputs import IGNORE
 from oneshape.collators.needs import Needs
 from oneshape.config.roles import MEDIA_ROLES
 from oneshape.config.text import EncodeOptions
+from oneshape.core.errors import ConfigError, DataError, located
+from oneshape.core.examples import Example, Ragged
 from oneshape.encoders.base import Draft, Encoder, Record, attempt
 from oneshape.records.cells import is_blank
-from oneshape.records.content import Chat, Completion, Content, Document, Pair, Tokens, content_key, text_of
+from oneshape.records.content import Chat, Completion, Content, Document, Pair, TokenIds, content_key, text_of
 from oneshape.records.conversation import MEDIA_KEYS, media_of, texts_of
 from oneshape.records.layouts import Match, Recogniser
 from oneshape.records.marks import PIECES
@@ -141,7 +141,7 @@ class TextEncoder(Encoder):
         return content
 
     def _plan(self, content: Content, path: str, notes: Notes) -> _Work:
-        if isinstance(content, Tokens):
+        if isinstance(content, TokenIds):
             self._require_known_ids(content.columns)
             return _Work(
                 "pair" if self._takes_pairs else "tokens",

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from oneshape.collators.errors import DataError
-from oneshape.collators.examples import Example
 from oneshape.collators.inputs import IGNORE
 from oneshape.collators.layouts import LOSS_WEIGHTS
 from oneshape.collators.needs import Needs
 from oneshape.collators.signals import zeros
 from oneshape.config import SourceConfig
 from oneshape.config.media import KINDS
+from oneshape.core.errors import DataError
+from oneshape.core.examples import Example
 from oneshape.encoders.base import Draft, Record, attempt
 from oneshape.encoders.text import TextEncoder
 from oneshape.encoders.unprocessed import Piece, UnprocessedEncoder

@@ -11,14 +11,14 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 import xxhash
 
-from oneshape.collators.errors import DataError
 from oneshape.collators.needs import Needs
 from oneshape.config import SourceConfig
 from oneshape.config.media import Kind
+from oneshape.core.errors import DataError
 from oneshape.encoders.base import Draft, Encoder, Record, attempt
 from oneshape.media import filterbank
 from oneshape.media.files import MediaFiles, frames_of
-from oneshape.media.items import Item, Items
+from oneshape.media.items import Item, ItemCodec
 from oneshape.media.pixel_kernels import as_planes
 from oneshape.media.sides import Side, Sides
 from oneshape.records import payload
@@ -55,7 +55,7 @@ class UnprocessedEncoder(Encoder):
         templates = getattr(tokenizer, "chat_template", None) or self.template
         tokens = getattr(tokenizer, "special_tokens_map", {})
         self._format = ChatFormat(templates, tokens, source) if templates else None
-        self._items = Items(source, frame_multiple=1, rate=filterbank.RATE, max_samples=None)
+        self._items = ItemCodec(source, frame_multiple=1, rate=filterbank.RATE, max_samples=None)
         self.identity = {
             "tokenizer": self._codec.fingerprint,
             "chat_template": self._format and xxhash.xxh3_64_hexdigest(self._format.identity.encode()),

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from oneshape.collators.errors import DataError
+from oneshape.core.errors import DataError
 from oneshape.media.container import damaged, opened
 from oneshape.media.extra import load
 

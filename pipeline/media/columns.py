@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from oneshape.collators.errors import ConfigError, DataError, suggest
 from oneshape.config.media import Kind
+from oneshape.core.errors import ConfigError, DataError, suggest
 from oneshape.media.files import members_of_kind, references
 from oneshape.records.cells import is_blank, plain_name
 from oneshape.records.notes import COLUMN

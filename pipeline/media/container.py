@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from oneshape.collators.errors import DataError, OneshapeError
+from oneshape.core.errors import DataError, OneshapeError
 from oneshape.media.extra import load
 
 # Only formats that hold their own media. Playlists and scripts, such as hls, dash and concat, name other files.

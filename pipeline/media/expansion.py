@@ -13,9 +13,9 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from oneshape.collators.errors import ConfigError, DataError
 from oneshape.collators.needs import MediaNeeds
 from oneshape.config.media import ProcessorOptions
+from oneshape.core.errors import ConfigError, DataError
 from oneshape.media.extra import load
 from oneshape.media.items import Item, sound_of
 from oneshape.media.outputs import PIXELS, Arrays, as_arrays, as_blanks

@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from oneshape.collators.errors import ConfigError
+from oneshape.core.errors import ConfigError
 
 _PACKAGES = {"PIL": "Pillow", "av": "PyAV"}
 

@@ -10,11 +10,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from oneshape.collators.errors import DataError, located
 from oneshape.config import SourceConfig
 from oneshape.config.media import KINDS, Kind
+from oneshape.core.errors import DataError, located
+from oneshape.fs import storage
 from oneshape.media import sound, urls
-from oneshape.readers import storage
 from oneshape.records.cells import as_list, as_structure, is_blank
 
 _SUFFIXES = {

@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 
-from oneshape.collators.errors import ConfigError, DataError
+from oneshape.core.errors import ConfigError, DataError
 
 RATE = 16000
 _WINDOW, _HOP, _FFT, _MELS = 400, 160, 512, 80

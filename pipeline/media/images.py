@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from oneshape.collators.errors import DataError, OneshapeError
+from oneshape.core.errors import DataError, OneshapeError
 from oneshape.media.extra import load
 
 # Pillow knows more, but hands some of them to other programs.

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from oneshape.collators.errors import DataError, located
 from oneshape.config.media import Kind, MediaOptions
+from oneshape.core.errors import DataError, located
 from oneshape.media import audio, images, video
 from oneshape.media.files import File
 
@@ -21,7 +21,7 @@ lists the chosen ones.
 _FPS, _MAX_FRAMES = 2, 32
 
 
-class Items:
+class ItemCodec:
     """Makes items of files.
 
     Args:
@@ -48,7 +48,7 @@ class Items:
         if len(sizes) > 1:
             raise DataError(f"{files[0].name}: found frames of the sizes {sorted(sizes)}, expected one. Resize them.")
         (height, width), tick = sizes.pop(), 1 / Fraction(str(self._fps))
-        chosen = self._chosen(video.Timeline(height, width, list(range(len(files))), len(files), tick))
+        chosen = self._chosen(video.FrameTimes(height, width, list(range(len(files))), len(files), tick))
         return {"kind": "video", "file": files[0].name, "data": [files[at].data for at in chosen["frames"]], **chosen}
 
     def own_sound(self, item: Item) -> Item | None:
@@ -78,7 +78,7 @@ class Items:
     def _video(self, data: bytes) -> Item:
         return self._chosen(video.read_timeline(data, self._max_pixels))
 
-    def _chosen(self, timeline: video.Timeline) -> Item:
+    def _chosen(self, timeline: video.FrameTimes) -> Item:
         count = min(timeline.count_at(self._fps), self._max_frames)
         frames = timeline.spread(max(count - count % self._multiple, self._multiple))
         return {

@@ -7,8 +7,8 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from oneshape.collators.errors import DataError
 from oneshape.config.media import KINDS, Kind, MediaOptions
+from oneshape.core.errors import DataError
 from oneshape.media.files import names_a_file, references
 from oneshape.records.conversation import MEDIA_KEYS, Message, media_of
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from oneshape.collators.errors import DataError
 from oneshape.collators.signals import zeros
+from oneshape.core.errors import DataError
 
 Arrays = dict[str, Any]
 

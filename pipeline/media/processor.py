@@ -11,8 +11,8 @@ import numpy as np
 import xxhash
 
 from oneshape.collators.defaults import ProcessorFacts
-from oneshape.collators.errors import ConfigError, DataError
 from oneshape.config.media import ProcessorOptions
+from oneshape.core.errors import ConfigError, DataError
 from oneshape.media.expansion import Expander
 from oneshape.media.tiling import placeholder_of, tiling_options
 

@@ -4,10 +4,10 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from oneshape.collators.errors import DataError, located
 from oneshape.collators.needs import Needs
 from oneshape.config import SourceConfig
 from oneshape.config.media import KINDS, Kind
+from oneshape.core.errors import DataError, located
 from oneshape.media.columns import Columns
 from oneshape.media.files import members_of_kind, references
 from oneshape.media.markers import Markers, Slot

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from oneshape.collators.errors import DataError
 from oneshape.collators.inputs import as_array
+from oneshape.core.errors import DataError
 from oneshape.media import audio
 from oneshape.records.cells import as_structure, is_blank
 

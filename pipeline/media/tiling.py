@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from oneshape.collators.errors import ConfigError
 from oneshape.config.media import ProcessorOptions
+from oneshape.core.errors import ConfigError
 from oneshape.media.expansion import Expander
 from oneshape.media.extra import load
 

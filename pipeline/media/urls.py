@@ -6,8 +6,8 @@ import urllib.parse
 import urllib.request
 from typing import Any
 
-from oneshape.collators.errors import DataError
-from oneshape.readers import storage
+from oneshape.core.errors import DataError
+from oneshape.fs import storage
 
 _TIMEOUT = 30
 _WEB = ("http://", "https://")

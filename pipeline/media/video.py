@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from oneshape.collators.errors import DataError
+from oneshape.core.errors import DataError
 from oneshape.media.container import damaged, opened
 from oneshape.media.images import require_pixels
 
 
-class Timeline(NamedTuple):
+class FrameTimes(NamedTuple):
     """A video's upright size, and when each frame appears and the last one ends, in ticks from the first."""
 
     height: int
@@ -36,7 +36,7 @@ class Timeline(NamedTuple):
         return [bisect.bisect_right(self.ticks, step) - 1 for step in steps]
 
 
-def read_timeline(data: bytes, max_pixels: int) -> Timeline:
+def read_timeline(data: bytes, max_pixels: int) -> FrameTimes:
     """MP4 and Matroska list their frames, so only the first is decoded. Other files are decoded to count them."""
     with opened(data) as container:
         stream = _stream(container, max_pixels)
@@ -53,7 +53,7 @@ def read_timeline(data: bytes, max_pixels: int) -> Timeline:
         ticks = [time - times[0] for time in times]
         last = ticks[-1] - ticks[-2] if len(ticks) > 1 else round(1 / (tick * (stream.guessed_rate or 25)))
         height, width = (first.width, first.height) if _quarter_turns(first) % 2 else (first.height, first.width)
-    return Timeline(height, width, ticks, ticks[-1] + max(last, 1), tick)
+    return FrameTimes(height, width, ticks, ticks[-1] + max(last, 1), tick)
 
 
 def decode_frames(data: bytes, numbers: Sequence[int], size: Sequence[int], max_pixels: int) -> np.ndarray:

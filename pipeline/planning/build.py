@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
-from oneshape.config import Packing
+from oneshape.config import PackingMode
 from oneshape.planning.concat import ConcatPlan
 from oneshape.planning.overflow import Counts, OverflowRule
 from oneshape.planning.plan import Plan
@@ -33,7 +33,7 @@ def build_plan(
     sizes: np.ndarray,
     examples: np.ndarray | None,
     overflow: OverflowRule,
-    packing: Packing,
+    packing: PackingMode,
     shuffle: bool,
     grouping: Grouping | None = None,
 ) -> Planned:

@@ -5,7 +5,7 @@ from functools import cached_property
 import numba
 import numpy as np
 
-from oneshape.collators.examples import ranges, starts_of
+from oneshape.core.examples import ranges, starts_of
 from oneshape.planning.overflow import Items
 from oneshape.planning.permutation import derive, epoch_key, permutation, shuffled_rows
 from oneshape.planning.plan import Plan, Spans

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numba
 import numpy as np
 
-from oneshape.collators.examples import starts_of
+from oneshape.core.examples import starts_of
 
 
 class Histogram(NamedTuple):

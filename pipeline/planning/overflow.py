@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from oneshape.collators.errors import OversizeError
-from oneshape.collators.examples import ranges
 from oneshape.collators.objectives.objective import Objective, limits_before, sizes_after
 from oneshape.config import Overflow
+from oneshape.core.errors import OversizeError
+from oneshape.core.examples import ranges
 from oneshape.planning.plan import WHOLE
 
 

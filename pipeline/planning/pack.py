@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from oneshape.collators.errors import ConfigError, DataError
-from oneshape.collators.options import Positive, convert
+from oneshape.core.errors import ConfigError, DataError
+from oneshape.core.options import Positive, convert
 from oneshape.planning.overflow import Items
 from oneshape.planning.whole import PatternPlan
 

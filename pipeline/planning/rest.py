@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from oneshape.collators.examples import starts_of
-from oneshape.config import Packing
+from oneshape.config import PackingMode
+from oneshape.core.examples import starts_of
 from oneshape.planning.build import Planned, build_plan, plan_digest
 from oneshape.planning.overflow import OverflowRule
 from oneshape.planning.plan import Plan, Spans
@@ -33,7 +33,7 @@ def unseen(lengths: np.ndarray, seen: Stretches) -> Stretches:
     return Stretches(example, starts - bounds[example], stops - bounds[example])
 
 
-def plan_stretches(left: Stretches, rule: OverflowRule, packing: Packing, shuffle: bool) -> Planned:
+def plan_stretches(left: Stretches, rule: OverflowRule, packing: PackingMode, shuffle: bool) -> Planned:
     """Plans each stretch as if it were an example. Read the plan with `rest_spans`."""
     sizes = np.ones((len(left.example), len(rule.budget)), np.int64)
     sizes[:, 0] = left.stop - left.start

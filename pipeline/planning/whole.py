@@ -5,7 +5,7 @@ from functools import cached_property
 import numba
 import numpy as np
 
-from oneshape.collators.examples import ranges, starts_of
+from oneshape.core.examples import ranges, starts_of
 from oneshape.planning.histogram import Histogram, histogram
 from oneshape.planning.overflow import Items
 from oneshape.planning.patterns import Patterns

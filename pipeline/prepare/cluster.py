@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any
 
-from oneshape.collators.errors import ConfigError, OneshapeError, StoreError
+from oneshape.core.errors import ConfigError, OneshapeError, StoreError
 from oneshape.prepare.job import Outcome, ShardJob, Task
 from oneshape.prepare.workers import WORKER_ENVIRONMENT, Pool
 

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import xxhash
 
+from oneshape.fs import gcs, storage
+from oneshape.fs.folder import Folder, fingerprint
+from oneshape.fs.storage import Info, StorageOptions
 from oneshape.prepare.notes import Note
-from oneshape.readers import gcs, storage
-from oneshape.readers.storage import Info, StorageOptions
-from oneshape.store.folder import Folder, fingerprint
 
 CLOCK_GRAIN_NS = 2 * 10**9
 MOUNT_TABLE = "/proc/self/mountinfo"

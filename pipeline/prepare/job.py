@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from oneshape import readers
-from oneshape.collators.errors import DataError
-from oneshape.config.reading import ReadOptions
+from oneshape.config.files import ReadOptions
 from oneshape.config.where import ABSENT, Where, cell_of, keeps
+from oneshape.core.errors import DataError
 from oneshape.encoders.source import SourceEncoder
+from oneshape.fs.folder import Folder, fingerprint
 from oneshape.prepare import contents
 from oneshape.readers.chunk import Chunk, InputFile, Record
-from oneshape.store.folder import Folder, fingerprint
 from oneshape.store.shard import Encoded, ShardWriter, finished_shard, shard_file
 from oneshape.text.engine import accelerated
 

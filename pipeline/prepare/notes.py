@@ -3,8 +3,8 @@
 from contextlib import suppress
 from typing import Any
 
-from oneshape.collators.errors import StoreError
-from oneshape.store.folder import Folder, fingerprint
+from oneshape.core.errors import StoreError
+from oneshape.fs.folder import Folder, fingerprint
 
 
 class Note:

@@ -5,11 +5,11 @@ from collections.abc import Hashable
 from contextlib import suppress
 from dataclasses import replace
 
-from oneshape.collators.errors import OneshapeError
 from oneshape.config import Config, SourceConfig
 from oneshape.config.where import exclusive
+from oneshape.core.errors import OneshapeError
+from oneshape.fs import storage
 from oneshape.prepare.pinned import named_store
-from oneshape.readers import storage
 from oneshape.readers.listing import find_files
 
 logger = logging.getLogger("oneshape")

@@ -7,13 +7,14 @@ from typing import Any
 import orjson
 
 from oneshape.collators import Collator
-from oneshape.collators.errors import ConfigError, StoreError
 from oneshape.collators.identity import collator_identity, store_identity
 from oneshape.config import SourceConfig
+from oneshape.core.errors import ConfigError, StoreError
 from oneshape.encoders.source import SourceEncoder
-from oneshape.readers import selection, storage
-from oneshape.store.bucket import folder_at
-from oneshape.store.folder import MANIFEST, Folder, fingerprint
+from oneshape.fs import storage
+from oneshape.fs.bucket import folder_at
+from oneshape.fs.folder import MANIFEST, Folder, fingerprint
+from oneshape.readers import selection
 from oneshape.store.reader import Store
 from oneshape.store.shard import shard_file
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from oneshape.fs.folder import MANIFEST, Folder, fingerprint
 from oneshape.planning.build import KINDS, Planned
 from oneshape.planning.overflow import Counts
 from oneshape.store.array_file import ArrayInfo, write_array
-from oneshape.store.folder import MANIFEST, Folder, fingerprint
-from oneshape.store.remote_column import open_column
+from oneshape.store.remote_array import open_array
 
 
 def stored_plan(store: Folder, recipe: dict[str, Any], build: Callable[[], Planned]) -> Planned:
@@ -21,7 +21,7 @@ def stored_plan(store: Folder, recipe: dict[str, Any], build: Callable[[], Plann
         return build()
     manifest = folder.manifest(recipe, lambda: _write(folder, build()))
     arrays = {
-        name: open_column(folder, [f"{name}.npy"], [ArrayInfo(*info)]) for name, info in manifest["arrays"].items()
+        name: open_array(folder, [f"{name}.npy"], [ArrayInfo(*info)]) for name, info in manifest["arrays"].items()
     }
     plan = KINDS[manifest["kind"]](arrays, manifest["numbers"])
     return Planned(plan, Counts(**manifest["counts"]), manifest["digest"])

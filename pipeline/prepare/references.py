@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from oneshape import readers
-from oneshape.config.reading import ReadOptions
+from oneshape.config.files import ReadOptions
+from oneshape.fs import storage
+from oneshape.fs.folder import Folder, fingerprint
 from oneshape.prepare import contents
 from oneshape.prepare.notes import Note
-from oneshape.readers import storage
 from oneshape.readers.chunk import InputFile
-from oneshape.store.folder import Folder, fingerprint
 
 _CHUNK = 2**24
 

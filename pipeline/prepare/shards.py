@@ -9,11 +9,11 @@ from typing import Any
 from tqdm import tqdm
 
 from oneshape import readers
-from oneshape.collators.errors import DataError
+from oneshape.core.errors import DataError
+from oneshape.core.printable import one_line
 from oneshape.prepare.contents import Signature
 from oneshape.prepare.job import ShardJob, Task
 from oneshape.prepare.workers import Workers, in_order
-from oneshape.printable import one_line
 from oneshape.readers import megatron
 from oneshape.readers.chunk import InputFile
 from oneshape.store.digest import Digest

@@ -7,21 +7,22 @@ from typing import Any
 
 from oneshape import readers
 from oneshape.collators import Collator
-from oneshape.collators.errors import ConfigError, DataError
 from oneshape.collators.identity import collator_identity, store_identity
-from oneshape.collators.options import changed_fields
 from oneshape.config import NOT_STORED, SourceConfig
+from oneshape.core.errors import ConfigError, DataError
+from oneshape.core.options import changed_fields
 from oneshape.encoders.source import SourceEncoder
+from oneshape.fs import storage
+from oneshape.fs.folder import FORMAT, MANIFEST, Folder, fingerprint
 from oneshape.prepare import contents, pinned
 from oneshape.prepare.job import ShardJob
 from oneshape.prepare.notes import Note
 from oneshape.prepare.references import referenced_digest
 from oneshape.prepare.shards import bad_record, write_shards
 from oneshape.prepare.workers import Workers, local_workers
-from oneshape.readers import listing, storage
+from oneshape.readers import listing
 from oneshape.readers.chunk import InputFile
 from oneshape.store import origin
-from oneshape.store.folder import FORMAT, MANIFEST, Folder, fingerprint
 from oneshape.store.reader import Store
 from oneshape.store.shard import forget_shards
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 import loky
 
-from oneshape.collators.errors import StoreError
+from oneshape.core.errors import StoreError
 from oneshape.prepare.job import Outcome, ShardJob, Task
 
 _WORTH_PROCESSES = 8 * 2**20

@@ -4,10 +4,10 @@ import importlib
 from collections.abc import Iterator
 from functools import partial
 
-from oneshape.config.reading import ReadOptions
+from oneshape.config.files import ReadOptions
 from oneshape.readers import megatron
 from oneshape.readers.array_record import decode_record
-from oneshape.readers.chunk import Chunk, InputFile, Part, Record, reading
+from oneshape.readers.chunk import Chunk, FileChunk, InputFile, Record, reading
 from oneshape.readers.compression import COMPRESSED_SUFFIXES
 from oneshape.readers.listing import list_files
 
@@ -41,7 +41,7 @@ def chunks(file: InputFile, options: ReadOptions, target: int) -> Iterator[Chunk
     # A small file is left unopened for the process that reads it, so that many are decompressed side by side.
     # ArrayRecord is not, since it may have a warning to give, which every process would repeat.
     if _is_small(file, target) and file.format != "array_record":
-        yield Part(file, file.size, partial(_read_whole, file, options))
+        yield FileChunk(file, file.size, partial(_read_whole, file, options))
     else:
         yield from _cut(file, options, target)
 

@@ -10,16 +10,16 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
-from oneshape.collators.errors import DataError
-from oneshape.config.reading import ReadOptions
-from oneshape.readers import storage
-from oneshape.readers.chunk import InputFile, Part, Record, attempt, damaged, too_large
+from oneshape.config.files import ReadOptions
+from oneshape.core.errors import DataError
+from oneshape.fs import storage
+from oneshape.readers.chunk import FileChunk, InputFile, Record, attempt, damaged, too_large
 from oneshape.readers.json_value import decode_object
 
 logger = logging.getLogger("oneshape")
 
 
-def chunks(file: InputFile, options: ReadOptions, target: int) -> Iterator[Part]:
+def chunks(file: InputFile, options: ReadOptions, target: int) -> Iterator[FileChunk]:
     """Ranges of records. Of a URL, whoever reads a chunk fetches only the index and that chunk's bytes."""
     index = None
     if storage.is_url(file.path):
@@ -37,7 +37,9 @@ def chunks(file: InputFile, options: ReadOptions, target: int) -> Iterator[Part]
     for start in range(0, count, step):
         end = min(start + step, count)
         needed = [*index.frame, index.span(start, end)] if index else []
-        yield Part(file, file.size * (end - start) // count, partial(_read_range, file, options, needed, start, end))
+        yield FileChunk(
+            file, file.size * (end - start) // count, partial(_read_range, file, options, needed, start, end)
+        )
 
 
 def decode_record(raw: bytes) -> dict[str, Any]:

@@ -11,7 +11,7 @@ import struct
 import numpy as np
 import pyarrow as pa
 
-from oneshape.readers import storage
+from oneshape.fs import storage
 from oneshape.readers.chunk import InputFile, damaged
 
 _BLOCK, _BLOCK_HEADER, _CHUNK_HEADER, _SIGNATURE = 2**16, 24, 40, 64

@@ -5,14 +5,15 @@ from collections.abc import Iterator
 
 import pyarrow as pa
 
-from oneshape.config.reading import ReadOptions
-from oneshape.readers import arrow_rows, storage
-from oneshape.readers.chunk import InputFile, Part, damaged
+from oneshape.config.files import ReadOptions
+from oneshape.fs import storage
+from oneshape.readers import arrow_rows
+from oneshape.readers.chunk import FileChunk, InputFile, damaged
 
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 
-def chunks(file: InputFile, options: ReadOptions, target: int) -> Iterator[Part]:
+def chunks(file: InputFile, options: ReadOptions, target: int) -> Iterator[FileChunk]:
     """Chunks that carry their rows, which costs the one process that cuts them no more than a copy."""
     with storage.open_file(file.path, options.storage_options, file.size) as stream, arrow_rows.reporting(file):
         is_stream = stream.read(6) != b"ARROW1"

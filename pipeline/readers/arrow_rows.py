@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from oneshape.collators.errors import DataError
+from oneshape.core.errors import DataError
 from oneshape.readers.arrow_struct import Struct
-from oneshape.readers.chunk import MAX_CARRIED, InputFile, Part, Record, damaged, too_large
+from oneshape.readers.chunk import MAX_CARRIED, FileChunk, InputFile, Record, damaged, too_large
 from oneshape.readers.json_value import decode_value
 from oneshape.readers.typed_numbers import TypedFloat, typed_float
 
@@ -28,13 +28,13 @@ def reporting(file: InputFile) -> Iterator[None]:
 
 def carried(
     file: InputFile, batches: Iterable[tuple[pa.RecordBatch, int]], target: int, limit: int, codec: str | None = None
-) -> Iterator[Part]:
+) -> Iterator[FileChunk]:
     """Chunks of batches, each given with the bytes that one of its rows counts for."""
     step, size, writer = min(target, MAX_CARRIED), 0, None
 
-    def finished(writer: pa.RecordBatchStreamWriter, sink: pa.BufferOutputStream) -> Part:
+    def finished(writer: pa.RecordBatchStreamWriter, sink: pa.BufferOutputStream) -> FileChunk:
         writer.close()
-        return Part(file, size, partial(_read_carried, file, sink.getvalue().to_pybytes(), limit))
+        return FileChunk(file, size, partial(_read_carried, file, sink.getvalue().to_pybytes(), limit))
 
     for batch, row_bytes in batches:
         while batch.num_rows:

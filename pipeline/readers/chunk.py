@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from oneshape.collators.errors import DataError
+from oneshape.core.errors import DataError
 
 MAX_CARRIED = 2**25
 """A file that can only be read from its start is read by one process, and chunks carry up to this much of it."""
@@ -46,7 +46,7 @@ class Chunk(Protocol):
 
 
 @dataclass(frozen=True)
-class Part:
+class FileChunk:
     """The chunk of every format. `read` is a `functools.partial` of a module's function, which can be pickled."""
 
     file: InputFile

@@ -8,8 +8,8 @@ from functools import cached_property
 from itertools import islice
 from typing import NamedTuple
 
-from oneshape.collators.errors import DataError, located
-from oneshape.config.reading import ReadOptions
+from oneshape.config.files import ReadOptions
+from oneshape.core.errors import DataError, located
 from oneshape.readers.chunk import InputFile
 from oneshape.readers.streams import decode_text
 
@@ -17,7 +17,7 @@ _SEARCHED_ROWS = 50
 
 
 @dataclass(frozen=True)
-class Dialect:
+class CsvDialect:
     """`padded` files have a space after each delimiter; in `crlf` files, a CRLF within a cell stands for LF."""
 
     delimiter: str
@@ -68,7 +68,7 @@ class Dialect:
 class Header(NamedTuple):
     """A row that names the columns, or might. `line` is its first line, and `end` the offset of the next row."""
 
-    dialect: Dialect
+    dialect: CsvDialect
     names: list[str]
     line: int
     end: int
@@ -84,7 +84,7 @@ def find_header(file: InputFile, options: ReadOptions, head: bytes) -> Header | 
     usual = "\t" if file.format == "tsv" else ","
     hint = re.match(rb'"?sep=([ -~\t])"?\r?\n', head, re.IGNORECASE)
     given = options.delimiter or (hint[1].decode() if hint else None)
-    dialects = [Dialect(one, options.quoting) for one in dict.fromkeys(given or usual + ",;\t|")]
+    dialects = [CsvDialect(one, options.quoting) for one in dict.fromkeys(given or usual + ",;\t|")]
     if isinstance(options.header, tuple):
         first = Header(replace(dialects[0], crlf=_is_crlf(head)), list(options.header), 0, hint.end() if hint else 0)
         return _checked(file, first, b"")
@@ -102,7 +102,7 @@ def find_header(file: InputFile, options: ReadOptions, head: bytes) -> Header | 
     return _checked(file, header, head)
 
 
-def _rows(dialect: Dialect, head: bytes, count: int) -> Iterator[Header]:
+def _rows(dialect: CsvDialect, head: bytes, count: int) -> Iterator[Header]:
     end = 0
     for line, raw in islice(dialect.rows(head), count):
         end += len(raw)

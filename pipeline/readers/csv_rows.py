@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from oneshape.collators.errors import DataError
-from oneshape.config.reading import ReadOptions
+from oneshape.config.files import ReadOptions
+from oneshape.core.errors import DataError
 from oneshape.readers import streams
-from oneshape.readers.chunk import MAX_CARRIED, InputFile, Part, Record, attempt, too_large
+from oneshape.readers.chunk import MAX_CARRIED, FileChunk, InputFile, Record, attempt, too_large
 from oneshape.readers.csv_dialect import Header, find_header
 from oneshape.readers.csv_quotes import StrayQuotes
 
@@ -19,7 +19,7 @@ _HEAD = 2**20
 _UNCLOSED = "Look for a quote that is never closed (if quotes are ordinary characters here, set quoting: false)"
 
 
-def chunks(file: InputFile, options: ReadOptions, target: int) -> Iterator[Part]:
+def chunks(file: InputFile, options: ReadOptions, target: int) -> Iterator[FileChunk]:
     """Chunks that carry their rows' bytes."""
     step, limit = min(target, MAX_CARRIED), options.max_record_bytes
     with streams.open_text(file, options) as stream:
@@ -42,7 +42,7 @@ def chunks(file: InputFile, options: ReadOptions, target: int) -> Iterator[Part]
             if match and match.end():
                 rows, data, span = match[0], data[match.end() :], step
                 quotes.see(rows, line)
-                yield Part(file, len(rows), partial(_read, rows, header, above, limit))
+                yield FileChunk(file, len(rows), partial(_read, rows, header, above, limit))
                 above, line = 0, line + rows.count(b"\n")
             elif min(span, len(data)) > limit:
                 raise DataError(f"{file}, line {line + 1}: {too_large(limit, _UNCLOSED)}")

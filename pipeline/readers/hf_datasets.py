@@ -5,9 +5,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from oneshape.collators.errors import ConfigError, DataError, located, suggest
-from oneshape.config.reading import ReadOptions
-from oneshape.readers import storage
+from oneshape.config.files import ReadOptions
+from oneshape.core.errors import ConfigError, DataError, located, suggest
+from oneshape.fs import storage
 from oneshape.readers.chunk import InputFile
 from oneshape.readers.json_value import decode_object
 

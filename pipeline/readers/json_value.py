@@ -6,8 +6,8 @@ from typing import Any
 
 import orjson
 
-from oneshape.collators.errors import DataError
-from oneshape.config.reading import MAX_NESTING
+from oneshape.config.files import MAX_NESTING
+from oneshape.core.errors import DataError
 from oneshape.readers import typed_numbers
 from oneshape.readers.streams import decode_text
 

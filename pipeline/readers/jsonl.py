@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from typing import Any
 
-from oneshape.collators.errors import DataError
-from oneshape.config.reading import ReadOptions
+from oneshape.config.files import ReadOptions
+from oneshape.core.errors import DataError
 from oneshape.readers import lines
-from oneshape.readers.chunk import InputFile, Part
+from oneshape.readers.chunk import FileChunk, InputFile
 from oneshape.readers.json_value import decode_object
 
 
-def chunks(file: InputFile, options: ReadOptions, target: int) -> Iterator[Part]:
+def chunks(file: InputFile, options: ReadOptions, target: int) -> Iterator[FileChunk]:
     """Whole lines of about `target` bytes."""
     return lines.chunks(file, options, target, _decode)
 

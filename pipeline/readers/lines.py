@@ -6,25 +6,26 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, BinaryIO
 
-from oneshape.config.reading import ReadOptions
-from oneshape.readers import storage, streams
-from oneshape.readers.chunk import MAX_CARRIED, InputFile, Part, Record, attempt, damaged, too_large
+from oneshape.config.files import ReadOptions
+from oneshape.fs import storage
+from oneshape.readers import streams
+from oneshape.readers.chunk import MAX_CARRIED, FileChunk, InputFile, Record, attempt, damaged, too_large
 
 Decode = Callable[[bytes], dict[str, Any] | None]
 
 
-def chunks(file: InputFile, options: ReadOptions, target: int, decode: Decode) -> Iterator[Part]:
+def chunks(file: InputFile, options: ReadOptions, target: int, decode: Decode) -> Iterator[FileChunk]:
     """Ranges of bytes, or where the file must be decompressed or recoded, chunks that carry their lines."""
     if (first := streams.plain_start(file, options)) is not None:
         for start in range(first, file.size, target):
             end = min(start + target, file.size)
-            yield Part(file, end - start, partial(_read_range, file, options, start, end, start > first, decode))
+            yield FileChunk(file, end - start, partial(_read_range, file, options, start, end, start > first, decode))
         return
     limit = options.max_record_bytes
     with streams.open_text(file, options) as stream:
         while data := stream.read(min(target, MAX_CARRIED)):
             data += b"" if data.endswith(b"\n") else stream.readline(limit + 1)
-            yield Part(file, len(data), partial(_read_carried, data, limit, decode))
+            yield FileChunk(file, len(data), partial(_read_carried, data, limit, decode))
             if not data.endswith(b"\n"):
                 _skip_line(stream, 2**62)
 

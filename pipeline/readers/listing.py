@@ -10,11 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import NamedTuple
 
-from oneshape.collators.errors import ConfigError, DataError
-from oneshape.config.reading import ReadOptions
-from oneshape.readers import hf_datasets, megatron, selection, storage, streams
+from oneshape.config.files import ReadOptions
+from oneshape.core.errors import ConfigError, DataError
+from oneshape.fs import storage
+from oneshape.fs.storage import Info
+from oneshape.readers import hf_datasets, megatron, selection, streams
 from oneshape.readers.chunk import InputFile, reading
-from oneshape.readers.storage import Info
 
 logger = logging.getLogger("oneshape")
 

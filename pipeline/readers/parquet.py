@@ -7,12 +7,13 @@ from functools import partial
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from oneshape.config.reading import ReadOptions
-from oneshape.readers import arrow_rows, storage
-from oneshape.readers.chunk import InputFile, Part, Record, damaged
+from oneshape.config.files import ReadOptions
+from oneshape.fs import storage
+from oneshape.readers import arrow_rows
+from oneshape.readers.chunk import FileChunk, InputFile, Record, damaged
 
 
-def chunks(file: InputFile, options: ReadOptions, target: int) -> Iterator[Part]:
+def chunks(file: InputFile, options: ReadOptions, target: int) -> Iterator[FileChunk]:
     """Runs of row groups. A group can only be read from its start, so the chunks of a huge one carry their rows."""
     with _opened(file, options) as parquet:
         groups: list[int] = []
@@ -20,7 +21,7 @@ def chunks(file: InputFile, options: ReadOptions, target: int) -> Iterator[Part]
         for index in range(parquet.num_row_groups):
             group = parquet.metadata.row_group(index)
             if groups and size + group.total_byte_size > target:
-                yield Part(file, stored, partial(_read, file, options, groups))
+                yield FileChunk(file, stored, partial(_read, file, options, groups))
                 groups, size, stored = [], 0, 0
             if group.total_byte_size > 2 * target:
                 row_bytes = _row_bytes(group)
@@ -32,7 +33,7 @@ def chunks(file: InputFile, options: ReadOptions, target: int) -> Iterator[Part]
                 size += group.total_byte_size
                 stored += sum(group.column(column).total_compressed_size for column in range(group.num_columns))
         if groups:
-            yield Part(file, stored, partial(_read, file, options, groups))
+            yield FileChunk(file, stored, partial(_read, file, options, groups))
 
 
 def _read(file: InputFile, options: ReadOptions, groups: list[int]) -> Iterator[Record]:

@@ -5,9 +5,9 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 
-from oneshape.collators.errors import DataError
+from oneshape.core.errors import DataError
+from oneshape.fs.storage import shown
 from oneshape.readers.compression import COMPRESSED_SUFFIXES
-from oneshape.readers.storage import shown
 
 logger = logging.getLogger("oneshape")
 

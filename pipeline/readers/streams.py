@@ -7,9 +7,9 @@ from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO
 
-from oneshape.collators.errors import DataError
-from oneshape.config.reading import ReadOptions
-from oneshape.readers import storage
+from oneshape.config.files import ReadOptions
+from oneshape.core.errors import DataError
+from oneshape.fs import storage
 from oneshape.readers.chunk import InputFile, damaged
 from oneshape.readers.compression import COMPRESSED_SUFFIXES, compression, decompressed, is_cut_beginning
 from oneshape.readers.encoding import control_count, encoding_of

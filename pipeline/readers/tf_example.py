@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory, text_format
 
-from oneshape.collators.errors import DataError
+from oneshape.core.errors import DataError
 
 # `features` is a map, which on the wire is a list of entries. As a list it keeps the order that it was written in.
 _SCHEMA = """

@@ -11,10 +11,11 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any, BinaryIO, NamedTuple, Self
 
-from oneshape.collators.errors import DataError, located
-from oneshape.config.reading import ReadOptions
-from oneshape.readers import storage, streams
-from oneshape.readers.chunk import MAX_CARRIED, InputFile, Part, Record, attempt, damaged, too_large
+from oneshape.config.files import ReadOptions
+from oneshape.core.errors import DataError, located
+from oneshape.fs import storage
+from oneshape.readers import streams
+from oneshape.readers.chunk import MAX_CARRIED, FileChunk, InputFile, Record, attempt, damaged, too_large
 from oneshape.readers.compression import compression, warn_of_zeros
 from oneshape.readers.json_value import decode_object
 from oneshape.readers.text import decode_document
@@ -49,7 +50,7 @@ class _CheckedInfo(tarfile.TarInfo):
             raise tarfile.ReadError(f"{error} at byte {archive.offset:,}") from None
 
 
-def chunks(file: InputFile, options: ReadOptions, target: int) -> Iterator[Part]:
+def chunks(file: InputFile, options: ReadOptions, target: int) -> Iterator[FileChunk]:
     """Runs of samples, which carry their bytes if walking the headers has to read those anyway."""
     carry = storage.is_url(file.path) or compression(streams.head(file, options)) is not None
     step, size = min(target, MAX_CARRIED) if carry else target, 0
@@ -60,10 +61,10 @@ def chunks(file: InputFile, options: ReadOptions, target: int) -> Iterator[Part]
             samples.append(list(group))
             size += sum(member.size + tarfile.BLOCKSIZE for member in samples[-1])
             if size >= step:
-                yield Part(file, size, partial(_read, file, options, samples, carry))
+                yield FileChunk(file, size, partial(_read, file, options, samples, carry))
                 samples, size = [], 0
     if samples:
-        yield Part(file, size, partial(_read, file, options, samples, carry))
+        yield FileChunk(file, size, partial(_read, file, options, samples, carry))
 
 
 def _members(file: InputFile, stream: BinaryIO, carry: bool, limit: int) -> Iterator[_Member]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from oneshape.collators.errors import DataError
+from oneshape.core.errors import DataError
 from oneshape.readers import typed_numbers
 
 _SEPARATORS = re.compile(r"[\s_-]+")

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from oneshape.collators.errors import DataError
+from oneshape.core.errors import DataError
 from oneshape.records.conversation import Conversation
 
 
@@ -16,7 +16,7 @@ class Document(NamedTuple):
     text: str
 
 
-class Tokens(NamedTuple):
+class TokenIds(NamedTuple):
     """Ids that are taken as they are, of one sequence or of a pair."""
 
     columns: dict[str, np.ndarray]
@@ -45,19 +45,23 @@ class Pair(NamedTuple):
     rejected: Chat | Completion
 
 
-Content = Document | Tokens | Completion | Chat | Pair
+Content = Document | TokenIds | Completion | Chat | Pair
 
 
 def text_of(content: Content) -> str:
     """All of the content in one string, to be hashed or searched."""
     return (
-        content.text if isinstance(content, Document) else "" if isinstance(content, Tokens) else _JSON.encode(content)
+        content.text
+        if isinstance(content, Document)
+        else ""
+        if isinstance(content, TokenIds)
+        else _JSON.encode(content)
     )
 
 
 def content_key(content: Content, text: str) -> int:
     """A 63-bit hash of the content, given its `text_of`."""
-    if isinstance(content, Tokens):
+    if isinstance(content, TokenIds):
         data = b"".join(ids.astype("<i4").tobytes() for name, ids in content.columns.items() if "input_ids" in name)
         return xxhash.xxh3_64_intdigest(data) >> 1
     try:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from oneshape.collators.errors import DataError, located, suggest
+from oneshape.core.errors import DataError, located, suggest
 from oneshape.records.cells import as_list, as_object, as_text, is_blank, plain_name, without_nulls
 from oneshape.records.marks import PIECES, pieces_of, require_known_marks, weight_of
 from oneshape.records.notes import Notes

@@ -3,15 +3,15 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from oneshape.collators.errors import ConfigError, DataError, suggest
 from oneshape.collators.inputs import DOCUMENT_BOUNDS, TOKEN_MASKS
 from oneshape.config.roles import ALIASES, KNOWN_COLUMNS, MEDIA_ROLES, PAIR_IDS, SPLIT_PAIR_IDS
+from oneshape.core.errors import ConfigError, DataError, suggest
 from oneshape.records.cells import is_blank, plain_name
 from oneshape.records.marks import MARKS, is_mark
 from oneshape.records.notes import COLUMN
 
 
-class Layout(NamedTuple):
+class RecordType(NamedTuple):
     """The roles that a kind of record must have, and those that it may have."""
 
     name: str
@@ -42,22 +42,22 @@ class Match(NamedTuple):
 _OF_CHATS = ("instruction", "system", "history", "tools")
 _CONTEXT = ("system", "history", "tools", "chat_template_kwargs", *MEDIA_ROLES)
 _LAYOUTS = (
-    Layout("pair", ("chosen", "rejected"), ("prompt", "instruction", "input", "messages", *_CONTEXT)),
-    Layout("messages", ("messages",), ("loss_mask", "label", *_CONTEXT)),
-    Layout("alpaca", ("instruction", "completion"), ("input", "label", *_CONTEXT)),
-    Layout("completion", ("prompt", "completion"), ("input", "label", *_CONTEXT)),
-    Layout("completion", ("input", "completion"), ("label", *_CONTEXT)),
-    Layout("text", ("text",), MEDIA_ROLES),
-    Layout("tokens", ("input_ids",), ("labels", "attention_mask", *TOKEN_MASKS, *DOCUMENT_BOUNDS, *MEDIA_ROLES)),
-    Layout("token_pair", PAIR_IDS[:2], (*PAIR_IDS[2:], *MEDIA_ROLES)),
-    Layout("token_pair", SPLIT_PAIR_IDS, MEDIA_ROLES),
+    RecordType("pair", ("chosen", "rejected"), ("prompt", "instruction", "input", "messages", *_CONTEXT)),
+    RecordType("messages", ("messages",), ("loss_mask", "label", *_CONTEXT)),
+    RecordType("alpaca", ("instruction", "completion"), ("input", "label", *_CONTEXT)),
+    RecordType("completion", ("prompt", "completion"), ("input", "label", *_CONTEXT)),
+    RecordType("completion", ("input", "completion"), ("label", *_CONTEXT)),
+    RecordType("text", ("text",), MEDIA_ROLES),
+    RecordType("tokens", ("input_ids",), ("labels", "attention_mask", *TOKEN_MASKS, *DOCUMENT_BOUNDS, *MEDIA_ROLES)),
+    RecordType("token_pair", PAIR_IDS[:2], (*PAIR_IDS[2:], *MEDIA_ROLES)),
+    RecordType("token_pair", SPLIT_PAIR_IDS, MEDIA_ROLES),
 )
 # With no column `chosen`, the record's own answer is the chosen one.
 _OWN_CHOSEN = (
-    Layout("pair", ("messages", "rejected"), _CONTEXT),
-    Layout("pair", ("completion", "rejected"), ("prompt", "instruction", "input", *_CONTEXT)),
+    RecordType("pair", ("messages", "rejected"), _CONTEXT),
+    RecordType("pair", ("completion", "rejected"), ("prompt", "instruction", "input", *_CONTEXT)),
 )
-_ANSWERED = Layout("completion", ("messages", "completion"), ("input", "label", *_CONTEXT))
+_ANSWERED = RecordType("completion", ("messages", "completion"), ("input", "label", *_CONTEXT))
 _RIVALS = ("text", "prompt", "instruction", "completion", "messages", "chosen", "rejected", "input_ids")
 _TELLING = {"reasoning", "reasoning_content", "thinking", "thought", "cot", "rationale", "tool_calls", "system_message"}
 _TELLING |= {"documents", "weights", "cu_seqlens", "prompt_len", "prompt_length", "is_correct", "correct", *MARKS} - {
@@ -151,7 +151,7 @@ class Recogniser:
             self._known[shape] = match
         return match
 
-    def _doubt(self, column: str, layout: Layout) -> str | None:
+    def _doubt(self, column: str, layout: RecordType) -> str | None:
         """How to say that an unused column is not wanted, if the user may expect it to be used."""
         name = plain_name(column).rpartition(".")[2]
         if is_mark(name) and self._named.get("loss_mask", "") is None:
@@ -178,7 +178,9 @@ class Recogniser:
         }
         return {role: columns for role, columns in (usual | named).items() if columns}
 
-    def _choose(self, layouts: list[Layout], candidates: dict[str, list[str]], record: Mapping[str, Any]) -> Layout:
+    def _choose(
+        self, layouts: list[RecordType], candidates: dict[str, list[str]], record: Mapping[str, Any]
+    ) -> RecordType:
         if self._prefer_ids:
             layouts = [layout for layout in layouts if layout.name.startswith("token")] or layouts
         # A layout that only reads a part of a fuller one, as a pair's messages are, is no rival to it.
@@ -217,7 +219,7 @@ def _called(name: str, keys: tuple[str, ...]) -> list[str]:
     return [name] if name in keys else [key for key in keys if plain_name(key) == plain_name(name)]
 
 
-def _covers(fuller: Layout, layout: Layout) -> bool:
+def _covers(fuller: RecordType, layout: RecordType) -> bool:
     if fuller.name == "pair":
         if layout in _OWN_CHOSEN:
             return fuller not in _OWN_CHOSEN
@@ -227,13 +229,13 @@ def _covers(fuller: Layout, layout: Layout) -> bool:
     return set(layout.required) <= {*fuller.required, *fuller.optional}
 
 
-def _without_completion(layout: Layout) -> Layout:
+def _without_completion(layout: RecordType) -> RecordType:
     if "completion" not in layout.required:
         return layout
-    return Layout(layout.name, layout.required[:-1], (*layout.optional, "completion"))
+    return RecordType(layout.name, layout.required[:-1], (*layout.optional, "completion"))
 
 
-def _usual(layouts: list[Layout] | tuple[Layout, ...] = _LAYOUTS) -> str:
+def _usual(layouts: list[RecordType] | tuple[RecordType, ...] = _LAYOUTS) -> str:
     common = [each for each in layouts if each.name != "token_pair" and each.required[0] != "input"]
     common = [each for each in common if each not in _OWN_CHOSEN]
     return "; or ".join(" and ".join(layout.required) for layout in common or layouts)

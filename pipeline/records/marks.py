@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from oneshape.collators.errors import DataError
+from oneshape.core.errors import DataError
 from oneshape.records.cells import as_list, as_object, as_structure, plain_name
 
 _WEIGHTS = ("weight", "loss", "train", "training", "trainable", "train_on", "do_train", "learn", "compute_loss")

@@ -3,7 +3,7 @@
 import reprlib
 from typing import Any, NamedTuple
 
-from oneshape.collators.errors import DataError
+from oneshape.core.errors import DataError
 from oneshape.records.cells import as_text, plain_name, to_json
 from oneshape.records.marks import MARKS, require_known_marks, weight_of
 from oneshape.records.notes import KEY, Notes

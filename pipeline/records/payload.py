@@ -10,7 +10,7 @@ import msgpack
 import numpy as np
 import xxhash
 
-from oneshape.collators.errors import DataError
+from oneshape.core.errors import DataError
 
 _ARRAY = 1
 # What a table's column may hold beside those. Each is stored as its text, under its code here, and read by this.

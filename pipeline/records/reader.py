@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from oneshape.collators.errors import DataError
+from oneshape.core.errors import DataError
 from oneshape.records.cells import as_object, as_structure, as_text, is_blank, unwrapped, without_nulls
 from oneshape.records.content import Chat, Completion, Content, Document, Pair
 from oneshape.records.conversation import Conversation, Message, read_history, read_messages, texts_of

@@ -3,7 +3,7 @@
 import reprlib
 from typing import Any
 
-from oneshape.collators.errors import DataError
+from oneshape.core.errors import DataError
 from oneshape.readers.arrow_struct import Struct
 from oneshape.records.cells import as_list, as_object, as_structure, without_nulls
 from oneshape.records.marks import weight_of

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from oneshape.collators.errors import DataError
+from oneshape.core.errors import DataError
 from oneshape.records.cells import as_structure, is_blank, plain_name
 from oneshape.records.content import Content
 from oneshape.records.layouts import Match

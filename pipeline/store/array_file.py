@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
-from oneshape.store.folder import Folder, using_temporary_files
+from oneshape.fs.folder import Folder, using_temporary_files
 from oneshape.store.kernels import BLOCK, HEADER, block_sums
 
 DTYPES = {2: "<u2", 4: "<i4", 8: "<i8"}

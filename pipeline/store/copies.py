@@ -18,9 +18,9 @@ from typing import Any, NamedTuple
 
 import xxhash
 
+from oneshape.fs.folder import Folder, fingerprint
 from oneshape.store import disk_cache
 from oneshape.store.disk_cache import Shelf, locked, opened
-from oneshape.store.folder import Folder, fingerprint
 from oneshape.store.kernels import BLOCK
 
 CHUNK = 2**21

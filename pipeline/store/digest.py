@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from oneshape.collators.examples import Examples, starts_of
+from oneshape.core.examples import Examples, starts_of
 
 _PRIME = 2**89 - 1
 _BASE = 0x1B873593CC9E2D51F3A5

@@ -22,7 +22,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
-from oneshape.store.folder import Folder, fingerprint
+from oneshape.fs.folder import Folder, fingerprint
 
 FOLDER_VARIABLE = "ONESHAPE_DISK_CACHE_DIR"
 DEFAULT_BYTES = 100 * 10**9

@@ -7,18 +7,18 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from oneshape.collators.errors import StoreError
+from oneshape.core.errors import StoreError
+from oneshape.fs.bucket import folder_at
+from oneshape.fs.folder import Folder
 from oneshape.readers.chunk import InputFile
 from oneshape.store import kernels
 from oneshape.store.array_file import DTYPES, ArrayInfo
-from oneshape.store.bucket import folder_at
-from oneshape.store.column import Column
 from oneshape.store.copies import Copy, Range
 from oneshape.store.disk_cache import Shelf
-from oneshape.store.folder import Folder
+from oneshape.store.sharded_array import ShardedArray
 
 
-class InPlaceColumn(Column):
+class InPlaceArray(ShardedArray):
     """Local files are mapped, and those at a URL are read by ranges."""
 
     def __init__(
@@ -38,7 +38,7 @@ class InPlaceColumn(Column):
             self._copy = Copy(self._remote[0], shelf, f"the source of {self._inputs[0]}", self._stretches, sizes)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return InPlaceColumn, self._arguments
+        return InPlaceArray, self._arguments
 
     def gather(self, file: np.ndarray, start: np.ndarray, count: np.ndarray, dtype: type = np.int64) -> np.ndarray:
         if not self._remote:

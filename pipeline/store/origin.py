@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from oneshape.collators.errors import StoreError
+from oneshape.core.errors import StoreError
+from oneshape.fs.folder import Folder
 from oneshape.readers.chunk import InputFile
-from oneshape.store.folder import Folder
 
 NOTE = "origin.json"
 

@@ -18,13 +18,13 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
-from oneshape.collators.errors import StoreError
-from oneshape.store.column import Column
+from oneshape.core.errors import StoreError
+from oneshape.fs.folder import Folder
 from oneshape.store.copies import Copy, Range
 from oneshape.store.disk_cache import Shelf
 from oneshape.store.fetched import recent
-from oneshape.store.folder import Folder
 from oneshape.store.record_file import writing_records
+from oneshape.store.sharded_array import ShardedArray
 
 ENDS = "payload_ends"
 """The name of the array, which has the end of the signature and then that of each record."""
@@ -78,7 +78,9 @@ class PayloadWriter:
 class Payloads:
     """Reads payloads from any thread. `files` has the shards that have any, and `ends` a file for every shard."""
 
-    def __init__(self, folder: Folder, files: Mapping[int, PayloadFile], ends: Column, shelf: Shelf | None) -> None:
+    def __init__(
+        self, folder: Folder, files: Mapping[int, PayloadFile], ends: ShardedArray, shelf: Shelf | None
+    ) -> None:
         self._folder, self._files, self._ends = folder, files, ends
         sizes = [files[shard].size if shard in files else 0 for shard in range(max(files, default=-1) + 1)]
         self._copy = Copy(folder, shelf, folder.file("*.array_record"), [list(file) for file in files.values()], sizes)

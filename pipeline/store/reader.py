@@ -7,18 +7,18 @@ from typing import Any
 import numpy as np
 
 from oneshape import readers
-from oneshape.collators.examples import Ragged, starts_of
+from oneshape.core.examples import Ragged, starts_of
+from oneshape.fs.folder import Folder
+from oneshape.fs.storage import is_url
 from oneshape.readers.chunk import InputFile
-from oneshape.readers.storage import is_url
 from oneshape.store import kernels, origin
 from oneshape.store.array_file import ArrayInfo
-from oneshape.store.column import Column
 from oneshape.store.disk_cache import Shelf
-from oneshape.store.folder import Folder
-from oneshape.store.in_place import InPlaceColumn
+from oneshape.store.in_place import InPlaceArray
 from oneshape.store.payloads import ENDS, PayloadFile, Payloads
-from oneshape.store.remote_column import open_column
+from oneshape.store.remote_array import open_array
 from oneshape.store.shard import shard_file
+from oneshape.store.sharded_array import ShardedArray
 
 
 class Store:
@@ -36,7 +36,7 @@ class Store:
         self.folder, self.manifest, self._files, self._storage_options = folder, manifest, files, storage_options or {}
         self._shards, self.shelf = manifest["shards"], shelf
         self._starts = starts_of(np.array([shard["examples"] for shard in self._shards], np.int64))
-        self._arrays: dict[str, Column] = {}
+        self._arrays: dict[str, ShardedArray] = {}
         names = set().union(*(shard["arrays"] for shard in self._shards))
         self.names = sorted(names)
         self.columns = [name.removeprefix("ends.") for name in self.names if name.startswith("ends.")]
@@ -167,14 +167,14 @@ class Store:
         values[present] = array.gather(shard[present], index[present], count[present]).reshape(-1, width)
         return values.ravel()
 
-    def _array(self, name: str) -> Column:
+    def _array(self, name: str) -> ShardedArray:
         if name not in self._arrays:
             self._arrays[name] = self._open(name, range(len(self._shards)), self.shelf)
         return self._arrays[name]
 
-    def _open(self, name: str, shards: Sequence[int], shelf: Shelf | None = None) -> Column:
+    def _open(self, name: str, shards: Sequence[int], shelf: Shelf | None = None) -> ShardedArray:
         if self.in_place and name == "column.input_ids":
-            return InPlaceColumn(self.files, [self._shards[shard] for shard in shards], self._storage_options, shelf)
+            return InPlaceArray(self.files, [self._shards[shard] for shard in shards], self._storage_options, shelf)
         infos = [ArrayInfo(*self._shards[shard]["arrays"].get(name, ())) for shard in shards]
         names = [shard_file(self._shards[shard].get("name", shard), f"{name}.npy") for shard in shards]
-        return open_column(self.folder, names, infos, shelf)
+        return open_array(self.folder, names, infos, shelf)

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from oneshape.collators.errors import StoreError
-from oneshape.collators.examples import Ragged
+from oneshape.core.errors import StoreError
+from oneshape.core.examples import Ragged
+from oneshape.fs.folder import Folder
 from oneshape.store.array_file import ArrayInfo, ArrayWriter
 from oneshape.store.digest import Digest
-from oneshape.store.folder import Folder
 from oneshape.store.payloads import ENDS, PayloadFile, PayloadWriter
-from oneshape.store.remote_column import open_column
+from oneshape.store.remote_array import open_array
 
 LISTED_SKIPS = 1000
 """A shard keeps the reasons for this many skipped records, and the places of all."""
@@ -56,7 +56,7 @@ def finished_shard(folder: Folder, shard: int | str, place: str) -> dict[str, An
             return None
         description = note["shard"]
         for name, info in description["arrays"].items():
-            open_column(folder, [shard_file(shard, f"{name}.npy")], [ArrayInfo(*info)]).verify()
+            open_array(folder, [shard_file(shard, f"{name}.npy")], [ArrayInfo(*info)]).verify()
         if description["payload"]:
             PayloadFile(*description["payload"]).verify(folder)
     except StoreError:

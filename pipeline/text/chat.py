@@ -7,8 +7,8 @@ import reprlib
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from oneshape.collators.errors import ConfigError, DataError
 from oneshape.config.text import EncodeOptions
+from oneshape.core.errors import ConfigError, DataError
 from oneshape.records.conversation import Conversation, Message
 from oneshape.records.marks import DETAILS, MARKS, PIECES, has_loss, weight_of
 from oneshape.records.notes import KEY, Notes

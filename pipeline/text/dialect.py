@@ -6,7 +6,7 @@ import re
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from oneshape.collators.errors import DataError
+from oneshape.core.errors import DataError
 from oneshape.records.cells import to_json
 from oneshape.records.conversation import Message, texts_of
 from oneshape.text.template import Template

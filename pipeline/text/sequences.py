@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from oneshape.collators.errors import ConfigError, DataError
-from oneshape.collators.examples import Ragged
 from oneshape.collators.inputs import IGNORE
 from oneshape.collators.layouts import LOSS_WEIGHTS
+from oneshape.core.errors import ConfigError, DataError
+from oneshape.core.examples import Ragged
 from oneshape.text.codec import Codec, Ranges
 from oneshape.text.heads import shared_length
 

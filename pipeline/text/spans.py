@@ -13,7 +13,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from oneshape.collators.errors import DataError
+from oneshape.core.errors import DataError
 from oneshape.records.conversation import Message, texts_of
 from oneshape.text.dialect import Dialect, for_reply
 from oneshape.text.template import Template

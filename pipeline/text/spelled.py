@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 import tokenizers
 
-from oneshape.collators.errors import ConfigError, DataError
+from oneshape.core.errors import ConfigError, DataError
 from oneshape.records.notes import COUNTED, Notes
 from oneshape.text.chat import Rendered
 from oneshape.text.codec import Codec, Ranges

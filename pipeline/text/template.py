@@ -14,7 +14,7 @@ from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 from jinja2.utils import Namespace
 
-from oneshape.collators.errors import ConfigError, DataError
+from oneshape.core.errors import ConfigError, DataError
 from oneshape.records.cells import to_json
 from oneshape.records.conversation import Message
 

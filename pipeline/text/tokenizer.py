@@ -5,8 +5,8 @@ import os
 import reprlib
 from typing import Any
 
-from oneshape.collators.errors import ConfigError
 from oneshape.config.tokenizer import TokenizerOptions
+from oneshape.core.errors import ConfigError
 from oneshape.text import model_files
 from oneshape.text.builtin import BUILTINS, BuiltinTokenizer
 from oneshape.text.template import PLAIN_TEMPLATE

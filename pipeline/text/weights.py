@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from oneshape.collators.errors import DataError
+from oneshape.core.errors import DataError
 from oneshape.records.conversation import Message
 from oneshape.records.marks import PIECES, weight_of
 from oneshape.text.spans import Span

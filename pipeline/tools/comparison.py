@@ -6,14 +6,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from oneshape.collators.errors import ConfigError, suggest
 from oneshape.collators.objectives.objective import limits_before, sizes_after
-from oneshape.collators.options import Positive, convert
 from oneshape.config import Overflow
+from oneshape.core.errors import ConfigError, suggest
+from oneshape.core.options import Positive, convert
 from oneshape.planning.build import build_plan
 from oneshape.planning.permutation import shuffled_rows
-from oneshape.run.run import Run
-from oneshape.run.source import Source
+from oneshape.schedule.run import Run
+from oneshape.schedule.source import Source
 
 SAMPLE = 100_000
 """A larger source is judged by this many of its examples."""

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from oneshape.collators.examples import starts_of
 from oneshape.collators.objectives.objective import sizes_after
-from oneshape.run.legs import seen_in_legs
-from oneshape.run.run import Run
+from oneshape.core.examples import starts_of
+from oneshape.schedule.legs import seen_in_legs
+from oneshape.schedule.run import Run
 
 
 class Failure(Exception):

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from oneshape.collators.examples import Example
-from oneshape.collators.reading import sequences
+from oneshape.batches.filling import read_examples
+from oneshape.collators.readback import sequences
+from oneshape.core.examples import Example
 from oneshape.pipeline import Pipeline
 from oneshape.planning.plan import Spans
-from oneshape.run.filling import read_examples
-from oneshape.run.run import PlannedStep
+from oneshape.schedule.run import PlannedStep
 
 _REPEATS = 8
 """A token that repeats this often, as a media placeholder does, is shown once with its count."""

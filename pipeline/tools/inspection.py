@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from oneshape.core.printable import one_line, table
 from oneshape.pipeline import Pipeline
-from oneshape.printable import one_line, table
-from oneshape.run.outlook import StageReport
-from oneshape.run.report import Report
+from oneshape.schedule.outlook import StageReport
+from oneshape.schedule.report import Report
 from oneshape.tools.comparison import SAMPLE, Alternative, compare, sample_sizes
 
 

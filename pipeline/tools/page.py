@@ -8,9 +8,9 @@ import jinja2
 import numpy as np
 
 from oneshape.collators.objectives.objective import sizes_after
+from oneshape.core.printable import printable
 from oneshape.pipeline import Pipeline
-from oneshape.printable import printable
-from oneshape.run.report import Report
+from oneshape.schedule.report import Report
 from oneshape.tools.showing import describe, shortened, show
 from oneshape.tools.thumbnails import thumbnails
 

@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from oneshape.collators.errors import ConfigError, DataError
-from oneshape.collators.options import NonNegative, Positive, convert
+from oneshape.core.errors import ConfigError, DataError
+from oneshape.core.options import NonNegative, Positive, convert
+from oneshape.core.printable import one_line
 from oneshape.pipeline import Pipeline
-from oneshape.planning.timeline import MOST_ROWS
-from oneshape.printable import one_line
-from oneshape.run.run import Run
-from oneshape.run.source import Source
-from oneshape.run.stored_table import StoredTable
+from oneshape.schedule.run import Run
+from oneshape.schedule.source import Source
+from oneshape.schedule.timeline import MOST_ROWS
 from oneshape.store.reader import Store
+from oneshape.tables.stored import StoredTable
 from oneshape.tools.decoding import Segment, Stretch, decode_step
 
 _OPEN, _CLOSE = "⟦", "⟧"

@@ -7,8 +7,8 @@ import zlib
 import numpy as np
 
 from oneshape.collators.base import Collator
-from oneshape.collators.examples import Example
-from oneshape.collators.reading import pictures
+from oneshape.collators.readback import pictures
+from oneshape.core.examples import Example
 
 _SIDE = 160
 _MOST = 12

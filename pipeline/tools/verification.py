@@ -10,15 +10,15 @@ from typing import NamedTuple
 import cloudpickle
 import numpy as np
 
-from oneshape.collators.errors import OneshapeError
-from oneshape.collators.options import Positive, convert
-from oneshape.collators.spec import Batch, spec_mismatch
+from oneshape.core.errors import OneshapeError
+from oneshape.core.options import Positive, convert
+from oneshape.core.printable import one_line
+from oneshape.core.spec import Batch, spec_mismatch
 from oneshape.pipeline import Pipeline
-from oneshape.planning.timeline import MOST_ROWS
-from oneshape.printable import one_line
-from oneshape.run.run import Run
-from oneshape.run.stored_table import StoredTable
-from oneshape.store.column import Column
+from oneshape.schedule.run import Run
+from oneshape.schedule.timeline import MOST_ROWS
+from oneshape.store.sharded_array import ShardedArray
+from oneshape.tables.stored import StoredTable
 from oneshape.tools.coverage import Failure, check_interleaving, check_pass
 
 
@@ -99,7 +99,7 @@ class _Checker:
         for source in self.run.sources:
             plans = [planned.plan for planned in (source.planned, source.rest) if planned]
             for array in (array for plan in plans for array in plan.arrays.values()):
-                if isinstance(array, Column):
+                if isinstance(array, ShardedArray):
                     array.verify()
         if not tables:
             return "there is none, as the examples come from a source in Python"

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from oneshape.collators.errors import DataError
+from oneshape.core.errors import DataError
 from oneshape.sharding.jax.packed import attention_mask, whole_rows
 
 

@@ -6,7 +6,7 @@ from functools import partial
 import jax
 from jax.sharding import Mesh, PartitionSpec
 
-from oneshape.collators.errors import ConfigError
+from oneshape.core.errors import ConfigError
 from oneshape.sharding.jax.placement import Placement, sharded_spec
 from oneshape.sharding.progress import Progress
 from oneshape.sharding.protocol import BatchSource

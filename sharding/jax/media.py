@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from oneshape.collators.errors import ConfigError, DataError
-from oneshape.collators.options import Positive, convert
+from oneshape.core.errors import ConfigError, DataError
+from oneshape.core.options import Positive, convert
 from oneshape.sharding.jax.packed import attention_mask
 
 

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
-from oneshape.collators.errors import ConfigError, DataError
 from oneshape.collators.inputs import IGNORE
 from oneshape.collators.layouts import LOSS_WEIGHTS, layout_with_targets, look_shifted
-from oneshape.collators.options import Positive, convert
+from oneshape.core.errors import ConfigError, DataError
+from oneshape.core.options import Positive, convert
 
 
 def attention_mask(segment_ids: ArrayLike, *, causal: bool = True, window: int | None = None) -> jax.Array:

@@ -8,9 +8,9 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from oneshape.collators.errors import ConfigError, DataError, suggest
-from oneshape.collators.options import Positive, convert
-from oneshape.collators.spec import ArraySpec, Batch, spec_mismatch
+from oneshape.core.errors import ConfigError, DataError, suggest
+from oneshape.core.options import Positive, convert
+from oneshape.core.spec import ArraySpec, Batch, spec_mismatch
 from oneshape.sharding.rows import HostRows
 
 

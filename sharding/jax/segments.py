@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from oneshape.collators.options import convert
+from oneshape.core.options import convert
 from oneshape.sharding.jax.packed import keep, loss_targets, token_losses, whole_rows
 from oneshape.sharding.slots import Pooling, require_shape, segments_and_slots
 

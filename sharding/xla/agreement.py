@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from oneshape.collators.errors import ConfigError
+from oneshape.core.errors import ConfigError
 from oneshape.sharding.agreement import Facts, brief, encode, pipeline_facts, require_agreement
 from oneshape.sharding.protocol import BatchSource
 from oneshape.sharding.xla.loader import XlaLoader

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from oneshape.collators.errors import ConfigError
 from oneshape.collators.inputs import IGNORE
 from oneshape.collators.layouts import layout_of
+from oneshape.core.errors import ConfigError
 from oneshape.sharding.xla.model import Tensors, loss_targets, stock_model
 from oneshape.sharding.xla.pixels import normalize_pixels
 from oneshape.sharding.xla.registry import MODELS

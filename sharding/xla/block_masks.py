@@ -2,7 +2,7 @@
 
 import torch
 
-from oneshape.collators.errors import DataError
+from oneshape.core.errors import DataError
 from oneshape.sharding.xla.model import attention_mask, same
 
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 import oneshape.sharding.xla.models  # noqa: F401
-from oneshape.collators.errors import ConfigError
 from oneshape.collators.layouts import layout_of
+from oneshape.core.errors import ConfigError
 from oneshape.sharding.xla import limits
 from oneshape.sharding.xla.experts import use_static_experts
 from oneshape.sharding.xla.hooks import amended

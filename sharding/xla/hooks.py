@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from oneshape.collators.errors import ConfigError
+from oneshape.core.errors import ConfigError
 
 Arguments = dict[str, Any]
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from oneshape.collators.errors import ConfigError
 from oneshape.collators.layouts import layout_of
+from oneshape.core.errors import ConfigError
 
 _MASKED = ("full_attention", "sliding_attention", "chunked_attention")
 # Nothing in the configurations of these tells what is wrong. They were found by comparing with the stock forward pass.

@@ -8,9 +8,9 @@ import torch
 from torch.utils.data import DataLoader
 
 from oneshape.collators.base import to_tensors
-from oneshape.collators.errors import ConfigError
-from oneshape.collators.options import Positive, convert
-from oneshape.collators.spec import Batch
+from oneshape.core.errors import ConfigError
+from oneshape.core.options import Positive, convert
+from oneshape.core.spec import Batch
 from oneshape.sharding.progress import Progress
 from oneshape.sharding.protocol import BatchSource
 from oneshape.sharding.xla.placement import Axes, Spmd, host_rows, replica_rows, widen

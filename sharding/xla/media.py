@@ -2,8 +2,8 @@
 
 import torch
 
-from oneshape.collators.errors import ConfigError, DataError
-from oneshape.collators.options import Positive, convert
+from oneshape.core.errors import ConfigError, DataError
+from oneshape.core.options import Positive, convert
 from oneshape.sharding.xla.model import attention_mask
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from oneshape.collators.errors import DataError
+from oneshape.core.errors import DataError
 from oneshape.sharding.xla.hooks import Arguments, amended
 from oneshape.sharding.xla.media import merge_media
 from oneshape.sharding.xla.model import Tensors

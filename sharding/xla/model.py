@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from oneshape.collators.errors import ConfigError, DataError
 from oneshape.collators.inputs import IGNORE
 from oneshape.collators.layouts import LOSS_WEIGHTS, layout_with_targets, look_shifted
-from oneshape.collators.options import Positive, convert
+from oneshape.core.errors import ConfigError, DataError
+from oneshape.core.options import Positive, convert
 
 Tensors = Mapping[str, torch.Tensor]
 

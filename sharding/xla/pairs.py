@@ -2,7 +2,7 @@
 
 import torch
 
-from oneshape.collators.errors import DataError
+from oneshape.core.errors import DataError
 from oneshape.sharding.xla.model import Tensors
 from oneshape.sharding.xla.segments import example_log_probs, example_sums
 

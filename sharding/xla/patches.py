@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from oneshape.collators.errors import ConfigError, DataError
+from oneshape.core.errors import ConfigError, DataError
 from oneshape.sharding.xla.hooks import replaced
 from oneshape.sharding.xla.media import vision_attention_mask
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from oneshape.collators.errors import ConfigError, suggest
-from oneshape.collators.spec import ArraySpec, Batch
+from oneshape.core.errors import ConfigError, suggest
+from oneshape.core.spec import ArraySpec, Batch
 
 Axes = str | int | tuple[str | int, ...] | None
 

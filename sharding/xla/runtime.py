@@ -5,8 +5,8 @@ import sys
 
 import torch
 
-from oneshape.collators.errors import ConfigError
-from oneshape.collators.options import NonNegative, Positive, convert
+from oneshape.core.errors import ConfigError
+from oneshape.core.options import NonNegative, Positive, convert
 
 
 def data_rank(num_replicas: int | None, rank: int | None, *, xla: bool = True) -> tuple[int, int]:

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.utils import data
 
-from oneshape.collators.errors import ConfigError, DataError, PositionError
-from oneshape.collators.options import NonNegative, build, convert
+from oneshape.core.errors import ConfigError, DataError, PositionError
+from oneshape.core.options import NonNegative, build, convert
 from oneshape.sharding.xla.runtime import data_rank
 
 # Indices become Python integers this many at a time, so that a large epoch stays one compact tensor.

@@ -6,7 +6,7 @@ An unused slot has 0. A row with more examples than slots has NaN, so that none 
 import torch
 
 from oneshape.collators.inputs import IGNORE
-from oneshape.collators.options import convert
+from oneshape.core.options import convert
 from oneshape.sharding.slots import Pooling, require_shape, segments_and_slots
 from oneshape.sharding.xla.model import Tensors, loss_targets, token_losses
 

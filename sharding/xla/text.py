@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from oneshape.collators.errors import ConfigError, DataError
 from oneshape.collators.layouts import layout_of
+from oneshape.core.errors import ConfigError, DataError
 from oneshape.sharding.xla import limits
 from oneshape.sharding.xla.hooks import Arguments
 from oneshape.sharding.xla.model import Tensors, attention_mask, mask_as, same

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from oneshape.collators.errors import ConfigError, DataError
-from oneshape.collators.options import NonNegative, convert
+from oneshape.core.errors import ConfigError, DataError
+from oneshape.core.options import NonNegative, convert
 from oneshape.sharding.xla.placement import Spmd, rows_each
 from oneshape.sharding.xla.sampler import DistributedSampler
 from oneshape.sharding.xla.transfer import Tensors, to_device

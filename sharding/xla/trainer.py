@@ -15,8 +15,8 @@ from torch.nn import functional
 from transformers import Trainer
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, EvalLoopOutput, get_last_checkpoint
 
-from oneshape.collators.errors import ConfigError, PositionError
 from oneshape.collators.layouts import LOSS_WEIGHTS, WEIGHT, layout_with_targets
+from oneshape.core.errors import ConfigError, PositionError
 from oneshape.sharding.protocol import BatchSource
 from oneshape.sharding.xla.forward import packed_forward
 from oneshape.sharding.xla.limits import is_causal

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from oneshape.collators.errors import DataError
+from oneshape.core.errors import DataError
 from oneshape.sharding.xla.model import Tensors, attention_mask, stock_model
 
 _KEYS = ("input_features", "decoder_input_ids", "decoder_attention_mask")

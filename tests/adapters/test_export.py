@@ -15,8 +15,8 @@ import oneshape
 from oneshape import cli
 from oneshape.adapters.export import export_rows
 from oneshape.collators import Collator
-from oneshape.collators.spec import ArraySpec
-from oneshape.store.folder import Folder
+from oneshape.core.spec import ArraySpec
+from oneshape.fs.folder import Folder
 
 
 def fields(raw):

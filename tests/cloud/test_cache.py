@@ -23,7 +23,7 @@ from reader_support import megatron
 from store_support import blob, blob_store, documents, jsonl, load, payloads_of, store_of, trained_on
 
 from oneshape import Pipeline
-from oneshape.collators.errors import ConfigError, StoreError
+from oneshape.core.errors import ConfigError, StoreError
 from oneshape.prepare import stores
 from oneshape.store import copies, disk_cache
 from oneshape.store.fetched import recent

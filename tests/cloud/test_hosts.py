@@ -8,12 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from store_support import documents, files_in, jsonl, load, small_shards, store_of, trained_on  # noqa: F401
 
-from oneshape.collators.errors import StoreError
+from oneshape.core.errors import StoreError
+from oneshape.fs import lease
+from oneshape.fs.bucket import folder_at
+from oneshape.fs.folder import MANIFEST, sealed
 from oneshape.prepare import plans, stores
 from oneshape.prepare.notes import Note
-from oneshape.store import lease
-from oneshape.store.bucket import folder_at
-from oneshape.store.folder import MANIFEST, sealed
 
 HOSTS = 32
 

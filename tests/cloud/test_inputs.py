@@ -10,9 +10,9 @@ from reader_support import megatron, read, write
 from store_support import BlobEncoder, blob_store, documents, jsonl, load, store_of, trained_on
 
 from oneshape import readers
-from oneshape.collators.errors import ConfigError, DataError
-from oneshape.config.reading import ReadOptions
-from oneshape.readers import storage
+from oneshape.config.files import ReadOptions
+from oneshape.core.errors import ConfigError, DataError
+from oneshape.fs import storage
 from oneshape.readers.listing import list_files
 
 

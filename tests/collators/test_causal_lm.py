@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import oneshape
 from oneshape import collators
 from oneshape.collators.parts import token_kernels
-from oneshape.collators.spec import spec_mismatch
+from oneshape.core.spec import spec_mismatch
 
 X = -100
 LAYOUTS = ["transformers", "maxtext", "t5x"]

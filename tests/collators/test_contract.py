@@ -18,8 +18,8 @@ import oneshape
 from oneshape import tools
 from oneshape.cli import main
 from oneshape.collators.base import option_names, to_tensors
-from oneshape.collators.errors import ConfigError
-from oneshape.collators.spec import spec_mismatch
+from oneshape.core.errors import ConfigError
+from oneshape.core.spec import spec_mismatch
 from oneshape.demo.family import SAMPLES, sample_pipeline
 from oneshape.demo.mesh import data_mesh
 from oneshape.sharding.jax import JaxLoader, packed_loss

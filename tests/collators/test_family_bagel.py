@@ -12,7 +12,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from oneshape import Pipeline, collators
 from oneshape.collators.base import to_tensors
-from oneshape.collators.errors import ConfigError, DataError
+from oneshape.core.errors import ConfigError, DataError
 from oneshape.demo.samples_other import SAMPLES
 from oneshape.sharding.jax.bagel import bagel_attention_mask as jax_mask
 from oneshape.sharding.xla.bagel import bagel_attention_mask as torch_mask

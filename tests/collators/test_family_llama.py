@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM, DataCollatorForSeq2Seq, T5Config, T5ForConditionalGeneration
 
 from oneshape import Pipeline, collators
-from oneshape.collators.errors import DataError
+from oneshape.core.errors import DataError
 from oneshape.sharding.xla import model_inputs, packed_loss
 
 X = -100

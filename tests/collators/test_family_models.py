@@ -10,7 +10,7 @@ from transformers import vision_utils
 from vision_rows import draw, inference, packed, segments, tiny
 
 from oneshape.collators.base import to_tensors
-from oneshape.collators.errors import ConfigError, DataError
+from oneshape.core.errors import ConfigError, DataError
 from oneshape.demo.samples_vision import END, IMAGE, START, VIDEO
 from oneshape.sharding import jax as on_jax
 from oneshape.sharding import xla as on_torch

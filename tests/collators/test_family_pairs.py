@@ -11,7 +11,7 @@ from vision_rows import draw, inference, one_row, packed, segments, tiny
 
 from oneshape import collators
 from oneshape.collators.base import to_tensors
-from oneshape.collators.errors import DataError
+from oneshape.core.errors import DataError
 from oneshape.demo.samples_vision import END, IMAGE, REWARD, START, VIDEO
 from oneshape.sharding import jax as on_jax
 from oneshape.sharding import xla as on_torch

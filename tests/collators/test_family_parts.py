@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from vision_rows import draw, fits, one_row, packed, tiny
 
 from oneshape import Pipeline, collators
-from oneshape.collators.errors import ConfigError, DataError
-from oneshape.collators.spec import spec_mismatch
+from oneshape.core.errors import ConfigError, DataError
+from oneshape.core.spec import spec_mismatch
 from oneshape.demo.samples_vision import END, IMAGE, SAMPLES, START
 
 # These are the families that are made of parts.

@@ -7,7 +7,7 @@ import transformers
 from vision_rows import draw, one_row, packed, tiny
 
 from oneshape import collators
-from oneshape.collators.errors import DataError
+from oneshape.core.errors import DataError
 from oneshape.demo.samples_vision import IMAGE
 
 

@@ -8,7 +8,7 @@ from transformers.models.whisper.modeling_whisper import shift_tokens_right
 from xla_process import in_xla_process
 
 from oneshape import Pipeline, collators
-from oneshape.collators.errors import ConfigError, DataError
+from oneshape.core.errors import ConfigError, DataError
 from oneshape.demo.samples_other import SAMPLES
 from oneshape.sharding.xla import packed_loss
 from oneshape.sharding.xla.whisper import whisper_inputs

@@ -18,9 +18,9 @@ from transformers.models.got_ocr2.image_processing_pil_got_ocr2 import get_optim
 
 import oneshape
 from oneshape.collators.pixels import normalized
-from oneshape.encoders.mosaics import MosaicEncoder
-from oneshape.encoders.plans import _resized
-from oneshape.encoders.tile_grids import TileGridEncoder
+from oneshape.encoders.families.bagel import _resized
+from oneshape.encoders.families.deepseekvl2 import MosaicEncoder
+from oneshape.encoders.families.vita import TileGridEncoder
 from oneshape.encoders.tiled import grids
 from oneshape.media import filterbank
 

@@ -13,9 +13,9 @@ from media_support import SMALL, audio_bytes, lossless, noise, pipeline, process
 from PIL import Image
 from tile_processors import tiled
 
-from oneshape.collators.errors import DataError
 from oneshape.collators.pixels import normalized
 from oneshape.config.media import ProcessorOptions
+from oneshape.core.errors import DataError
 from oneshape.media import audio, expansion
 from oneshape.media.expansion import Expander
 from oneshape.media.outputs import as_arrays

@@ -10,7 +10,7 @@ from rows import assert_same_batches, config_of, from_list, numbered, real_rows,
 from scipy import stats
 
 import oneshape
-from oneshape.collators.spec import spec_mismatch
+from oneshape.core.spec import spec_mismatch
 from oneshape.planning import concat
 from oneshape.planning.permutation import derive, permutation, permute, permute_all
 

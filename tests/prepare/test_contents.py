@@ -27,7 +27,7 @@ from store_support import (
 )
 
 from oneshape import cli
-from oneshape.collators.errors import DataError
+from oneshape.core.errors import DataError
 from oneshape.prepare import contents
 
 pytestmark = pytest.mark.usefixtures("small_shards")

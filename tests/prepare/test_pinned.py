@@ -10,7 +10,7 @@ import yaml
 from store_support import jsonl
 
 from oneshape import ConfigError, OneshapeError, Pipeline, StoreError, cli, tools
-from oneshape.store.folder import Folder
+from oneshape.fs.folder import Folder
 
 RELEASED = Path(__file__).parents[1] / "released"
 CONFIG = {

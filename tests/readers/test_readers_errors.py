@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from reader_support import COMPRESS, NAMES, array_record, arrow, jsonl, megatron, numbered, pipeline, read, saved, write
 
-from oneshape.collators.errors import DataError
-from oneshape.config.reading import MAX_NESTING
+from oneshape.config.files import MAX_NESTING
+from oneshape.core.errors import DataError
 
 RECORDS = [{"text": f"document {n} " * 3, "id": str(n)} for n in range(12)]
 GOOD = {"text": "a"}

@@ -29,8 +29,8 @@ from reader_support import (
 )
 
 from oneshape import readers
-from oneshape.collators.errors import ConfigError, DataError
-from oneshape.config.reading import ReadOptions
+from oneshape.config.files import ReadOptions
+from oneshape.core.errors import ConfigError, DataError
 from oneshape.readers import tf_example
 
 TEXTS = ["007", "NA", 'a "quote", a comma', "two\nlines", "tab\there", "line\u2028separator", "é😀", "}],[{\\"]

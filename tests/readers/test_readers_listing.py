@@ -11,9 +11,9 @@ import pytest
 from reader_support import NAMES, batches, jsonl, megatron, pipeline, read, saved, write
 
 from oneshape import Pipeline, readers
-from oneshape.collators.errors import ConfigError, DataError
-from oneshape.config.reading import ReadOptions
-from oneshape.readers import storage
+from oneshape.config.files import ReadOptions
+from oneshape.core.errors import ConfigError, DataError
+from oneshape.fs import storage
 
 RECORDS = [{"text": f"document {n}", "id": str(n)} for n in range(30)]
 

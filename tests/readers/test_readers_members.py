@@ -6,7 +6,7 @@ import pytest
 import zstandard
 from reader_support import COMPRESS, jsonl, read, saved, shard
 
-from oneshape.collators.errors import DataError
+from oneshape.core.errors import DataError
 
 PARTS = [[{"text": f"document {n}"} for n in range(start, start + 5)] for start in (0, 5, 10)]
 ALL = [record for part in PARTS for record in part]

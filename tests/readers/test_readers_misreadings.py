@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from reader_support import jsonl, read, saved, table_text, tar
 
 from oneshape import readers
-from oneshape.config.reading import ReadOptions
+from oneshape.config.files import ReadOptions
 
 WIDE = ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
 TEXTS = [

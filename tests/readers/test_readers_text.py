@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from reader_support import jsonl, numbered, read, saved, table_text
 
-from oneshape.collators.errors import ConfigError, DataError
+from oneshape.core.errors import ConfigError, DataError
 
 RECORDS = [
     {"prompt": "007", "completion": "NA"},

@@ -18,7 +18,7 @@ from jax_support import documents, pipeline, plain, steps, watched
 
 import oneshape
 from oneshape.collators import ArraySpec, Collator
-from oneshape.collators.errors import ConfigError, DataError, PositionError
+from oneshape.core.errors import ConfigError, DataError, PositionError
 from oneshape.sharding.jax import JaxLoader, check_hosts_agree, count_loss_tokens, packed_loss
 from oneshape.testing import Compilations
 

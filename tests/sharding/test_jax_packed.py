@@ -13,7 +13,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from oneshape import collators
-from oneshape.collators.errors import ConfigError, DataError
+from oneshape.core.errors import ConfigError, DataError
 from oneshape.demo.model import Transformer
 from oneshape.sharding.jax import attention_mask, count_loss_tokens, packed_loss
 

@@ -11,7 +11,7 @@ from xla_process import in_forks, in_xla_process
 
 from oneshape import Pipeline, collators
 from oneshape.collators.base import to_tensors
-from oneshape.collators.errors import ConfigError
+from oneshape.core.errors import ConfigError
 from oneshape.sharding.xla import (
     DistributedSampler,
     XlaLoader,

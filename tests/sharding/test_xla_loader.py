@@ -13,7 +13,7 @@ from torch.utils import data
 from xla_process import call_in_xla_process, in_xla_process
 
 from oneshape import Pipeline, collators
-from oneshape.collators.errors import ConfigError, DataError, PositionError
+from oneshape.core.errors import ConfigError, DataError, PositionError
 from oneshape.sharding.xla import DistributedSampler, MarkFiller, XlaLoader
 
 COLLATOR = collators.get("causal_lm", length=8)

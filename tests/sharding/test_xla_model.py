@@ -7,7 +7,7 @@ from torch.nn import functional
 
 from oneshape import collators
 from oneshape.collators.base import to_tensors
-from oneshape.collators.errors import ConfigError, DataError
+from oneshape.core.errors import ConfigError, DataError
 from oneshape.sharding.xla import attention_mask, count_loss_tokens, model_inputs, packed_loss
 
 EOS = 2

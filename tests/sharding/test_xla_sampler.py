@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch.utils import data
 
 from oneshape import collators
-from oneshape.collators.errors import ConfigError, DataError, PositionError
+from oneshape.core.errors import ConfigError, DataError, PositionError
 from oneshape.sharding.xla import DistributedSampler, MarkFiller
 
 sizes, worlds, seeds = st.integers(1, 40), st.integers(1, 7), st.integers(0, 99)

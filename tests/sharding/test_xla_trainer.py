@@ -12,7 +12,7 @@ from torch.nn import functional
 from vision_rows import draw, tiny
 
 from oneshape import Pipeline, collators
-from oneshape.collators.errors import ConfigError, PositionError
+from oneshape.core.errors import ConfigError, PositionError
 from oneshape.sharding import xla
 
 BETA = 0.5

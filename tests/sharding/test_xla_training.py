@@ -12,7 +12,7 @@ from test_xla_loader import documents, pipeline
 from xla_process import in_forks, in_xla_process
 
 import oneshape
-from oneshape.collators.errors import PositionError
+from oneshape.core.errors import PositionError
 
 ROOT = Path(__file__).parents[2]
 

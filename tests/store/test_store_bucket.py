@@ -28,12 +28,12 @@ from store_support import (
 )
 
 from oneshape import Pipeline, cli
-from oneshape.collators.errors import StoreError
-from oneshape.readers import storage
-from oneshape.store import array_file, bucket, lease
-from oneshape.store.bucket import folder_at
+from oneshape.core.errors import StoreError
+from oneshape.fs import bucket, lease, storage
+from oneshape.fs.bucket import folder_at
+from oneshape.store import array_file
 from oneshape.store.fetched import recent
-from oneshape.store.remote_column import open_column
+from oneshape.store.remote_array import open_array
 
 
 @pytest.fixture(scope="module")
@@ -161,7 +161,7 @@ def test_ranges_across_blocks_pages_and_files_of_different_widths(s3):
     infos = [array_file.write_array(folder, f"{n}.npy", array) for n, array in enumerate(arrays)]
     # The first block ends at element 1,984 of the first file, and the first page of checksums at 262,128 of the second.
     wanted = [(0, 1983, 2), (0, 1984, 1), (1, 262_000, 900), (2, 0, 2), (0, 7, 0), (1, 299_999, 1), (0, 0, 5000)]
-    found = open_column(folder, ["0.npy", "1.npy", "2.npy"], infos).gather(*np.array(wanted).T)
+    found = open_array(folder, ["0.npy", "1.npy", "2.npy"], infos).gather(*np.array(wanted).T)
     np.testing.assert_array_equal(found, np.concatenate([arrays[f][start : start + n] for f, start, n in wanted]))
 
 

@@ -23,11 +23,11 @@ from store_support import (
     write_inputs,
 )
 
-from oneshape.collators.errors import StoreError
+from oneshape.core.errors import StoreError
+from oneshape.fs.folder import Folder
 from oneshape.prepare import stores
 from oneshape.store import array_file
-from oneshape.store.column import Column
-from oneshape.store.folder import Folder
+from oneshape.store.sharded_array import ShardedArray
 
 pytestmark = pytest.mark.usefixtures("small_shards")
 
@@ -135,10 +135,10 @@ def test_a_change_to_any_bit_of_an_array_is_found(tmp_path_factory, limit, lengt
     folder = Folder(str(tmp_path_factory.mktemp("array")))
     values = np.random.default_rng(length).integers(0, limit, length)
     info = array_file.write_array(folder, "a.npy", values)
-    np.testing.assert_array_equal(Column(folder, ["a.npy"], [info]), values)
+    np.testing.assert_array_equal(ShardedArray(folder, ["a.npy"], [info]), values)
     np.testing.assert_array_equal(np.load(folder.file("a.npy")), values)
     raw = bytearray(Path(folder.file("a.npy")).read_bytes())
     raw[data.draw(st.integers(0, len(raw) - 1))] ^= 1 << data.draw(st.integers(0, 7))
     Path(folder.file("a.npy")).write_bytes(raw)
     with pytest.raises(StoreError, match=r"a\.npy is damaged: a block fails its checksum"):
-        Column(folder, ["a.npy"], [info]).read(0)
+        ShardedArray(folder, ["a.npy"], [info]).read(0)

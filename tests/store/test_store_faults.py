@@ -22,7 +22,7 @@ from store_support import (
     write_inputs,
 )
 
-from oneshape.collators.errors import StoreError
+from oneshape.core.errors import StoreError
 
 pytestmark = pytest.mark.usefixtures("small_shards")
 

@@ -5,9 +5,9 @@ import json
 import numpy as np
 
 import oneshape
-from oneshape.collators.errors import DataError
 from oneshape.config.text import EncodeOptions
 from oneshape.config.tokenizer import TokenizerOptions
+from oneshape.core.errors import DataError
 from oneshape.encoders.text import TextEncoder
 from oneshape.text.tokenizer import load_tokenizer
 

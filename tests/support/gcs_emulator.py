@@ -64,8 +64,7 @@ def hurry(patch=setattr):
 
     import gcsfs.retry
 
-    from oneshape.readers import storage
-    from oneshape.store import lease
+    from oneshape.fs import lease, storage
 
     patch(gcsfs.retry, "asyncio", types.SimpleNamespace(sleep=lambda seconds: asyncio.sleep(seconds / SPEED)))
     patch(storage, "RETRY_WAITS", tuple(wait / SPEED for wait in storage.RETRY_WAITS))

@@ -8,7 +8,7 @@ import gcs_emulator
 from torch.utils.data import DataLoader
 
 from oneshape import Pipeline
-from oneshape.collators.errors import ConfigError
+from oneshape.core.errors import ConfigError
 
 
 def main(config):

@@ -11,7 +11,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jax_support import Watched, documents, pipeline
 
-from oneshape.collators.errors import ConfigError
+from oneshape.core.errors import ConfigError
 from oneshape.sharding.jax import JaxLoader, check_hosts_agree, packed_loss
 from oneshape.testing import Compilations
 

@@ -17,8 +17,8 @@ import zstandard
 from array_record.python.array_record_module import ArrayRecordWriter
 
 from oneshape import Pipeline, readers
-from oneshape.collators.errors import DataError
 from oneshape.config import SourceConfig
+from oneshape.core.errors import DataError
 from oneshape.readers import tf_example
 
 COMPRESS = {"gz": gzip.compress, "zst": zstandard.compress, "bz2": bz2.compress, "xz": lzma.compress}

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from store_support import SHARD_BYTES, prepare_both
 
-from oneshape.collators.errors import StoreError
+from oneshape.core.errors import StoreError
 from oneshape.prepare import stores
 
 

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 import oneshape
-from oneshape.collators.examples import Ragged
 from oneshape.config import SourceConfig
+from oneshape.core.examples import Ragged
+from oneshape.fs.bucket import folder_at
 from oneshape.prepare import stores
-from oneshape.store.bucket import folder_at
 from oneshape.store.digest import example_hash
 from oneshape.store.shard import Encoded
 

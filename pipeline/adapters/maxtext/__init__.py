@@ -9,7 +9,7 @@ from typing import Any
 from oneshape.adapters.maxtext.feed import Feed
 from oneshape.adapters.maxtext.settings import Data, with_own_data
 from oneshape.adapters.seams import MAXTEXT
-from oneshape.collators.errors import ConfigError, OneshapeError, PositionError
+from oneshape.core.errors import ConfigError, OneshapeError, PositionError
 
 __all__ = ["train"]
 

@@ -12,8 +12,8 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from oneshape.collators.errors import DataError
-from oneshape.collators.spec import ArraySpec, Batch
+from oneshape.core.errors import DataError
+from oneshape.core.spec import ArraySpec, Batch
 from oneshape.pipeline import Pipeline
 from oneshape.sharding.jax import JaxLoader
 

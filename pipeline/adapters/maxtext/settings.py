@@ -9,8 +9,8 @@ from typing import Any
 import yaml
 
 from oneshape.adapters.maxtext.feed import KEYS
-from oneshape.collators.errors import ConfigError
 from oneshape.config import load_config
+from oneshape.core.errors import ConfigError
 from oneshape.pipeline import Pipeline
 
 logger = logging.getLogger("oneshape")

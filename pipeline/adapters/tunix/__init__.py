@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec
 from oneshape.adapters.seams import TUNIX
 from oneshape.adapters.tunix import losses
 from oneshape.adapters.tunix.prompts import Prompts, in_parts
-from oneshape.collators.errors import ConfigError, PositionError
+from oneshape.core.errors import ConfigError, PositionError
 from oneshape.pipeline import Pipeline
 from oneshape.sharding.jax import JaxLoader
 

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 
 from oneshape.adapters.seams import TUNIX
-from oneshape.collators.errors import ConfigError
 from oneshape.collators.inputs import IGNORE
+from oneshape.core.errors import ConfigError
 from oneshape.pipeline import Pipeline
 from oneshape.sharding.jax import attention_mask
 

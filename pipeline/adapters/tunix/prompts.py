@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from oneshape.collators.base import Example
-from oneshape.collators.errors import ConfigError, DataError
 from oneshape.collators.inputs import IGNORE
+from oneshape.core.errors import ConfigError, DataError
 from oneshape.pipeline import Pipeline
 
 logger = logging.getLogger("oneshape")

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from oneshape.collators.errors import DataError
+from oneshape.core.errors import DataError
 from oneshape.sharding.xla import limits
 from oneshape.sharding.xla.block_masks import image_block_mask
 from oneshape.sharding.xla.hooks import Arguments, replaced

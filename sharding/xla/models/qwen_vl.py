@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from oneshape.collators.errors import DataError
+from oneshape.core.errors import DataError
 from oneshape.sharding.xla.hooks import Arguments
 from oneshape.sharding.xla.merging import place, with_language_inputs
 from oneshape.sharding.xla.model import Tensors

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from oneshape.collators.errors import ConfigError
 from oneshape.collators.layouts import layout_of
+from oneshape.core.errors import ConfigError
 from oneshape.sharding.xla.hooks import Arguments, amended
 from oneshape.sharding.xla.limits import mask_dtype
 from oneshape.sharding.xla.model import Tensors, attention_mask

@@ -1,0 +1,1 @@
+"""From the planned rows of a step to its batch."""

@@ -1,0 +1,64 @@
+"""The keys of a source that say how its files are read."""
+
+import codecs
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from oneshape.config.where import checked
+from oneshape.core.errors import ConfigError
+from oneshape.core.options import Positive
+
+Format = Literal[
+    "jsonl", "json", "csv", "tsv", "text", "parquet", "arrow", "array_record", "megatron", "webdataset", "datasets"
+]
+
+MAX_RECORD_BYTES = 2**27
+MAX_NESTING = 128
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadOptions:
+    """Whatever differs from its default is part of the store's fingerprint, except `storage_options` and `engine`."""
+
+    storage_options: dict[str, Any] = field(default_factory=dict, repr=False)
+    """What fsspec needs to reach a URL, such as an endpoint."""
+    format: Format | None = None
+    """By default the file's extension says."""
+    encoding: str | None = None
+    """Of text files that have no byte-order mark and are not UTF-8."""
+    max_record_bytes: Positive = MAX_RECORD_BYTES
+    document: Literal["file", "line", "paragraph"] = "file"
+    """What one document is in plain text."""
+    delimiter: str | None = None
+    """Between the cells of CSV. By default the header shows it."""
+    header: Positive | tuple[str, ...] | None = None
+    """The line of a CSV file's header, or the names of its columns if it has none."""
+    quoting: bool = True
+    """False where a double quote in CSV or TSV is a character like any other."""
+    split: str | None = None
+    subset: str | None = None
+    revision: str | None = None
+    """These three pick from a Hugging Face dataset. `subset` is what `load_dataset` calls `name`."""
+    where: dict[str, Any] = field(default_factory=dict)
+    """Keeps only the records whose columns have a value, one of a list of values, or one within `{min, max}`."""
+    engine: Literal["auto", "reference"] = "auto"
+    """`reference` leaves all text to the tokenizer itself. The ids are the same either way."""
+    in_place: bool = False
+    """Train from Megatron's files where they lie, with only an index in the cache."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "where", checked(self.where))
+        if self.delimiter is not None and (
+            len(self.delimiter) != 1 or not self.delimiter.isascii() or self.delimiter in '"\r\n'
+        ):
+            raise ConfigError(f'delimiter: found {self.delimiter!r}, expected one ASCII character, as ";" or "\\t".')
+        if isinstance(self.header, tuple) and not any(self.header):
+            raise ConfigError("header: found no name, expected the names of the columns or a line's number.")
+        if self.encoding is not None:
+            try:
+                "a".encode(self.encoding)
+                codecs.getincrementaldecoder(self.encoding)
+            except (LookupError, UnicodeError):
+                raise ConfigError(
+                    f"encoding: found {self.encoding!r}, expected one of Python's text encodings, such as cp1252."
+                ) from None

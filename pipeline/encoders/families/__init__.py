@@ -1,0 +1,1 @@
+"""The encoders that serve one family each, under that family's name."""

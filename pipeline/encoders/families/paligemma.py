@@ -1,0 +1,77 @@
+"""A prompt with images and its answer, for PaliGemma, which has no chat template.
+
+<image> <image> BOS prompt \\n answer EOS
+"""
+
+import copy
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from oneshape.collators.needs import Needs
+from oneshape.config import SourceConfig
+from oneshape.config.media import ProcessorOptions
+from oneshape.core.errors import ConfigError, DataError
+from oneshape.encoders.chats import ChatEncoder
+from oneshape.media.files import MediaFiles
+from oneshape.media.items import Item
+from oneshape.media.sides import Side
+from oneshape.records.conversation import Message
+from oneshape.records.notes import Notes
+from oneshape.text.codec import Ranges
+
+
+class PrefixEncoder(ChatEncoder):
+    """Images with no marker go first. A `text` column is a caption: the answer to an empty prompt."""
+
+    def __init__(
+        self,
+        source: SourceConfig,
+        processor: Any,
+        options: ProcessorOptions,
+        needs: Needs,
+        family: str,
+        files: MediaFiles,
+    ) -> None:
+        if source.loss_on == "all" or options.chat_template:
+            key = "processor.chat_template" if options.chat_template else "loss_on"
+            raise ConfigError(f"{key}: {family} has one format, whose prefix sees all of itself. Leave this key out.")
+        processor = copy.copy(processor)
+        processor.chat_template = "{# not used #}"
+        super().__init__(replace(source, unmarked_media="first"), processor, options, needs, family, files)
+        self._family, self._bos, self._eos = family, processor.tokenizer.bos_token, processor.tokenizer.eos_token
+
+    def _encode(
+        self, side: Side, items: list[Item], replacements: list[str], notes: Notes
+    ) -> tuple[np.ndarray, Ranges, list[float]]:
+        token, (prompt, answer) = self._expander.require("image"), self._texts(side)
+        if prompt.count(token) != len(items) or token in answer:
+            raise DataError(f"found an image in the answer, or {token} as text, but {self._family} takes neither.")
+        before, last, after = prompt.rpartition(token)
+        text, _ = self._expander.expand(f"{before}{last}{self._bos}{after}\n", items, replacements)
+        prefix, suffix = self._spelled.encode([text, answer + self._eos])
+        ids = prefix if self._source.generation_prompt else np.concatenate([prefix, suffix])
+        return ids, [(len(prefix), len(ids))], []
+
+    def _texts(self, side: Side) -> tuple[str, str]:
+        """The prompt, with a placeholder for each image, and the answer."""
+        messages, tools, _ = side.chat.conversation
+        token, roles = self._expander.require("image"), [message["role"] for message in messages]
+        texts = [_text(message, token) for message in messages]
+        if not side.templated and len(messages) == 1:
+            caption = texts[0].replace(token, "")
+            return token * texts[0].count(token), caption.strip() if token in texts[0] else caption
+        if roles == ["user"] and self._source.generation_prompt:
+            return texts[0], ""
+        if roles != ["user", "assistant"] or tools or messages[1].get("weight", 1) != 1 or "tool_calls" in messages[1]:
+            raise DataError(
+                f"found the turns {roles}, but {self._family} takes one prompt and one answer, with no tools or "
+                "weights. Give each answer a record of its own."
+            )
+        return texts[0], texts[1]
+
+
+def _text(message: Message, token: str) -> str:
+    content = message["content"]
+    return content if isinstance(content, str) else "".join(part.get("text", token) for part in content)

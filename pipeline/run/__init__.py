@@ -1,1 +1,0 @@
-"""From a step to its planned rows, from those to their examples, and from those to the batch."""

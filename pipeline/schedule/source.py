@@ -1,0 +1,228 @@
+"""One source with its plan, as an endless stream of rows."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from oneshape.collators.identity import plan_identity
+from oneshape.config import Overflow, PackingMode, RunOptions
+from oneshape.core.errors import ConfigError
+from oneshape.planning.build import Grouping, Planned, build_plan
+from oneshape.planning.overflow import OverflowRule
+from oneshape.planning.permutation import derive
+from oneshape.planning.plan import Spans
+from oneshape.planning.rest import joined_spans, rest_spans
+from oneshape.schedule.position import Course
+from oneshape.tables.table import Table
+
+_SPANS = 2**20
+_DECODING = ("processor", "processor_kwargs", "given_frames")
+"""These act when a row is filled, so the digest of the stored examples does not cover them."""
+
+
+@dataclass(frozen=True)
+class Rules:
+    """All that decides a source's plan, besides its examples and the collator."""
+
+    packing: PackingMode
+    overflow: Overflow
+    shuffle: bool
+    grouped_batch_size: int | None
+
+    @classmethod
+    def choose(
+        cls,
+        table: Table,
+        run: RunOptions,
+        overflow: Overflow | None,
+        kinds: Sequence[str] = (),
+        packing: PackingMode | None = None,
+    ) -> "Rules":
+        """Fills in the defaults for records of these kinds, and refuses to cut what would lose its meaning."""
+        collator = table.collator
+        packing = packing or run.packing or ("concat" if table.needs.wrapped else "whole")
+        if (objective := table.needs.objective) and objective.resizes:
+            if packing == "concat":
+                raise ConfigError(
+                    f"packing: concat leaves {objective.name} no room for the tokens that it adds to each piece. "
+                    "Use packing: whole, which splits long documents and fills the rows nearly as well."
+                )
+            if others := sorted(set(kinds) - {"text", "tokens"}):
+                raise ConfigError(
+                    f"{objective.name} takes plain documents, but the source that begins at {table.place(0)} has "
+                    f"{others[0]} records. Unset it, or name one column of text, as in columns: {{text: body}}."
+                )
+        plain = packing == "concat" or (table.cuttable and set(kinds) == {"text"})
+        overflow = overflow or run.overflow or ("split" if plain else "error")
+        if packing == "concat" or overflow == "split":
+            setting = "packing: concat" if packing == "concat" else "overflow: split"
+            way_out = "Use packing: whole, with overflow: truncate, drop or error."
+            if not table.cuttable:
+                raise ConfigError(
+                    f"{setting} cuts examples into pieces, which {collator.name} does not allow here. {way_out}"
+                )
+            if others := sorted(set(kinds) - {"text", "tokens"}):
+                raise ConfigError(
+                    f"{setting} would part answers from their prompts in the {others[0]} records of the source that "
+                    f"begins at {table.place(0)}. {way_out}"
+                )
+        return cls(packing, overflow, run.shuffle, run.batch_size if collator.grouped else None)
+
+    @property
+    def cuts(self) -> bool:
+        """Whether an example's tokens can lie in several rows."""
+        return self.packing == "concat" or self.overflow == "split"
+
+    def overflow_rule(self, table: Table) -> OverflowRule:
+        """What becomes of a table's oversize examples."""
+        budget, objective = table.collator.budget, table.needs.objective
+        return OverflowRule(self.overflow, budget, table.cuttable, table.place, table.shortened_sizes, objective)
+
+    def recipe(self, table: Table) -> dict[str, Any]:
+        """All that a stored plan takes from the rules and the collator."""
+        recipe = asdict(self) | plan_identity(table.collator)
+        if table.masks_failures and self.overflow == "truncate":
+            # Such a plan leaves out the oversize examples that cannot be read, where another would stop.
+            recipe["on_error"] = "skip"
+        return recipe
+
+    def plan(self, table: Table, examples: np.ndarray | None) -> Planned:
+        """Plans these examples of the table, or all."""
+        sizes, rule = table.sizes(list(table.collator.budget)), self.overflow_rule(table)
+        grouping = Grouping(table.sizes(["group"])[:, 0], self.grouped_batch_size) if self.grouped_batch_size else None
+        return build_plan(
+            sizes if examples is None else sizes[examples], examples, rule, self.packing, self.shuffle, grouping
+        )
+
+
+def members_of(
+    table: Table,
+    holdout: float | None = None,
+    split: str = "train",
+    take: float | None = None,
+    examples: int | None = None,
+) -> np.ndarray | None:
+    """The examples that a source with these options draws, or None for all. `examples` keeps it to the first ones."""
+    members = table.members(holdout, split)
+    if examples is not None:
+        members = np.arange(examples) if members is None else members[members < examples]
+    return members if take is None else table.taken(members, take)
+
+
+def whole_plan(table: Table, rules: Rules, options: dict[str, Any]) -> Planned:
+    """The plan of a whole pass."""
+    return table.kept(rules.recipe(table) | options, lambda: rules.plan(table, members_of(table, **options)))
+
+
+@dataclass(frozen=True)
+class Source:
+    """A table and the plan of its rows. These are numbered from the start of the run, through all passes.
+
+    Attributes:
+        planned: The plan of a whole pass.
+        options: What picks its examples from the table, which a position must agree on.
+        encoding: What made the data, to explain a refused position.
+        number: Its place among the configuration's sources.
+        rest: If its course has legs, the plan of what they have left of their pass.
+    """
+
+    name: str
+    table: Table
+    rules: Rules
+    planned: Planned
+    options: dict[str, Any] = field(default_factory=dict)
+    encoding: dict[str, Any] = field(default_factory=dict)
+    number: int = 0
+    max_passes: int | None = None
+    course: Course = field(default_factory=Course)
+    rest: Planned | None = None
+
+    def __len__(self) -> int:
+        return len(self.planned.plan)
+
+    def members(self) -> np.ndarray | None:
+        """The examples that belong to its split, or None for all."""
+        return members_of(self.table, **self.options)
+
+    def key(self, seed: int) -> int:
+        """The key of its permutations."""
+        return derive(seed, self.course.slot) if self.rules.shuffle else -1
+
+    def spans(self, rows: np.ndarray, key: int) -> Spans:
+        """The contents of some rows. Row -1 is filler."""
+        if self.rest is None and not self._shift:
+            return self.planned.plan.spans(rows, key)
+        early = (rows >= 0) & (rows < self._rest_stop)
+        later = self.planned.plan.spans(np.where(rows < self._rest_stop, -1, rows + self._shift), key)
+        if self.rest is None or not early.any():
+            return later
+        course = self.course
+        key = derive(derive(key, course.first_pass), -len(course.legs)) if key >= 0 else key
+        return joined_spans(rest_spans(self.rest.plan, np.where(early, rows - course.offset, -1), key), later)
+
+    def scan(self, rows: range, key: int) -> Iterator[tuple[np.ndarray, Spans]]:
+        """Many rows in bounded memory: the numbers of some, and what they hold."""
+        step = max(1, min(_SPANS, _SPANS * len(self) // max(1, self.planned.counts.examples)))
+        for start in range(rows.start, rows.stop, step):
+            some = np.arange(start, min(start + step, rows.stop))
+            yield some, self.spans(some, key)
+
+    def pass_of(self, row: int) -> int:
+        """The pass that a row belongs to."""
+        return self.course.first_pass if row < self._rest_stop else (row + self._shift) // len(self)
+
+    def rows_of(self, number: int) -> range:
+        """The rows of a pass from `course.first_pass` on; after a change in it, those that are left."""
+        if self.rest is not None and number == self.course.first_pass:
+            return range(self.course.offset, self._rest_stop)
+        return range(number * len(self) - self._shift, (number + 1) * len(self) - self._shift)
+
+    def passes(self, rows: int) -> float:
+        """How many passes its first `rows` rows are."""
+        return max(0, rows + self._shift) / len(self)
+
+    def tokens(self, rows: int) -> int:
+        """The tokens from `course.offset` up to a row, if every row held its plan's mean. Whole passes are exact."""
+        total = max(0, rows - self._rest_stop) * self.planned.counts.used.get("tokens", 0) // len(self)
+        if self.rest is not None and (count := len(self.rest.plan)):
+            total += min(rows - self.course.offset, count) * self.rest.counts.used.get("tokens", 0) // count
+        return total
+
+    def amount(self, by: str) -> int:
+        """Its size in the unit of the weights. A family with no budget of tokens is weighed by examples."""
+        counts = self.planned.counts
+        examples = counts.examples - counts.dropped
+        return counts.used.get("tokens", examples) if by == "tokens" else examples
+
+    @property
+    def limit(self) -> int | None:
+        """The rows that `max_passes` lets it give in all."""
+        if self.max_passes is None:
+            return None
+        return self.rows_of(self.max_passes - 1).stop if self.max_passes > self.course.first_pass else 0
+
+    @cached_property
+    def _rest_stop(self) -> int:
+        return self.course.offset + (0 if self.rest is None else len(self.rest.plan))
+
+    @cached_property
+    def _shift(self) -> int:
+        """From the number of a row after the rest, to its number in the passes of the whole plan."""
+        return (self.course.first_pass + (self.rest is not None)) * len(self) - self._rest_stop
+
+    @property
+    def truncates(self) -> bool:
+        """Whether its plan holds oversize examples that must be shortened when they are read."""
+        return self.rules.overflow == "truncate"
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """All that decides its rows."""
+        rules: dict[str, Any] = {"packing": self.rules.packing, "overflow": self.rules.overflow}
+        if self.rules.grouped_batch_size:
+            rules["batch_size"] = self.rules.grouped_batch_size
+        decoding = {key: self.encoding[key] for key in _DECODING if key in self.encoding}
+        return {"data": self.table.data, "plan": self.planned.digest, **rules, **decoding, **self.options}

@@ -1,0 +1,190 @@
+"""What all tables have in common."""
+
+import copy
+import itertools
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from oneshape.collators.base import Collator
+from oneshape.collators.objectives.objective import SEED, limits_before
+from oneshape.core.errors import DataError, located
+from oneshape.core.examples import Example, Examples, Rows, starts_of
+from oneshape.encoders.reading import Reading
+from oneshape.planning.build import Planned
+from oneshape.planning.permutation import derive
+from oneshape.planning.plan import WHOLE, Spans
+
+logger = logging.getLogger("oneshape")
+
+_AT_ONCE = 64
+
+
+class Table(ABC):
+    """Numbered examples for one collator.
+
+    Attributes:
+        data: A digest of the examples.
+        skipped: How many records were left out before planning.
+        reading: How its records were read.
+        exact_sizes: False where they are only upper bounds.
+        masks_failures: Whether an example that fails while a row is filled is left out, rather than an error.
+    """
+
+    data: str
+    skipped = 0
+    reading = Reading()
+    exact_sizes = True
+    masks_failures = False
+
+    def __init__(self, collator: Collator) -> None:
+        self.collator, self.needs = collator, collator.needs
+        self.cuttable = self.needs.cuttable
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def sizes(self, names: Sequence[str], examples: np.ndarray | None = None) -> np.ndarray:
+        """The sizes of these examples, or of all, as int64 with a column for each name."""
+
+    @abstractmethod
+    def fetch(self, spans: Spans) -> Sequence[Any]:
+        """What the table holds for each span."""
+
+    @abstractmethod
+    def restore(self, fetched: Any, index: int, start: int, stop: int) -> Example:
+        """The converted example of a span, or its piece. It is empty where there turns out to be none."""
+
+    @abstractmethod
+    def place(self, index: int) -> str:
+        """Where an example comes from, for messages."""
+
+    @abstractmethod
+    def members(self, holdout: float | None = None, split: str = "train") -> np.ndarray | None:
+        """The examples of a split, or None for all."""
+
+    def taken(self, members: np.ndarray | None, take: float) -> np.ndarray:
+        """A count or a share of these examples, or of all. Only a store has the hashes for it."""
+        raise NotImplementedError
+
+    def begins_with(self, data: str) -> bool:
+        """Whether its first examples are known to be those of a shorter table, which had this `data`."""
+        return False
+
+    def kept(self, recipe: dict[str, Any], build: Callable[[], Planned]) -> Planned:
+        """The plan for a recipe. A table that has a place for plans builds each only once."""
+        return build()
+
+    def for_rows_of(self, collator: Collator) -> Self:
+        """The same examples, to be planned for a collator that differs only in how much a row holds."""
+        other = copy.copy(self)
+        other.collator = collator
+        return other
+
+    @property
+    def limits(self) -> dict[str, int]:
+        """The largest `sizes` that fit a row. They are its budget, unless an objective changes the lengths."""
+        return limits_before(self.needs.objective, self.collator.budget)
+
+    def piece_lengths(self, spans: Spans) -> np.ndarray | None:
+        """The tokens in each span of cuttable examples, if the table has them without reading."""
+        if not self.exact_sizes:
+            return None
+        return np.minimum(spans.stop, self.sizes(["tokens"], spans.example)[:, 0]) - spans.start
+
+    def known_loss_tokens(self, examples: np.ndarray) -> np.ndarray | None:
+        """The loss tokens of whole examples, if the table has them without reading."""
+        return self.sizes(["loss_tokens"], examples)[:, 0]
+
+    def read(self, spans: Spans, truncate: bool) -> Rows:
+        """The rows that the spans describe, with no more than it takes to fill them."""
+        return self.examples(spans, truncate)
+
+    def examples(self, spans: Spans, truncate: bool, fetched: Sequence[Any] | None = None) -> Rows:
+        """The same rows, with each example in full. None stands for one that failed and is masked."""
+        found = self.pieces(spans, truncate, fetched)
+        # Sizes may be upper bounds, and then a planned piece can lie past the end of its example.
+        real = np.array([piece != {} for piece in found], bool)
+        return Rows(Examples.of(list(itertools.compress(found, real))), starts_of(real)[spans.offsets])
+
+    def pieces(self, spans: Spans, truncate: bool, fetched: Sequence[Any] | None = None) -> list[Example | None]:
+        """The example of each span."""
+        wanted = zip(fetched or self.fetch(spans), *(array.tolist() for array in spans[1:]), strict=True)
+        return [self._piece(*span, truncate=truncate) for span in wanted]
+
+    def whole(self, examples: np.ndarray) -> Iterator[tuple[int, Example | None]]:
+        """Each of these examples with its number, read in bounded memory."""
+        for start in range(0, len(examples), _AT_ONCE):
+            chosen = examples[start : start + _AT_ONCE]
+            for index, fetched in zip(chosen.tolist(), self.fetch(whole_spans(chosen)), strict=True):
+                yield index, self._piece(fetched, index, 0, WHOLE, truncate=False)
+
+    def loss_tokens(self, spans: Spans, truncate: bool) -> np.ndarray:
+        """The loss tokens of each span. Only examples that were cut are read."""
+        counts = self.known_loss_tokens(spans.example)
+        if counts is None:
+            counts, cut = np.zeros(len(spans.example), np.int64), np.ones(len(spans.example), bool)
+        else:
+            budget = self.collator.budget
+            sizes = self.sizes(list(budget), spans.example)
+            cut = (spans.start > 0) | (spans.stop < sizes[:, 0]) | (sizes > list(budget.values())).any(axis=1)
+        pieces = self.pieces(Spans(spans.offsets, *(array[cut] for array in spans[1:])), truncate) if cut.any() else []
+        counts[cut] = [self.collator.loss_tokens(piece) if piece else 0 for piece in pieces]
+        return counts
+
+    def shortened_sizes(self, examples: np.ndarray) -> np.ndarray:
+        """The sizes of these examples after truncation; zeros where nothing useful is left, or a failure is masked."""
+        sizes = np.zeros((len(examples), len(self.collator.budget)), np.int64)
+        for row, (index, example) in enumerate(self.whole(examples)):
+            with located(self.place(index)):
+                if example and (shorter := self.collator.truncate(example)) is not None:
+                    size = self.collator.size(shorter)
+                    sizes[row] = [size.get(name, 0) for name in self.collator.budget]
+        return sizes
+
+    def cut(self, example: Example, start: int, stop: int) -> Example:
+        """A piece of a converted example, if the family's examples are cut. Each piece has the example's own fields."""
+        if not self.cuttable or (start == 0 and stop >= len(example["input_ids"])):
+            return example
+        fields, example = self.needs.fields, dict(example)
+        # In a stream an example has its seed before it is cut, and each piece needs its own.
+        seed = example.pop(SEED, None) if self.needs.objective else None
+        piece = {
+            key: value if key in fields and not fields[key].per_token else value[start:stop]
+            for key, value in example.items()
+        }
+        piece |= {} if seed is None else {SEED: derive(seed, start)}
+        return piece if len(piece["input_ids"]) else {}
+
+    def _piece(self, fetched: Any, index: int, start: int, stop: int, *, truncate: bool) -> Example | None:
+        try:
+            example = self.restore(fetched, index, start, stop)
+            if self.cuttable or not (truncate and example) or self._fits(example):
+                return example
+            shorter = self.collator.truncate(example)
+            return {**shorter, **self.collator.convert(shorter)} if shorter else {}
+        except DataError as error:
+            if not self.masks_failures:
+                raise DataError(f"{self.place(index)}: {error}") from error.__cause__
+            logger.warning("Masked %s: %s", self.place(index), error)
+            return None
+
+    def _fits(self, example: Example) -> bool:
+        size = self.collator.size(example)
+        return all(size.get(name, 0) <= limit for name, limit in self.collator.budget.items())
+
+    def require_planned_size(self, example: Example, index: int, advice: str) -> None:
+        """Raises if an example is larger than its plan allows for."""
+        names, size = list(self.collator.budget), self.collator.size(example)
+        for name, planned in zip(names, self.sizes(names, np.array([index]))[0].tolist(), strict=True):
+            if size.get(name, 0) > planned:
+                raise DataError(f"found {size[name]} {name}, but the plan allows for {planned}. {advice}")
+
+
+def whole_spans(examples: np.ndarray) -> Spans:
+    """One row that holds all of these examples."""
+    return Spans(np.array([0, len(examples)]), examples, np.zeros_like(examples), np.full_like(examples, WHOLE))

@@ -1,0 +1,76 @@
+"""A mixture of many sources costs in proportion to their number."""
+
+import sys
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+from rows import numbered, write_jsonl
+
+import oneshape
+from oneshape.schedule.mixture import Mixture, Stage
+from oneshape.tables.stored import StoredTable
+
+
+def configuration(folder, count):
+    path = write_jsonl(folder / "data.jsonl", numbered([8] * 30))
+    sources = [{"path": path, "name": str(number), "weight": 1 + 1 / (number + 1)} for number in range(count)]
+    return {"sources": sources, "collator": {"length": 8}, "batch_size": 4, "cache": folder / "cache"}
+
+
+def calls_in(function):
+    calls = 0
+
+    def count(frame, event, argument):
+        nonlocal calls
+        calls += 1
+
+    sys.setprofile(count)
+    try:
+        function()
+    finally:
+        sys.setprofile(None)
+    return calls
+
+
+def test_ten_times_the_sources_take_ten_times_the_calls_to_start_and_resume(tmp_path):
+    def start(config):
+        pipe = oneshape.Pipeline.from_config(config)
+        pipe.resume(pipe.position(3))[0]
+
+    few, many = (configuration(tmp_path, count) for count in (25, 250))
+    start(few)
+    assert calls_in(lambda: start(many)) < 10.5 * calls_in(lambda: start(few))
+
+
+def test_a_step_reads_only_the_sources_that_give_it_a_row(tmp_path, monkeypatch):
+    pipe, reads, read = oneshape.Pipeline.from_config(configuration(tmp_path, 50)), [], StoredTable.read
+    monkeypatch.setattr(StoredTable, "read", lambda *arguments: reads.append(1) or read(*arguments))
+    in_order = [pipe[step] for step in range(20)]
+    assert len(reads) <= 20 * pipe.batch_size
+    # Steps that are read backwards are planned one by one.
+    np.testing.assert_equal(in_order, [pipe[step] for step in reversed(range(20))][::-1])
+
+
+def shares(rows, parts):
+    """The definition: the first half of the sources gets its share of the rows to the nearest, and so on within."""
+    if len(parts) == 1:
+        return [rows]
+    half, whole = len(parts) // 2, sum(parts)
+    taken = (rows * sum(parts[:half]) + whole // 2) // whole
+    return shares(taken, parts[:half]) + shares(rows - taken, parts[half:])
+
+
+sizes = st.sampled_from([3, 2**10, 2**27, 2**45, 2**70]).flatmap(lambda most: st.integers(1, most))
+
+
+@given(st.lists(st.tuples(sizes, st.none() | sizes), min_size=1, max_size=9), sizes)
+def test_shares_and_limits_are_exact_at_any_magnitude(sources, rows):
+    parts, limits = (1, *(part for part, _ in sources)), {at: n for at, (_, n) in enumerate(sources, 1) if n}
+    mixture = Mixture([Stage(0, parts)])
+    assert mixture.consumed(rows) == shares(rows, parts)
+    mixture.follow(Stage(0, parts), limits)
+    if limits:
+        last = mixture.stages[1].start
+        within = [all(shares(row, parts)[at] <= n for at, n in limits.items()) for row in (last, last + 1)]
+        assert within == [True, False]
