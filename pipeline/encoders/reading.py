@@ -9,11 +9,6 @@ from oneshape.records.notes import COLUMN, COUNTED, FACTS, JOINED, KEY, LAYOUT, 
 from oneshape.store.reader import Store
 
 _LISTED = 12
-_EARLIER = (
-    "its store was prepared by an earlier version, and keeps that version's reading of the records so that a run can "
-    "go on. That reading ignored most loss marks, and misread some tool calls and templates. For a new run, delete "
-    "{folder} or set another `cache`."
-)
 
 
 @dataclass(frozen=True)
@@ -22,7 +17,7 @@ class Reading:
 
     Attributes:
         warnings: What may make the run train on something else than was meant. These are logged at every start.
-        layouts: What the records were read as. A store of the first release does not say.
+        layouts: What the records were read as.
         unused_columns: The columns that had a value and no part in the examples.
         unused_keys: Likewise for the keys of messages and of their parts.
         remarks: What else was counted.
@@ -37,8 +32,6 @@ class Reading:
     @classmethod
     def of(cls, store: Store, source: SourceConfig) -> "Reading":
         """That of the source which this store was made from. Raises for what only all its records together show."""
-        if "revision" not in store.manifest:
-            return cls((_EARLIER.format(folder=store.folder.file("")),))
         notes, total = store.notes, len(store)
         unused, joined, templated = (_under(kind, notes) for kind in (COLUMN, JOINED, TEMPLATED))
         for column, count in _under(MISSING, notes).items():
@@ -64,8 +57,6 @@ class Reading:
 
     def lines(self) -> list[str]:
         """What the report says of it."""
-        if not self.layouts:
-            return ["read as: not recorded"] if self.warnings else []
         lists = {
             "read as": self.layouts,
             "unused columns": self.unused_columns,

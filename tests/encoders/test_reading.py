@@ -4,15 +4,12 @@ import csv
 import datetime
 import json
 import logging
-import pathlib
-import shutil
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from encoders_support import TOOLS, assistant, encode, learned, pipeline_of, user, written
 
-import oneshape
 from oneshape import ConfigError, DataError
 
 CHAT = [user("A prime?"), assistant("Seven.")]
@@ -166,14 +163,3 @@ def test_a_template_date_may_be_a_date(tmp_path):
     tokenizer = {"name": "bytes", "chat_template": "{{ strftime_now('%Y') }}{{ messages[0].content }}"}
     source = {"template_date": datetime.date(2031, 3, 2), "generation_prompt": True}
     assert texts(pipeline_of(tmp_path, [{"messages": CHAT}], source, tokenizer=tokenizer)) == ["2031A prime?"]
-
-
-def test_a_released_store_says_that_it_has_the_earlier_reading_until_it_is_deleted(tmp_path, caplog):
-    folder = shutil.copytree(pathlib.Path(__file__).parents[1] / "released" / "format-1", tmp_path / "run")
-    with caplog.at_level(logging.WARNING, "oneshape"):
-        oneshape.Pipeline.from_config(folder / "pairs.yaml")
-    (warning,) = caplog.messages
-    assert "earlier version" in warning
-    shutil.rmtree(warning.partition("delete ")[2].partition(" or ")[0])
-    reading = reading_of(oneshape.Pipeline.from_config(folder / "pairs.yaml"))
-    assert reading.layouts and not reading.warnings
