@@ -3,9 +3,7 @@
 import bisect
 import logging
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from oneshape.core.errors import ConfigError
@@ -18,8 +16,8 @@ _ROLES = "Reading needs the role roles/storage.objectViewer on the bucket, and p
 # A forked process keeps its parent's clients without using them, as freeing one can close the parent's connections.
 _clients: dict[tuple[int, bool, str], Any] = {}
 _zonal: dict[tuple[str, str], bool] = {}
-_asking = ContextVar("asking", default=False)
-logging.getLogger("gcsfs").addFilter(lambda record: not (record.exc_info and _asking.get()))
+# gcsfs logs a traceback for each error that it is about to raise. Whoever catches the error reports it.
+logging.getLogger("gcsfs").addFilter(lambda record: not (record.exc_info and record.funcName == "retry_request"))
 
 
 def is_gcs(url: str) -> bool:
@@ -133,16 +131,6 @@ def refusal(error: BaseException) -> str | None:
     if str(error).startswith("Bad Request"):
         return f"Cloud Storage rejects the request: {said}. Check the URL and `storage_options`"
     return None
-
-
-@contextmanager
-def without_tracebacks() -> Iterator[None]:
-    """gcsfs logs a traceback for each error that it raises. The caller reports the error once, in its own words."""
-    token = _asking.set(True)
-    try:
-        yield
-    finally:
-        _asking.reset(token)
 
 
 def _as_file(metadata: dict[str, Any]) -> dict[str, Any]:

@@ -84,8 +84,7 @@ def retrying(url: str, request: Callable[[], T]) -> T:
     waits = iter(RETRY_WAITS)
     while True:
         try:
-            with gcs.without_tracebacks():
-                return request()
+            return request()
         except ConfigError:
             raise
         except Exception as error:

@@ -7,17 +7,18 @@ from functools import partial
 from oneshape.config.files import ReadOptions
 from oneshape.readers import megatron
 from oneshape.readers.array_record import decode_record
-from oneshape.readers.chunk import Chunk, FileChunk, InputFile, Record, reading
-from oneshape.readers.compression import COMPRESSED_SUFFIXES
+from oneshape.readers.chunk import Chunk, InputFile, Record, reading
 from oneshape.readers.listing import list_files
+from oneshape.readers.names import format_of
+from oneshape.readers.streams import COMPRESSED_SUFFIXES
 
-__all__ = ["chunks", "content_paths", "decode_record", "is_stream", "list_files", "place", "unpacked_size"]
+__all__ = ["chunks", "content_paths", "decode_record", "format_of", "is_stream", "list_files", "place", "unpacked_size"]
 
 _FORMATS = {
-    "jsonl": ("jsonl", "line"),
+    "jsonl": ("lines", "line"),
     "json": ("json_array", "record"),
-    "csv": ("csv_rows", "line"),
-    "tsv": ("csv_rows", "line"),
+    "csv": ("csv", "line"),
+    "tsv": ("csv", "line"),
     "text": ("text", "line"),
     "parquet": ("parquet", "row"),
     "arrow": ("arrow", "row"),
@@ -41,7 +42,7 @@ def chunks(file: InputFile, options: ReadOptions, target: int) -> Iterator[Chunk
     # A small file is left unopened for the process that reads it, so that many are decompressed side by side.
     # ArrayRecord is not, since it may have a warning to give, which every process would repeat.
     if _is_small(file, target) and file.format != "array_record":
-        yield FileChunk(file, file.size, partial(_read_whole, file, options))
+        yield Chunk(file, file.size, partial(_read_whole, file, options))
     else:
         yield from _cut(file, options, target)
 

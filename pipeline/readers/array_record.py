@@ -5,27 +5,31 @@ import functools
 import logging
 import os
 import re
-from collections.abc import Iterable, Iterator
+import struct
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from oneshape.config.files import ReadOptions
 from oneshape.core.errors import DataError
 from oneshape.fs import storage
-from oneshape.readers.chunk import FileChunk, InputFile, Record, attempt, damaged, too_large
-from oneshape.readers.json_value import decode_object
+from oneshape.readers.chunk import Chunk, InputFile, Record, attempt, damaged, too_large
+from oneshape.readers.values import decode_object
 
 logger = logging.getLogger("oneshape")
 
+_BLOCK, _BLOCK_HEADER, _CHUNK_HEADER, _SIGNATURE = 2**16, 24, 40, 64
+_CODECS = {ord("b"): "brotli", ord("s"): "snappy", ord("z"): "zstd"}
 
-def chunks(file: InputFile, options: ReadOptions, target: int) -> Iterator[FileChunk]:
+
+def chunks(file: InputFile, options: ReadOptions, target: int) -> Iterator[Chunk]:
     """Ranges of records. Of a URL, whoever reads a chunk fetches only the index and that chunk's bytes."""
     index = None
     if storage.is_url(file.path):
-        from oneshape.readers.array_record_index import Index
-
-        index = Index(file, options.storage_options)
+        index = _Index(file, options.storage_options)
         # Tiny records have a large index, which is not to be fetched more than the records themselves.
         target = max(target, file.size - index.footer - 2**17)
     with _opened(file, options, index.frame if index else []) as reader:
@@ -37,9 +41,7 @@ def chunks(file: InputFile, options: ReadOptions, target: int) -> Iterator[FileC
     for start in range(0, count, step):
         end = min(start + step, count)
         needed = [*index.frame, index.span(start, end)] if index else []
-        yield FileChunk(
-            file, file.size * (end - start) // count, partial(_read_range, file, options, needed, start, end)
-        )
+        yield Chunk(file, file.size * (end - start) // count, partial(_read_range, file, options, needed, start, end))
 
 
 def decode_record(raw: bytes) -> dict[str, Any]:
@@ -95,10 +97,69 @@ def _read_range(
 ) -> Iterator[Record]:
     with _opened(file, options, needed) as reader:
         step = max(1, reader.num_records() * 2**22 // file.size)
-        pieces = (reader.read(at, min(at + step, end)) for at in range(start, end, step))
-        yield from _decoded((raw for piece in pieces for raw in piece), options.max_record_bytes)
+        raws = (raw for at in range(start, end, step) for raw in reader.read(at, min(at + step, end)))
+        limit = options.max_record_bytes
+        for number, raw in enumerate(raws, 1):
+            yield Record(number, too_large(limit)) if len(raw) > limit else attempt(number, decode_record, raw)
 
 
-def _decoded(records: Iterable[bytes], limit: int) -> Iterator[Record]:
-    for number, raw in enumerate(records, 1):
-        yield Record(number, too_large(limit)) if len(raw) > limit else attempt(number, decode_record, raw)
+class _Index:
+    """Where the records lie, so that a range of them is one request. `frame` is what the library needs to open a file.
+
+        signature | a chunk for each group of records | the footer, which lists them | 64 KiB that locate the footer
+
+    The library could open gs:// itself, but it makes a request for every group, and it ignores `storage_options`. It
+    still does all the decoding, and checks the hash of every chunk, so a wrong range cannot give wrong records.
+    """
+
+    def __init__(self, file: InputFile, options: storage.StorageOptions) -> None:
+        def records_at(start: int) -> bytes:
+            return _joined_records(storage.read_range(file.path, options, file.size, start, file.size), start)
+
+        if file.size < 2 * _BLOCK or file.size % _BLOCK:
+            raise damaged(file, "it has no index")
+        try:
+            self.footer, _ = _varint(records_at(file.size - _BLOCK), 1)
+            listed = records_at(min(self.footer, file.size))
+            # One message about the whole file comes first.
+            length, at = _varint(listed, 1)
+        except (LookupError, ValueError, MemoryError, OverflowError, struct.error):
+            raise damaged(file, "it has no index") from None
+        # Then each chunk has six varints: a tag and a value for its offset, its decoded size and its records.
+        self._entries = listed[at + length :]
+        self._starts = np.flatnonzero(np.frombuffer(self._entries, np.uint8) < 128) + 1
+        self.frame = [(0, _SIGNATURE), (self.footer, file.size)]
+
+    def span(self, start: int, end: int) -> tuple[int, int]:
+        """The bytes of the chunks that hold a range of records."""
+        group = _varint(self._entries, self._starts[4])[0]
+        return self._offset(start // group), self._offset(-(-end // group))
+
+    def _offset(self, chunk: int) -> int:
+        return _varint(self._entries, self._starts[6 * chunk])[0] if 6 * chunk < len(self._starts) else self.footer
+
+
+def _joined_records(raw: bytes, position: int) -> bytes:
+    """The records, end to end, of the chunk that begins these bytes, which stand at `position` in the file."""
+    import pyarrow as pa
+
+    first = -position % _BLOCK
+    raw = raw[:first] + b"".join(raw[at + _BLOCK_HEADER : at + _BLOCK] for at in range(first, len(raw), _BLOCK))
+    data = raw[_CHUNK_HEADER : _CHUNK_HEADER + struct.unpack_from("<Q", raw, 8)[0]]
+    sizes, at = _varint(data, 1)
+    if not data[0]:
+        return data[at + sizes :]
+    length, at = _varint(data, at + sizes)
+    with suppress(OSError):
+        return pa.decompress(data[at:], length, _CODECS[data[0]], asbytes=True)
+    raise ValueError("its compression is broken")
+
+
+def _varint(raw: bytes, at: int) -> tuple[int, int]:
+    """A number, and where it ends."""
+    value = 0
+    for count in range(10):
+        value |= (raw[at + count] & 127) << 7 * count
+        if raw[at + count] < 128:
+            return value, at + count + 1
+    raise ValueError("a varint has at most ten bytes")

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from oneshape.core.errors import DataError
 
@@ -35,19 +35,12 @@ class Record(NamedTuple):
     value: dict[str, Any] | DataError | None
 
 
-class Chunk(Protocol):
-    """A part of a file that holds whole records. It is pickled to reach the process that reads it."""
-
-    @property
-    def size(self) -> int:
-        """Roughly its bytes. Small chunks of different files are grouped into one shard by this."""
-
-    def __iter__(self) -> Iterator[Record]: ...
-
-
 @dataclass(frozen=True)
-class FileChunk:
-    """The chunk of every format. `read` is a `functools.partial` of a module's function, which can be pickled."""
+class Chunk:
+    """A part of a file that holds whole records, of roughly `size` bytes.
+
+    It is pickled to reach the process that reads it, so `read` is a `functools.partial` of a module's function.
+    """
 
     file: InputFile
     size: int

@@ -9,7 +9,7 @@ from oneshape.config.files import ReadOptions
 from oneshape.core.errors import ConfigError, DataError, located, suggest
 from oneshape.fs import storage
 from oneshape.readers.chunk import InputFile
-from oneshape.readers.json_value import decode_object
+from oneshape.readers.values import decode_object
 
 
 def is_saved(folder: str, found: Mapping[str, Any]) -> bool:

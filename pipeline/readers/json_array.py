@@ -12,8 +12,8 @@ import numpy as np
 from oneshape.config.files import MAX_NESTING, ReadOptions
 from oneshape.core.errors import DataError
 from oneshape.readers import streams
-from oneshape.readers.chunk import MAX_CARRIED, FileChunk, InputFile, Record, attempt, too_large
-from oneshape.readers.json_value import decode_object
+from oneshape.readers.chunk import MAX_CARRIED, Chunk, InputFile, Record, attempt, too_large
+from oneshape.readers.values import decode_object
 
 _BEFORE, _IN_ARRAY, _AFTER_ARRAY, _NO_ARRAY = range(4)
 _FINDINGS = (
@@ -25,7 +25,7 @@ _FINDINGS = (
 _LF, _SPACE, _QUOTE, _COMMA, _BACKSLASH, _OPEN_LIST, _CLOSE_LIST, _OPEN_OBJECT, _CLOSE_OBJECT = b'\n ",\\[]{}'
 
 
-def chunks(file: InputFile, options: ReadOptions, target: int) -> Iterator[FileChunk]:
+def chunks(file: InputFile, options: ReadOptions, target: int) -> Iterator[Chunk]:
     """Chunks that carry their records' bytes."""
     step, limit = min(target, MAX_CARRIED), options.max_record_bytes
     data, line, stage, count = b"", 1, _BEFORE, 0
@@ -36,7 +36,7 @@ def chunks(file: InputFile, options: ReadOptions, target: int) -> Iterator[FileC
             data += more
             found, used, line, stage, fault, fault_line = _scan(np.frombuffer(data, np.uint8), line, stage, not more)
             if spans := np.array(found, np.int64).reshape(-1, 3).tolist():
-                yield FileChunk(file, used, partial(_read, data[:used], spans, limit))
+                yield Chunk(file, used, partial(_read, data[:used], spans, limit))
             data, count = data[used:], count + len(spans)
             # Past any of these, the bounds of records are unknown, so none can be skipped and counted.
             place = f"{file}, record {count + 1}"

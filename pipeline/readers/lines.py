@@ -1,4 +1,4 @@
-"""Chunks of a file that holds one record a line. Only LF ends a line; U+2028 and its kin are text."""
+"""JSON Lines, and other files that hold one record a line. Only LF ends a line; U+2028 and its kin are text."""
 
 import codecs
 import io
@@ -7,25 +7,36 @@ from functools import partial
 from typing import Any, BinaryIO
 
 from oneshape.config.files import ReadOptions
+from oneshape.core.errors import DataError
 from oneshape.fs import storage
 from oneshape.readers import streams
-from oneshape.readers.chunk import MAX_CARRIED, FileChunk, InputFile, Record, attempt, damaged, too_large
+from oneshape.readers.chunk import MAX_CARRIED, Chunk, InputFile, Record, attempt, damaged, too_large
+from oneshape.readers.values import decode_object
 
 Decode = Callable[[bytes], dict[str, Any] | None]
 
 
-def chunks(file: InputFile, options: ReadOptions, target: int, decode: Decode) -> Iterator[FileChunk]:
+def _json_line(line: bytes) -> dict[str, Any]:
+    try:
+        return decode_object(line)
+    except DataError as error:
+        if line.lstrip().startswith(b"[") or line.strip() == b"{":
+            raise DataError(f"{error} If the file does not have one record a line, set format: json.") from None
+        raise
+
+
+def chunks(file: InputFile, options: ReadOptions, target: int, decode: Decode = _json_line) -> Iterator[Chunk]:
     """Ranges of bytes, or where the file must be decompressed or recoded, chunks that carry their lines."""
     if (first := streams.plain_start(file, options)) is not None:
         for start in range(first, file.size, target):
             end = min(start + target, file.size)
-            yield FileChunk(file, end - start, partial(_read_range, file, options, start, end, start > first, decode))
+            yield Chunk(file, end - start, partial(_read_range, file, options, start, end, start > first, decode))
         return
     limit = options.max_record_bytes
     with streams.open_text(file, options) as stream:
         while data := stream.read(min(target, MAX_CARRIED)):
             data += b"" if data.endswith(b"\n") else stream.readline(limit + 1)
-            yield FileChunk(file, len(data), partial(_read_carried, data, limit, decode))
+            yield Chunk(file, len(data), partial(_read_carried, data, limit, decode))
             if not data.endswith(b"\n"):
                 _skip_line(stream, 2**62)
 

@@ -14,7 +14,7 @@ from oneshape.config.files import ReadOptions
 from oneshape.core.errors import ConfigError, DataError
 from oneshape.fs import storage
 from oneshape.fs.storage import Info
-from oneshape.readers import hf_datasets, megatron, selection, streams
+from oneshape.readers import hf_datasets, megatron, names, streams
 from oneshape.readers.chunk import InputFile, reading
 
 logger = logging.getLogger("oneshape")
@@ -163,14 +163,14 @@ def _among(
     marked = {os.path.dirname(path) for path in found if path.endswith(("/state.json", "/dataset_dict.json"))}
     for root in sorted(marked):
         if hf_datasets.is_saved(root, rest):
-            known.ask(names := hf_datasets.saved_files(root, rest, options))
-            files += [_file(name, "arrow", known) for name in names]
+            known.ask(saved := hf_datasets.saved_files(root, rest, options))
+            files += [_file(name, "arrow", known) for name in saved]
             rest = {path: info for path, info in rest.items() if not path.startswith(f"{root}/")}
     if len(rest) < len(found):
-        if other := min(filter(selection.format_of, rest), default=None):
+        if other := min(filter(names.format_of, rest), default=None):
             raise DataError(f"{where} holds both saved datasets and {other}. Name what to read in `path`.")
         return files
-    chosen = selection.choose(where, found, options.format, folder=folder)
+    chosen = names.choose(where, found, options.format, folder=folder)
     chosen = [path for path in chosen if not (path.endswith(".idx") and f"{path.removesuffix('.idx')}.bin" in found)]
     known.ask([*chosen, *_partners(chosen, options)])
     return [_file(path, options.format, known) for path in chosen]
@@ -179,12 +179,12 @@ def _among(
 def _partners(paths: Iterable[str], options: ReadOptions) -> Iterator[str]:
     """The other file of each of Megatron's pairs."""
     for path in filter(storage.is_url, paths):
-        if (options.format or selection.format_of(path)) == "megatron":
+        if (options.format or names.format_of(path)) == "megatron":
             yield f"{path.removesuffix('.idx')}.bin" if path.endswith(".idx") else megatron.index_path(path)
 
 
 def _file(path: str, named: str | None, known: _Known) -> InputFile:
-    kind = named or selection.format_of(path)
+    kind = named or names.format_of(path)
     if kind is None:
         raise DataError(f"{storage.shown(path)}: its extension does not tell its format. Set `format`, as to jsonl.")
     if kind == "megatron":

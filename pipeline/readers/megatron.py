@@ -14,7 +14,7 @@ import numpy as np
 from oneshape.config.files import ReadOptions
 from oneshape.core.errors import DataError
 from oneshape.fs import storage
-from oneshape.readers.chunk import FileChunk, InputFile, Record, damaged, reading, too_large
+from oneshape.readers.chunk import Chunk, InputFile, Record, damaged, reading, too_large
 
 _HEADER = struct.Struct("<9sQBQQ")
 _MAGIC = b"MMIDIDX\x00\x00"
@@ -44,7 +44,7 @@ def index_path(path: str) -> str:
     return ".idx".join(path.rsplit(".bin", 1))
 
 
-def chunks(file: InputFile, options: ReadOptions, target: int) -> Iterator[FileChunk]:
+def chunks(file: InputFile, options: ReadOptions, target: int) -> Iterator[Chunk]:
     """Ranges of documents."""
     with storage.open_file(index_path(file.path), options.storage_options) as stream:
         index = _read_index(file, stream)
@@ -52,7 +52,7 @@ def chunks(file: InputFile, options: ReadOptions, target: int) -> Iterator[FileC
     step = min(max(1, count * target // max(1, file.size)), _MOST_DOCUMENTS)
     for start in range(0, count, step):
         end = min(start + step, count)
-        yield FileChunk(file, file.size * (end - start) // count, partial(_read, file, options, index, start, end))
+        yield Chunk(file, file.size * (end - start) // count, partial(_read, file, options, index, start, end))
 
 
 def token_bytes(file: InputFile, options: ReadOptions) -> int:

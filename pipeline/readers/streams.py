@@ -1,26 +1,51 @@
-"""A file as one stream of bytes, whatever its compression; and as UTF-8, whatever its encoding."""
+"""A file as one stream of bytes, whatever its compression; and as UTF-8, whatever its encoding.
 
+Compressed files are read member by member, because the libraries' own file readers lose data in silence: bz2 and lzma
+take a damaged member after the first for the end of the file, and zstandard takes a file that is cut for a whole one.
+"""
+
+import bz2
 import codecs
 import io
+import logging
+import lzma
 import re
-from collections.abc import Generator, Iterator
+import zlib
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO
 
 from oneshape.config.files import ReadOptions
-from oneshape.core.errors import DataError
+from oneshape.core.errors import DataError, located
 from oneshape.fs import storage
 from oneshape.readers.chunk import InputFile, damaged
-from oneshape.readers.compression import COMPRESSED_SUFFIXES, compression, decompressed, is_cut_beginning
-from oneshape.readers.encoding import control_count, encoding_of
 
-_HEAD, _BLOCK = 2**16, 2**18
+logger = logging.getLogger("oneshape")
+
+COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz", ".tgz")
+_BEGINNINGS = {
+    # pzstd begins with a frame that is to be skipped.
+    "zstd": re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"),
+    "gzip": re.compile(rb"\x1f\x8b"),
+    "bzip2": re.compile(rb"BZh.(1AY&SY|\x17rE8P\x90)", re.DOTALL),
+    "xz": re.compile(rb"\xfd7zXZ\x00"),
+}
+_HEAD, _BLOCK, _SECTOR, _SMALLEST_MEMBER = 2**16, 2**18, 512, 20
+# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
+_MARKS = {"\ufeff".encode(name): name for name in ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be", "utf-8")}
+# Without the bytes that text does hold: white space, the escape of colours, and DOS's end mark.
+_CONTROL = re.compile(rb"[\0-\x08\x0e-\x19\x1c-\x1f]")
 _WIDE_TEXT = re.compile(rb"(?:[^\0][\0-\x06\x0e]){8}|(?:[^\0].\0\0){4}", re.DOTALL)
 _NOT_TEXT = {
     b"version https://git-lfs": "a Git LFS pointer, not the file itself. Run `git lfs pull`",
     b"PK\x03\x04": "a ZIP archive or an Excel workbook. Unpack it, or save it as CSV",
     b"PAR1\x15": "Parquet. Set format: parquet",
 }
+
+
+def compression(head: bytes) -> str | None:
+    """The compression that a file's first bytes show. Its name may lie: browsers unpack `.gz` and keep the name."""
+    return next((kind for kind, beginning in _BEGINNINGS.items() if beginning.match(head)), None)
 
 
 def head(file: InputFile, options: ReadOptions) -> bytes:
@@ -30,42 +55,47 @@ def head(file: InputFile, options: ReadOptions) -> bytes:
 
 def plain_start(file: InputFile, options: ReadOptions) -> int | None:
     """Where the text begins if it is stored just as `open_text` gives it, so that any range can be read on its own."""
-    first = head(file, options)
-    if compression(first):
+    if _packing(file, first := head(file, options), options):
         return None
-    _require_unpacked(file, first, options)
-    encoding, start = _encoding(file, first, options)
-    return start if encoding == "utf-8" and not _ends_lines_with_cr(file, first) else None
+    encoding, start, cr_only = _text_form(file, first, options)
+    return start if encoding == "utf-8" and not cr_only else None
 
 
 @contextmanager
-def open_bytes(file: InputFile, options: ReadOptions) -> Iterator[BinaryIO]:
-    """The file, decompressed. Reading it raises DataError where it is cut short or fails its checksum."""
+def open_bytes(file: InputFile, options: ReadOptions) -> Iterator[Any]:
+    """The file, decompressed and buffered. Reading it raises DataError where it is cut short or fails its checksum."""
     with storage.open_file(file.path, options.storage_options, file.size) as stored:
-        kind = compression(first := stored.read(2**10))
+        kind = _packing(file, stored.read(_HEAD), options)
         stored.seek(0)
-        if kind is None:
-            _require_unpacked(file, first, options)
-            yield stored
-        else:
-            with io.BufferedReader(_Joined(decompressed(file, stored, kind)), _BLOCK) as stream:
-                yield stream
+        yield io.BufferedReader(_Joined(_decompressed(file, stored, kind)), _BLOCK) if kind else stored
 
 
 @contextmanager
 def open_text(file: InputFile, options: ReadOptions) -> Iterator[BinaryIO]:
     """The file as UTF-8 with no byte-order mark and an LF in each line end. Bytes that are no text stay invalid."""
-    with open_bytes(file, options) as stream, io.BufferedReader(_Joined(_as_utf8(file, stream, options))) as text:
-        yield text
+    with open_bytes(file, options) as stream:
+        encoding, start, cr_only = _text_form(file, stream.peek(_HEAD)[:_HEAD], options)
+        stream.read(start)
+        if encoding == "utf-8" and not cr_only:
+            yield stream
+            return
+        # What cannot be decoded becomes a lone surrogate, which is invalid UTF-8 and so fails just its own record.
+        errors = "surrogatepass" if encoding.startswith(("utf-16", "utf-32")) else "surrogateescape"
+        with io.TextIOWrapper(stream, encoding, errors, newline=None if cr_only else "") as text:
+            blocks = iter(lambda: text.read(_BLOCK).encode(errors="surrogatepass"), b"")
+            try:
+                yield io.BufferedReader(_Joined(blocks))
+            except UnicodeError as error:
+                raise DataError(f"{file}: {_not_throughout(encoding, error)}") from None
 
 
 def recoded(data: bytes, options: ReadOptions) -> bytes:
     """The whole of a small text, such as a member of an archive, as UTF-8."""
-    encoding, start = encoding_of(data, options.encoding)
+    encoding, start = _encoding(data, options.encoding)
     try:
         return data[start:] if encoding == "utf-8" else data[start:].decode(encoding).encode()
     except UnicodeError as error:
-        raise DataError(f"it is not {encoding} throughout ({error}). Save it as UTF-8.") from None
+        raise _not_throughout(encoding, error) from None
 
 
 def decode_text(raw: bytes) -> str:
@@ -85,71 +115,127 @@ def decode_text(raw: bytes) -> str:
         ) from None
 
 
-def _require_unpacked(file: InputFile, first: bytes, options: ReadOptions) -> None:
-    """A file that is named as compressed and does not begin so was either unpacked, or lost its first bytes."""
-    if str(file).lower().endswith(COMPRESSED_SUFFIXES) and file.format != "webdataset":
-        first = first[: 2**10]
-        wide = encoding_of(first, options.encoding)[0].startswith(("utf-16", "utf-32"))
-        binary = 32 * control_count(first) > len(first) and not wide
-        if binary or is_cut_beginning(first):
-            raise damaged(file, "it begins neither as a compressed file nor as text")
+def warn_of_zeros(file: InputFile, start: int, end: int) -> None:
+    """For zeros where members could have been."""
+    logger.warning(
+        "%s has %s zero bytes from byte %s on, where a member could be. They are read as padding. If they are "
+        "damage, records are missing: copy the file again.",
+        file,
+        f"{end - start:,}",
+        f"{start:,}",
+    )
 
 
-def _encoding(file: InputFile, first: bytes, options: ReadOptions) -> tuple[str, int]:
-    """The encoding, and the bytes of its mark."""
-    for start, finding in _NOT_TEXT.items():
-        if first.startswith(start):
+def _encoding(first: bytes, named: str | None) -> tuple[str, int]:
+    """The encoding of text that begins so, and the bytes of its byte-order mark."""
+    if mark := next(filter(first.startswith, _MARKS), None):
+        return _MARKS[mark], len(mark)
+    encoding, sample = codecs.lookup(named or "utf-8").name, first[: 2**12]
+    if encoding in ("utf-16", "utf-32"):
+        raise DataError(f"found no byte-order mark. Give the order too, as in `encoding: {encoding}-le`.")
+    # UTF-16 and UTF-32 of many scripts are valid UTF-8, but full of control characters.
+    if named is None and max(64 * sample.count(0), 4 * len(_CONTROL.findall(sample))) > len(sample):
+        raise DataError(
+            f"found control characters in {sample[:24]!r}, expected UTF-8 text or a byte-order mark. Name the "
+            "encoding, as in `encoding: utf-16-le`, or set `encoding: utf-8` if they are meant."
+        )
+    return encoding, 0
+
+
+def _not_throughout(encoding: str, error: UnicodeError) -> DataError:
+    return DataError(f"it is not {encoding} throughout ({error}). Check `encoding`, or save it as UTF-8.")
+
+
+def _text_form(file: InputFile, first: bytes, options: ReadOptions) -> tuple[str, int, bool]:
+    """The encoding, the bytes of its mark, and whether CR alone ends the lines."""
+    for beginning, finding in _NOT_TEXT.items():
+        if first.startswith(beginning):
             raise DataError(f"{file} is {finding}.")
-    return encoding_of(first, options.encoding)
-
-
-def _ends_lines_with_cr(file: InputFile, first: bytes) -> bool:
-    """Excel for the Mac ends rows with CR, yet may break lines within a cell with LF."""
+    with located(str(file)):
+        encoding, start = _encoding(first, options.encoding)
+    text = first[start:].decode(encoding, "replace")
     if file.format in ("csv", "tsv"):
-        return re.match(rb"[^\r\n]*+\r++[^\n]", first) is not None
-    return b"\r" in first[:-1] and b"\n" not in first
+        # Excel for the Mac ends rows with CR, yet may break lines within a cell with LF.
+        return encoding, start, re.match(r"[^\r\n]*+\r++[^\n]", text) is not None
+    return encoding, start, "\r" in text[:-1] and "\n" not in text
 
 
-def _as_utf8(file: InputFile, stream: BinaryIO, options: ReadOptions) -> Generator[bytes, None, None]:
-    first = stream.read(_HEAD)
-    encoding, start = _encoding(file, first, options)
-    # What cannot be decoded becomes a lone surrogate, which is invalid UTF-8 and so fails just its own record.
-    errors = "surrogatepass" if encoding.startswith(("utf-16", "utf-32")) else "surrogateescape"
-    decoder = None if encoding == "utf-8" else codecs.getincrementaldecoder(encoding)(errors)
-    block, cr_only, after_cr = first[start:], None, False
-    while block:
-        following = stream.read(_BLOCK)
-        if decoder:
+def _packing(file: InputFile, first: bytes, options: ReadOptions) -> str | None:
+    """Its compression. A file that has one only in its name was either unpacked, or lost its first bytes."""
+    kind, sample = compression(first), first[: 2**10]
+    if kind is None and str(file).lower().endswith(COMPRESSED_SUFFIXES) and file.format != "webdataset":
+        wide = first.startswith(tuple(_MARKS)) or re.match(r"(?i)utf.?(16|32)", options.encoding or "")
+        # No compression needs more than ten bytes to be known by.
+        if len(sample) < 10 or (32 * len(_CONTROL.findall(sample)) > len(sample) and not wide):
+            raise damaged(file, "it begins neither as a compressed file nor as text")
+    return kind
+
+
+def _decompressed(file: InputFile, stored: BinaryIO, kind: str) -> Iterator[bytes]:
+    """The contents of all members. Zeros may pad a member; anything else after it must be another member."""
+    new, errors = _library(kind)
+    # zstd is fed in small pieces, since nothing else bounds its output.
+    step = 2**12 if kind == "zstd" else 2**16
+    member, start = None, 0
+    while data := stored.read(step):
+        while data := data if member else data.lstrip(b"\0"):
+            if member is None:
+                end, start = start, stored.tell() - len(data)
+                _check_padding(file, end, start)
+                member = new()
             try:
-                block = decoder.decode(block, final=not following).encode(errors="surrogatepass")
-            except UnicodeError as error:
-                raise damaged(file, f"it is not {encoding} throughout ({error})") from None
-        cr_only = _ends_lines_with_cr(file, block) if cr_only is None else cr_only
-        if cr_only:
-            block, after_cr = block.removeprefix(b"\n") if after_cr else block, block.endswith(b"\r")
-            block = block.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+                yield from _fed(member, kind, data)
+            except errors as error:
+                raise damaged(file, f"its {kind} compression is broken after byte {start:,} ({error})") from None
+            data = member.unused_data if member.eof else b""
+            if member.eof:
+                member, start = None, stored.tell() - len(data)
+    if member is not None:
+        raise damaged(file, f"its {kind} compression is broken (it ends too early)")
+    _check_padding(file, start, stored.tell())
+
+
+def _check_padding(file: InputFile, start: int, end: int) -> None:
+    if end - start >= _SMALLEST_MEMBER and end % _SECTOR and (end - start) % _SECTOR:
+        warn_of_zeros(file, start, end)
+
+
+def _library(kind: str) -> tuple[Any, type[Exception]]:
+    """What makes the decompressor of one member, and what that raises."""
+    if kind == "zstd":
+        import zstandard
+
+        return zstandard.ZstdDecompressor(max_window_size=2**31).decompressobj, zstandard.ZstdError
+    if kind == "gzip":
+        return lambda: zlib.decompressobj(16 + zlib.MAX_WBITS), zlib.error
+    if kind == "xz":
+        return lambda: lzma.LZMADecompressor(lzma.FORMAT_XZ), lzma.LZMAError
+    return bz2.BZ2Decompressor, OSError
+
+
+def _fed(member: Any, kind: str, data: bytes) -> Iterator[bytes]:
+    """All that a member gives for more of its bytes, a block at a time."""
+    if kind == "zstd":
+        yield member.decompress(data)
+        return
+    while not member.eof and (block := member.decompress(data, _BLOCK)):
         yield block
-        block = following
+        data = member.unconsumed_tail if kind == "gzip" else b""
 
 
 class _Joined(io.RawIOBase):
     """Blocks of bytes as a file."""
 
-    def __init__(self, blocks: Generator[bytes, None, None]) -> None:
-        self._blocks, self._rest = blocks, memoryview(b"")
+    def __init__(self, blocks: Iterator[bytes]) -> None:
+        self._blocks, self._rest = filter(None, blocks), memoryview(b"")
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        while not self._rest:
-            if (block := next(self._blocks, None)) is None:
-                return 0
-            self._rest = memoryview(block)
-        count = min(len(buffer), len(self._rest))
-        buffer[:count], self._rest = self._rest[:count], self._rest[count:]
-        return count
-
-    def close(self) -> None:
-        self._blocks.close()
-        super().close()
+        filled = 0
+        while filled < len(buffer) and (rest := self._rest or memoryview(next(self._blocks, b""))):
+            count = min(len(buffer) - filled, len(rest))
+            buffer[filled : filled + count], self._rest = rest[:count], rest[count:]
+            filled += count
+        return filled

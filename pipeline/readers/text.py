@@ -8,23 +8,23 @@ from typing import Any, BinaryIO
 
 from oneshape.config.files import ReadOptions
 from oneshape.readers import lines, streams
-from oneshape.readers.chunk import MAX_CARRIED, FileChunk, InputFile, Record, attempt, too_large
+from oneshape.readers.chunk import MAX_CARRIED, Chunk, InputFile, Record, attempt, too_large
 
 _LEADING_BLANK_LINES = re.compile(r"(?:[ \t]*+\n)*+")
 
 
-def chunks(file: InputFile, options: ReadOptions, target: int) -> Iterator[FileChunk]:
+def chunks(file: InputFile, options: ReadOptions, target: int) -> Iterator[Chunk]:
     """Whole documents of about `target` bytes."""
     if options.document == "line":
         yield from lines.chunks(file, options, target, decode_document)
     elif options.document == "file":
-        yield FileChunk(file, file.size, partial(_read_file, file, options))
+        yield Chunk(file, file.size, partial(_read_file, file, options))
     else:
         limit = options.max_record_bytes
         with streams.open_text(file, options) as stream:
             while data := stream.read(min(target, MAX_CARRIED)):
                 rest, omitted = _rest_of_paragraph(stream, limit)
-                yield FileChunk(file, len(data) + len(rest), partial(_read_paragraphs, data + rest, omitted, limit))
+                yield Chunk(file, len(data) + len(rest), partial(_read_paragraphs, data + rest, omitted, limit))
 
 
 def decode_document(raw: bytes) -> dict[str, Any] | None:

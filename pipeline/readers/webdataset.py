@@ -15,10 +15,10 @@ from oneshape.config.files import ReadOptions
 from oneshape.core.errors import DataError, located
 from oneshape.fs import storage
 from oneshape.readers import streams
-from oneshape.readers.chunk import MAX_CARRIED, FileChunk, InputFile, Record, attempt, damaged, too_large
-from oneshape.readers.compression import compression, warn_of_zeros
-from oneshape.readers.json_value import decode_object
+from oneshape.readers.chunk import MAX_CARRIED, Chunk, InputFile, Record, attempt, damaged, too_large
+from oneshape.readers.streams import compression, warn_of_zeros
 from oneshape.readers.text import decode_document
+from oneshape.readers.values import decode_object
 
 _END_MARK = 2 * tarfile.BLOCKSIZE
 
@@ -50,7 +50,7 @@ class _CheckedInfo(tarfile.TarInfo):
             raise tarfile.ReadError(f"{error} at byte {archive.offset:,}") from None
 
 
-def chunks(file: InputFile, options: ReadOptions, target: int) -> Iterator[FileChunk]:
+def chunks(file: InputFile, options: ReadOptions, target: int) -> Iterator[Chunk]:
     """Runs of samples, which carry their bytes if walking the headers has to read those anyway."""
     carry = storage.is_url(file.path) or compression(streams.head(file, options)) is not None
     step, size = min(target, MAX_CARRIED) if carry else target, 0
@@ -61,10 +61,10 @@ def chunks(file: InputFile, options: ReadOptions, target: int) -> Iterator[FileC
             samples.append(list(group))
             size += sum(member.size + tarfile.BLOCKSIZE for member in samples[-1])
             if size >= step:
-                yield FileChunk(file, size, partial(_read, file, options, samples, carry))
+                yield Chunk(file, size, partial(_read, file, options, samples, carry))
                 samples, size = [], 0
     if samples:
-        yield FileChunk(file, size, partial(_read, file, options, samples, carry))
+        yield Chunk(file, size, partial(_read, file, options, samples, carry))
 
 
 def _members(file: InputFile, stream: BinaryIO, carry: bool, limit: int) -> Iterator[_Member]:

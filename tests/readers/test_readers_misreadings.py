@@ -11,6 +11,7 @@ from reader_support import jsonl, read, saved, table_text, tar
 
 from oneshape import readers
 from oneshape.config.files import ReadOptions
+from oneshape.core.errors import DataError
 
 WIDE = ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
 TEXTS = [
@@ -33,31 +34,31 @@ TEXTS = [
 
 @pytest.mark.parametrize("encoding", WIDE)
 @pytest.mark.parametrize("text", TEXTS, ids=range(len(TEXTS)))
-def test_wide_encodings_need_no_mark(tmp_path, encoding, text):
-    assert read(saved(tmp_path / "a.txt", text.encode(encoding))) == [{"text": text}]
-    assert read(saved(tmp_path / "a.tar", tar([("0.txt", text.encode(encoding))]))) == [{"text": text}]
-    lines = saved(tmp_path / "a.txt", f"{text}\n".encode(encoding) * 500)
-    assert read(lines, 999, document="line") == [{"text": text}] * 500
-    records = [{text * 4: text, "text": text}] * 2
-    for name, content in {
-        "a.jsonl": jsonl(records),
-        "a.json": json.dumps(records, ensure_ascii=False),
-        "a.csv": table_text(records),
-        "a.tsv": table_text(records, delimiter="\t"),
-    }.items():
-        assert read(saved(tmp_path / name, content.encode(encoding))) == records
+def test_a_wide_encoding_needs_a_mark_or_its_name(tmp_path, encoding, text):
+    records = [{"text": text}] * 2
+    contents = {"a.jsonl": jsonl(records), "a.json": json.dumps(records), "a.csv": table_text(records)}
+    for name, content in (contents | {"a.txt": f"{text}\n" * 2}).items():
+        assert read(saved(tmp_path / name, f"\ufeff{content}".encode(encoding)), 9, document="line") == records
+        path = saved(tmp_path / name, content.encode(encoding))
+        assert read(path, document="line", encoding=encoding) == records
+        for options in ({}, {"encoding": encoding[:6]}):
+            with pytest.raises(DataError, match=f"{name}: .*`encoding: utf-(16|32)-le`"):
+                read(path, **options)
+    path = saved(tmp_path / "a.tar", tar([("0.txt", f"{text}\n".encode(encoding))]))
+    assert read(path, encoding=encoding) == records[:1] and "`encoding: " in read(path)[0]
 
 
-@pytest.mark.parametrize("encoding", WIDE)
-def test_a_named_encoding_needs_no_byte_order(tmp_path, encoding):
-    assert read(saved(tmp_path / "a.txt", TEXTS[0].encode(encoding)), encoding=encoding[:6]) == [{"text": TEXTS[0]}]
+def test_utf16_with_no_zero_byte_does_not_pass_for_utf8(tmp_path):
+    with pytest.raises(DataError, match="`encoding: utf-16-le`"):
+        read(saved(tmp_path / "a.txt", "Привет".encode("utf-16-le")))
 
 
 @pytest.mark.parametrize(
-    "text", ["one\0two\0three\0", "a bell\a rings", "\x1b[1mbold\x1b[0m", "Привет\x04 мир", "a\tb", "trop \0simple"]
+    "text", ["a bell\a rings", "\x1b[1mbold\x1b[0m", "Привет\x04 мир", "a\tb", "word " * 20 + "\0!"]
 )
 def test_utf8_with_a_control_character_stays_utf8(tmp_path, text):
     assert read(saved(tmp_path / "a.txt", text)) == [{"text": text}]
+    assert read(saved(tmp_path / "a.txt", "a\0b\0"), encoding="utf-8") == [{"text": "a\0b\0"}]
 
 
 @pytest.mark.parametrize(("text", "encoding"), [(TEXTS[0], "cp1251"), (TEXTS[8], "gbk"), (TEXTS[10], "shift_jis")])

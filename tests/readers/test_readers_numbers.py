@@ -14,7 +14,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from reader_support import arrow, batches, pipeline, read, saved
 
-from oneshape.readers.json_value import decode_object
+from oneshape.readers.values import decode_object
 
 NUMBERS = st.from_regex(r"-?(0|[1-9][0-9]{0,30})(\.[0-9]{1,30})?([eE][-+]?[0-9]{1,3})?", fullmatch=True)
 

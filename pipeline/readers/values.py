@@ -1,19 +1,50 @@
-"""One JSON object, as every format that holds JSON decodes it."""
+"""The values of records: JSON as every format decodes it, with numbers that keep their spelling."""
 
 import json
 import re
-from typing import Any
+from typing import Any, Self
 
 import orjson
 
 from oneshape.config.files import MAX_NESTING
 from oneshape.core.errors import DataError
-from oneshape.readers import typed_numbers
 from oneshape.readers.streams import decode_text
 
 _KINDS = {list: "list", str: "string", bool: "boolean", type(None): "null"}
 _LONG_LIST, _FEW_FIELDS = 64, 16
 _VALUE = re.compile(rb"\s*:\s*([-+.\deE]+)")
+
+
+class Struct(dict[str, Any]):
+    """A nested struct with nulls. Arrow gives each struct of a column every key that any other has."""
+
+
+class TypedFloat(float):
+    """A float whose `str` and `repr` are as it was typed, so that an answer of 1.10 is not trained on as 1.1."""
+
+    __slots__ = ("_text",)
+    _text: str
+
+    def __new__(cls, text: str, value: float | None = None) -> Self:
+        number = super().__new__(cls, text if value is None else value)
+        number._text = text
+        return number
+
+    def __repr__(self) -> str:
+        return self._text
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TypedFloat, (self._text, float(self))
+
+
+def typed_float(text: str) -> float:
+    """The number, as a plain float if Python spells that the same way."""
+    number = float(text)
+    return number if repr(number) == text else TypedFloat(text)
+
+
+loads = json.JSONDecoder(parse_float=typed_float, parse_constant=typed_float).decode
+"""`json.loads` of a string, with every number as typed."""
 
 
 def decode_object(raw: bytes, first_line: int | None = None) -> dict[str, Any]:
@@ -35,7 +66,7 @@ def decode_value(raw: bytes, first_line: int | None = None) -> Any:
         return value
     # orjson forgets a decimal's spelling, and makes a float of an integer past 64 bits. Python's parser is slower.
     differs = _may_differ(value, raw, 1) if type(value) is dict else _may_differ([value], raw, 0)
-    return typed_numbers.loads(raw.decode()) if differs else value
+    return loads(raw.decode()) if differs else value
 
 
 def _may_differ(container: Any, raw: bytes, depth: int) -> bool:
@@ -80,7 +111,7 @@ def _is_typed_so(name: object, number: float, raw: bytes) -> bool:
 def _as_python_writes(raw: bytes, first_line: int | None) -> Any:
     """Python and pandas write NaN and Infinity, which strict JSON lacks."""
     try:
-        value = typed_numbers.loads(decode_text(raw).removeprefix("\ufeff").rstrip())
+        value = loads(decode_text(raw).removeprefix("\ufeff").rstrip())
         json.dumps(value, ensure_ascii=False).encode()
     except json.JSONDecodeError as error:
         where = f"column {error.colno}" if first_line is None else f"line {first_line + error.lineno - 1}"
