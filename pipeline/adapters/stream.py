@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import grain
@@ -28,11 +28,12 @@ _COUNTS = ("examples", "split", "truncated", "dropped", "lost_tokens")
 @dataclass
 class _Packer:
     collator: Collator
-    batch_size: Positive
-    overflow: Overflow
-    window_rows: Positive
-    seed: Seed
-    warned: bool = False
+    _: KW_ONLY
+    batch_size: int
+    overflow: Overflow = "error"
+    window_rows: int = 512
+    seed: int = 0
+    _warned = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.collator, Collator):
@@ -44,7 +45,7 @@ class _Packer:
         for name, hint in (("batch_size", Positive), ("overflow", Overflow), ("window_rows", Positive), ("seed", Seed)):
             convert(hint, getattr(self, name), name)
 
-    def next_window(self, stream: Iterator[Any], counts: dict[str, int]) -> list[list[Example]] | None:
+    def _next_window(self, stream: Iterator[Any], counts: dict[str, int]) -> list[list[Example]] | None:
         """Reads and packs a window, and adds to `counts`. None at the end of the stream."""
         first = counts["examples"]
         examples, sizes = self._read(stream, first)
@@ -76,7 +77,7 @@ class _Packer:
                 room[name] -= size.get(name, 0)
             if min(room.values()) <= 0:
                 break
-        self.warned = self.warned or warn_of_weights(records, collator.needs)
+        self._warned = self._warned or warn_of_weights(records, collator.needs)
         return examples, sizes
 
 
@@ -109,7 +110,7 @@ class PackIterDataset(grain.IterDataset[Batch]):
         if not isinstance(parent, grain.IterDataset | grain.MapDataset):
             raise ConfigError(f"found a {type(parent).__name__}, expected a Grain dataset, whose place can be saved.")
         super().__init__(parent.to_iter_dataset() if isinstance(parent, grain.MapDataset) else parent)
-        self._packer = _Packer(collator, batch_size, overflow, window_rows, seed)
+        self._packer = _Packer(collator, batch_size=batch_size, overflow=overflow, window_rows=window_rows, seed=seed)
 
     def __iter__(self) -> grain.DatasetIterator[Batch]:
         # Grain may have put a worker's slice in the parent's place.
@@ -167,7 +168,7 @@ class _PackIterator(grain.DatasetIterator[Batch]):
             if self._rows is not None and self._taken >= len(self._rows):
                 self._begin_window(self.counts)
             if self._rows is None:
-                self._rows = self._packer.next_window(self._examples, self.counts)
+                self._rows = self._packer._next_window(self._examples, self.counts)
             if self._rows is None:
                 break
             more = self._rows[self._taken : self._taken + count - len(rows)]
@@ -176,7 +177,7 @@ class _PackIterator(grain.DatasetIterator[Batch]):
         return rows
 
 
-class PackOperation:
+class PackOperation(_Packer):
     """The packer of `PackIterDataset` as an operation for a `grain.DataLoader`, in place of its `Batch`.
 
     It cannot promise an exact resume: a DataLoader saves only its sampler, so the examples held in the window are lost.
@@ -185,17 +186,6 @@ class PackOperation:
 
     It takes the arguments of `PackIterDataset`. If the overflow rule has cost anything, it logs the counts at the end.
     """
-
-    def __init__(
-        self,
-        collator: Collator,
-        *,
-        batch_size: int,
-        overflow: Overflow = "error",
-        window_rows: int = 512,
-        seed: int = 0,
-    ) -> None:
-        self._packer = _Packer(collator, batch_size, overflow, window_rows, seed)
 
     def __call__(self, records: Iterator[grain.Record[Any]]) -> Iterator[grain.Record[Batch]]:
         latest = grain.RecordMetadata(index=0)
@@ -206,14 +196,14 @@ class PackOperation:
                 latest = record.metadata.remove_record_key()
                 yield record.data
 
-        packer, stream, counts = self._packer, examples(), dict.fromkeys(_COUNTS, 0)
+        stream, counts = examples(), dict.fromkeys(_COUNTS, 0)
         rows: list[list[Example]] = []
-        while (window := packer.next_window(stream, counts)) is not None:
+        while (window := self._next_window(stream, counts)) is not None:
             rows += window
-            while len(rows) >= packer.batch_size:
-                yield grain.Record(latest, packer.collator.fill(rows[: packer.batch_size]))
-                del rows[: packer.batch_size]
+            while len(rows) >= self.batch_size:
+                yield grain.Record(latest, self.collator.fill(rows[: self.batch_size]))
+                del rows[: self.batch_size]
         if counts["truncated"] or counts["dropped"]:
-            logger.warning("overflow: %s has cost %s", packer.overflow, counts)
+            logger.warning("overflow: %s has cost %s", self.overflow, counts)
         if rows:
-            yield grain.Record(latest, packer.collator.fill(rows + [[]] * (packer.batch_size - len(rows))))
+            yield grain.Record(latest, self.collator.fill(rows + [[]] * (self.batch_size - len(rows))))

@@ -1,5 +1,9 @@
 """The page of `oneshape inspect --html`. The template escapes everything, and the page runs no script."""
 
+import base64
+import itertools
+import struct
+import zlib
 from collections.abc import Mapping, Sequence
 from importlib import resources
 from typing import Any
@@ -7,27 +11,21 @@ from typing import Any
 import jinja2
 import numpy as np
 
+from oneshape.collators.base import Collator
 from oneshape.collators.objectives.objective import sizes_after
+from oneshape.collators.readback import pictures
+from oneshape.core.examples import Example
 from oneshape.core.printable import printable
 from oneshape.pipeline import Pipeline
-from oneshape.schedule.report import Report
 from oneshape.tools.showing import describe, shortened, show
-from oneshape.tools.thumbnails import thumbnails
 
 _ROWS_DRAWN, _ROWS_DECODED = 32, 8
 _BINS = 48
+_THUMBNAIL_SIDE, _MOST_THUMBNAILS = 160, 12
 
 
-def page(
-    pipe: Pipeline,
-    headline: str,
-    tables: Mapping[str, list[list[str]]],
-    report: Report,
-    samples: Sequence[np.ndarray],
-    step: int,
-    tokenizer: Any,
-) -> str:
-    """The whole page."""
+def page(pipe: Pipeline, figures: Mapping[str, Any], samples: Sequence[np.ndarray], step: int, tokenizer: Any) -> str:
+    """The whole page. `figures` has the inspection's `headline`, `tables` and `report`."""
     budget = pipe.collator.budget
     batch = show(pipe, step, rows=range(min(len(pipe._places), _ROWS_DRAWN)), tokenizer=tokenizer)
     sizes = sizes_after(pipe.collator.needs.objective, budget, np.concatenate(samples))
@@ -47,16 +45,14 @@ def page(
     template = environment.from_string(resources.files("oneshape.tools").joinpath("page.html").read_text("utf-8"))
     drawn = "tokens" if "tokens" in budget else next(iter(budget))
     return template.render(
-        headline=headline,
-        tables=tables,
-        report=report,
-        hues={source.name: (215 + 137 * index) % 360 for index, source in enumerate(report.sources)},
+        figures,
+        hues={source.name: (215 + 137 * index) % 360 for index, source in enumerate(figures["report"].sources)},
         histograms=histograms,
         batch=batch,
         drawn=drawn,
         limit=budget[drawn],
         decoded=_ROWS_DECODED,
-        thumbnails=lambda segment: thumbnails(pipe.collator, segment.example or {}),
+        thumbnails=lambda segment: _thumbnails(pipe.collator, segment.example or {}),
     )
 
 
@@ -74,3 +70,25 @@ def _histogram(name: str, limit: int, sizes: np.ndarray) -> dict[str, Any]:
     bars[-1]["high"] = max(bars[-1]["high"], int(sizes.max()))
     facts = {"median": int(np.median(sizes[sizes > 0])), "largest": int(sizes.max()), "end": int(edges[-1])}
     return {"name": name, "limit": limit, "bars": bars, **facts}
+
+
+def _thumbnails(collator: Collator, example: Example) -> list[str]:
+    """PNG data URLs of the arrays that the model gets: images, tiles, videos' first frames and sounds' features."""
+    found = (picture for picture in pictures(collator, example) if picture.size)
+    return [_data_url(picture) for picture in itertools.islice(found, _MOST_THUMBNAILS)]
+
+
+def _data_url(picture: np.ndarray) -> str:
+    steps = [-(-size // _THUMBNAIL_SIDE) for size in picture.shape[1:]]
+    # A spectrum is squeezed along time alone; a picture keeps its shape.
+    down, across = steps if len(picture) == 1 else (max(steps),) * 2
+    pixels = np.nan_to_num(picture[[0, 1, 2] if len(picture) >= 3 else [0, 0, 0], ::down, ::across].astype(np.float32))
+    # Normalised values are stretched over the whole range of a byte.
+    levels = ((pixels - pixels.min()) / (np.ptp(pixels) or 1) * 255).astype(np.uint8).transpose(1, 2, 0)
+    lines = b"".join(b"\0" + line.tobytes() for line in levels)
+    header = struct.pack(">IIBBBBB", levels.shape[1], levels.shape[0], 8, 2, 0, 0, 0)
+    chunks = (b"IHDR" + header, b"IDAT" + zlib.compress(lines), b"IEND")
+    png = b"\x89PNG\r\n\x1a\n" + b"".join(
+        struct.pack(">I", len(c) - 4) + c + struct.pack(">I", zlib.crc32(c)) for c in chunks
+    )
+    return f"data:image/png;base64,{base64.b64encode(png).decode()}"

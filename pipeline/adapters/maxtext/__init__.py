@@ -1,15 +1,26 @@
 """Trains MaxText, unmodified, on oneshape's batches."""
 
+import dataclasses
+import itertools
 import logging
 import os
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
-from oneshape.adapters.maxtext.feed import Feed
-from oneshape.adapters.maxtext.settings import Data, with_own_data
+import grain
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from oneshape.adapters.maxtext.settings import KEYS, Data, with_own_data
 from oneshape.adapters.seams import MAXTEXT
-from oneshape.core.errors import ConfigError, OneshapeError, PositionError
+from oneshape.core.errors import ConfigError, DataError, OneshapeError, PositionError
+from oneshape.core.spec import ArraySpec, Batch
+from oneshape.pipeline import Pipeline
+from oneshape.sharding.jax import JaxLoader
 
 __all__ = ["train"]
 
@@ -27,7 +38,7 @@ def train(config: str | os.PathLike[str] | Mapping[str, Any], arguments: Sequenc
     """
     if isinstance(arguments, str):
         raise ConfigError("arguments: found a string, expected a list such as ['run_name=first', 'steps=1000'].")
-    job = _Job(Data(config, arguments))
+    job = _Job(Data(config, arguments), stack := ExitStack())
     arguments = with_own_data(arguments)
     trainer = MAXTEXT.module("maxtext.trainers.pre_train.train")
     MAXTEXT.check_version()
@@ -39,8 +50,7 @@ def train(config: str | os.PathLike[str] | Mapping[str, Any], arguments: Sequenc
         # This is called between restoring a checkpoint and compiling.
         (trainer.__name__, "get_first_step", lambda *given: job.begin(first_step(*given))),
     ]
-    with ExitStack() as stack:
-        stack.callback(job.close)
+    with stack:
         for module, name, replacement in replacements:
             stack.enter_context(MAXTEXT.replaced(MAXTEXT.module(module), name, replacement))
         try:
@@ -68,22 +78,20 @@ def _launch(main: Any, argv: list[str]) -> None:
 
 
 class _Job:
-    """One run of MaxText, which calls `iterators` and then `begin`."""
+    """One run of MaxText, which calls `iterators` and then `begin`. The stack closes its feeds."""
 
-    def __init__(self, data: Data) -> None:
-        self._data = data
+    def __init__(self, data: Data, stack: ExitStack) -> None:
+        self._data, self._stack = data, stack
         self._settings: Any = None
-        self._whole: Any = None
-        self._training, self._validation = Feed(), Feed()
         self._first_step: int | None = None
 
-    def iterators(self, settings: Any, mesh: Any) -> tuple[Feed, Feed | None]:
+    def iterators(self, settings: Any, mesh: Any) -> tuple["_Feed", "_Feed | None"]:
         """What MaxText trains and evaluates on."""
         self._data.check(settings)
         self._settings = settings
         sharding = MAXTEXT.require(MAXTEXT.module("maxtext.utils.sharding"), "get_input_data_sharding")
         unused = settings.global_batch_size_to_load - settings.global_batch_size_to_train_on
-        self._training.place(sharding(settings, mesh), settings.vocab_size, unused)
+        self._training = self._stack.enter_context(closing(_Feed(sharding(settings, mesh), settings, unused)))
         self._whole = self._data.training(settings)
         if settings.eval_interval <= 0:
             return self._training, None
@@ -95,15 +103,15 @@ class _Job:
             )
         placed = sharding(settings, mesh, rules=settings.logical_axis_rules_for_eval)
         unused = settings.global_batch_size_to_load_eval - settings.global_batch_size_to_eval_on
-        self._validation.place(placed, settings.vocab_size, unused)
-        self._validation.start([(pipe, len(pipe))])
-        return self._training, self._validation
+        validation = self._stack.enter_context(closing(_Feed(placed, settings, unused)))
+        validation.start([(pipe, len(pipe))])
+        return self._training, validation
 
     def begin(self, first_step: int) -> int:
         """Lays out the steps that are left, now that any checkpoint has been restored."""
-        settings, position = self._settings, self._training.restored
-        if settings is None:
+        if self._settings is None:
             raise MAXTEXT.lacks("a call of input_pipeline_interface.create_data_iterator")
+        settings, position = self._settings, self._training.restored
         if first_step and position is None:
             if not settings.load_full_state_path:
                 raise _no_position()
@@ -127,20 +135,16 @@ class _Job:
 
     def finish(self) -> None:
         """Raises whatever ended training early. MaxText only logs that, and returns as if it had finished."""
-        if self._training.error is not None:
-            raise self._training.error
         if self._first_step is None:
             raise MAXTEXT.lacks("a call of train.get_first_step")
+        if self._training.error is not None:
+            raise self._training.error
         step, settings = self._first_step + self._training.taken, self._settings
         if step < settings.steps and not settings.target_eval_loss:
             raise OneshapeError(
                 f"MaxText stopped after {step} of {settings.steps} steps; its log says why. "
                 "The same command resumes from the last checkpoint."
             )
-
-    def close(self) -> None:
-        self._training.close()
-        self._validation.close()
 
 
 def _batch_sizes(settings: Any) -> list[tuple[int, int]]:
@@ -166,3 +170,116 @@ def _no_position() -> PositionError:
         "this run's checkpoint has no position of oneshape's: it was trained with another input pipeline. To continue "
         "the model with the data from its beginning, give a new run_name and load_full_state_path."
     )
+
+
+class _Feed(grain.experimental.ElasticIterator):
+    """Batches on the devices. Only for this base class does MaxText save one position, and not one for each host.
+
+    Args:
+        unused_rows: The filler that follows each batch. With less than one row a device, MaxText takes a whole row for
+            each device and uses only the first ones.
+
+    Attributes:
+        restored: The position that MaxText has read from a checkpoint, if any.
+        taken: The batches given since the start.
+        error: What reading a batch has raised.
+    """
+
+    def __init__(self, sharding: NamedSharding, settings: Any, unused_rows: int) -> None:
+        # MaxText splits the sequence itself, after reordering it for context parallelism.
+        self._mesh, self._axes = sharding.mesh, PartitionSpec(*sharding.spec[:1])
+        self._vocab_size, self._unused_rows = settings.vocab_size, unused_rows
+        self.restored: dict[str, Any] | None = None
+        self.taken = 0
+        self.error: Exception | None = None
+        self._batches = self._read(())
+
+    @property
+    def local_iterator(self) -> "_Feed":
+        """Where MaxText looks for the iterator to save."""
+        return self
+
+    def start(self, stages: Sequence[tuple[Pipeline, int]]) -> None:
+        """Begins to give the first so many batches of each of these pipelines."""
+        self._stages = stages
+        self.reset()
+
+    def reset(self) -> None:
+        """Goes back to the start, as MaxText does before each evaluation."""
+        self.close()
+        loaders = []
+        for pipe, count in self._stages:
+            rows = _Rows(pipe, np.arange(pipe.batch_size + self._unused_rows), self._vocab_size)
+            loaders.append((JaxLoader(rows, self._mesh, self._axes), count))  # type: ignore[arg-type]
+        self._batches, self.taken = self._read(loaders), 0
+
+    def __next__(self) -> dict[str, jax.Array]:
+        try:
+            batch = next(self._batches)
+        except StopIteration:
+            raise
+        except Exception as error:
+            self.error = error
+            raise
+        self.taken += 1
+        return batch
+
+    def get_state(self) -> dict[str, Any]:
+        return self._loader.state_dict()
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        self.restored = state
+
+    def close(self) -> None:
+        self._batches.close()
+
+    def _read(self, loaders: Sequence[tuple[JaxLoader, int]]) -> Generator[dict[str, jax.Array], None, None]:
+        for loader, count in loaders:
+            with loader as self._loader:
+                yield from itertools.islice(loader, count)
+
+
+@dataclass(frozen=True)
+class _Rows:
+    """What a loader needs of a pipeline, with MaxText's six arrays alone. Rows past the batch's end are filler."""
+
+    pipe: Pipeline
+    rows: np.ndarray
+    vocab_size: int
+
+    @property
+    def spec(self) -> Mapping[str, ArraySpec]:
+        spec = self.pipe.spec
+        return {key: dataclasses.replace(spec[key], shape=(len(self.rows), *spec[key].shape[1:])) for key in KEYS}
+
+    def __len__(self) -> int:
+        return len(self.pipe)
+
+    def select(self, rows: np.ndarray) -> "_Rows":
+        return dataclasses.replace(self, rows=self.rows[rows])
+
+    def position(self, step: int) -> dict[str, Any]:
+        return self.pipe.position(step)
+
+    @cached_property
+    def _real(self) -> Pipeline | None:
+        rows = self.rows[self.rows < self.pipe.batch_size]
+        return self.pipe.select(rows) if len(rows) else None
+
+    def __getitem__(self, step: int) -> Batch:
+        if self._real is None:
+            return {key: spec.empty() for key, spec in self.spec.items()}
+        batch = self._real[step]
+        # JAX takes an index past the end of the embedding without an error.
+        if (largest := max(batch["inputs"].max(), batch["targets"].max())) >= self.vocab_size:
+            raise DataError(
+                f"found the token {largest} in step {self.position(step)['step']} of the data, expected one below "
+                f"MaxText's vocab_size={self.vocab_size}. Use the model's tokenizer, or raise vocab_size."
+            )
+        real = self.rows < self.pipe.batch_size
+        if real.all():
+            return {key: batch[key] for key in KEYS}
+        padded = {key: spec.empty() for key, spec in self.spec.items()}
+        for key, array in padded.items():
+            array[real] = batch[key]
+        return padded

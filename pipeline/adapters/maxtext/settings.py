@@ -8,13 +8,13 @@ from typing import Any
 
 import yaml
 
-from oneshape.adapters.maxtext.feed import KEYS
 from oneshape.config import load_config
 from oneshape.core.errors import ConfigError
 from oneshape.pipeline import Pipeline
 
 logger = logging.getLogger("oneshape")
 
+KEYS = ("inputs", "inputs_position", "inputs_segmentation", "targets", "targets_position", "targets_segmentation")
 # MaxText saves an iterator only under this dataset_type, which in turn needs names of files.
 _OWN_DATA = {"dataset_type": "grain", "grain_train_files": "oneshape", "grain_eval_files": "oneshape"}
 _OTHER_DATA = ("grain_train_mixture_config_path", "hf_path", "hf_train_files", "hf_eval_files", "dataset_name")
