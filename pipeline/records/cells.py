@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from oneshape.core.errors import DataError
-from oneshape.readers import typed_numbers
+from oneshape.readers.values import TypedFloat, loads
 
 _SEPARATORS = re.compile(r"[\s_-]+")
 _FLOAT = re.compile(r"\d[.e][-+]?\d|Infinity")
@@ -50,7 +50,7 @@ def as_structure(value: Any, what: str, expected: str) -> Any:
     if not isinstance(value, str):
         return value
     try:
-        return typed_numbers.loads(value) if value.strip() else None
+        return loads(value) if value.strip() else None
     except (ValueError, RecursionError) as error:
         reason = getattr(error, "msg", "past the parser's limits")
         raise DataError(
@@ -111,7 +111,7 @@ def to_json(value: Any, **options: Any) -> str:
             return {key: tagged(each) for key, each in item.items()}
         if isinstance(item, list | tuple):
             return [tagged(each) for each in item]
-        return f"{tag}{item}" if isinstance(item, typed_numbers.TypedFloat) else item
+        return f"{tag}{item}" if isinstance(item, TypedFloat) else item
 
     return re.sub(f'"{tag}([^"]*)"', r"\1", json.dumps(tagged(value), **options))
 

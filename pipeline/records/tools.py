@@ -4,7 +4,7 @@ import reprlib
 from typing import Any
 
 from oneshape.core.errors import DataError
-from oneshape.readers.arrow_struct import Struct
+from oneshape.readers.values import Struct
 from oneshape.records.cells import as_list, as_object, as_structure, without_nulls
 from oneshape.records.marks import weight_of
 from oneshape.records.notes import Notes

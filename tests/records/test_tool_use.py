@@ -8,7 +8,7 @@ import pytest
 from encoders_support import SCHEMA, TOOLS, assistant, encode, learned, pipeline_of, system, user, written
 
 from oneshape import DataError
-from oneshape.readers import typed_numbers
+from oneshape.readers.values import loads
 
 HULL, LEITH = {"port": "Hull"}, {"port": "Leith"}
 
@@ -79,7 +79,7 @@ def test_a_result_with_a_key_type_is_kept_whole():
 
 def test_numbers_stay_as_they_were_typed():
     typed = '{"a": 1.10, "b": [1e400, 0.12345678901234567890123], "c": 123456789012345678901234567890, "typed": "1.50"}'
-    record = chat(assistant("", tool_calls=[call(typed)]), say("tool", typed_numbers.loads(typed)))
+    record = chat(assistant("", tool_calls=[call(typed)]), say("tool", loads(typed)))
     assert written(encode(record)).count(typed) == 2
 
 
