@@ -3,8 +3,6 @@
 from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from oneshape.collators.inputs import IGNORE
 from oneshape.core.errors import DataError
 
@@ -89,7 +87,6 @@ LAYOUTS = {
     "decoder": Layout(shifted=True, decoder_mask="decoder_attention_mask"),
     "masked": Layout(shifted=True, masked=True, marks=(MLM_MASK,)),
     "shifted": Layout(shifted=True, marks=(SHIFTED,)),
-    "vita": Layout(either=True, marks=("actual_seq_len", "num_documents")),
     "transformers": Layout(),
 }
 """A batch has the first of these that fits its keys."""
@@ -125,8 +122,3 @@ def look_shifted(batch: Mapping[str, Any], following: Callable[[Any, float], Any
     ids, labels, segments = batch["input_ids"], batch["labels"], batch["segment_ids"]
     inner = (labels != IGNORE) & (segments == following(segments, 0))
     return ~(inner & (labels != following(ids, 0))).any(-1) & (inner & (labels != ids)).any(-1)
-
-
-def row_looks_shifted(row: Mapping[str, np.ndarray]) -> bool:
-    """`look_shifted` for one row on the host."""
-    return bool(look_shifted(row, lambda values, pad: np.append(values[1:], pad)))

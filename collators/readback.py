@@ -7,7 +7,7 @@ import numpy as np
 
 from oneshape.collators.base import Collator
 from oneshape.collators.inputs import IGNORE
-from oneshape.collators.layouts import Layout, layout_of, row_looks_shifted
+from oneshape.collators.layouts import Layout, layout_of
 from oneshape.core.examples import Example
 
 _PICTURES = ("images", "doclm_images", "pixel_values", "image_tensor_list")
@@ -31,8 +31,7 @@ def sequences(collator: Collator, example: Example) -> Iterator[tuple[str, tuple
     apart = layout.decoder_mask is not None
     if layout.ids in row and layout.segments in row:
         if layout.targets in row and not apart:
-            shifted = layout.shifted or (layout.either and row_looks_shifted(row))
-            loss = np.roll(row[layout.targets] != IGNORE, int(shifted))
+            loss = np.roll(row[layout.targets] != IGNORE, int(layout.shifted))
         else:
             # A family with loss tokens but no labels trains on every token.
             loss = np.full(row[layout.ids].shape, not apart and collator.loss_tokens(example) > 0)

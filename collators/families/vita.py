@@ -1,8 +1,6 @@
 """VITA and Long-VITA: examples say by index which tokens their images and audio replace."""
 
-import functools
 import itertools
-import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
@@ -10,7 +8,6 @@ from typing import Any, ClassVar
 import numpy as np
 
 from oneshape.collators.inputs import IGNORE, as_array, exactly, require, token_ids, unbatched
-from oneshape.collators.layouts import SHIFTED, row_looks_shifted
 from oneshape.collators.needs import Needs, prepared
 from oneshape.collators.parts import Composite, Part, Placeholders, Slots, Tokens
 from oneshape.collators.parts.composite import host_arrays, like
@@ -103,7 +100,6 @@ class _Boundaries(Part):
 
     length: int
     count: int
-    shifted: bool
 
     @property
     def row_spec(self) -> dict[str, ArraySpec]:
@@ -115,21 +111,6 @@ class _Boundaries(Part):
         row["actual_seq_len"][: len(ends) - 1] = ends[:-1]
         row["num_documents"][...] = len(ends)
         row["loss_mask"][row["labels"] == IGNORE] = 0
-        if row_looks_shifted(row) != self.shifted and (row["labels"] != IGNORE).any():
-            _warn_of_labels(self.shifted)
-
-
-@functools.cache
-def _warn_of_labels(shifted: bool) -> None:
-    """Says once that oneshape's losses would misread a row. It is no error, as upstream's own loss would not."""
-    if shifted:
-        text = (
-            "found a row whose shifted labels do not show as the next tokens, so packed_loss would shift them again. "
-            f"Before you call it, set batch[{SHIFTED!r}] = batch['row_mask']."
-        )
-    else:
-        text = "found a row whose labels are the next tokens, and so seem shifted. If so, set shifted_labels: true."
-    logging.getLogger("oneshape").warning("vita: %s", text)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -168,7 +149,7 @@ class Vita(PixelOptions, Composite):
         fields = {index.key: ArraySpec((), np.int32, pad=-1) for index in self._indices if index.media.count}
         fields["loss_mask"] = ArraySpec((), np.float32)
         text = _Text(**vars(super().tokens))
-        return replace(text, shifted_labels=self.shifted_labels, mark_shifted=False, fields=fields)
+        return replace(text, shifted_labels=self.shifted_labels, fields=fields)
 
     @property
     def parts(self) -> Sequence[Part]:
@@ -176,7 +157,7 @@ class Vita(PixelOptions, Composite):
         for index in self._indices:
             media = index.media
             parts += [media, index] if media.count else [Unused(option=f"max_{media.unit}", key=media.key)]
-        return [*parts, _Boundaries(length=self.length, count=self.max_segments, shifted=self.shifted_labels)]
+        return [*parts, _Boundaries(length=self.length, count=self.max_segments)]
 
     @property
     def needs(self) -> Needs:

@@ -1,8 +1,6 @@
 """The text of a row: ids, labels, positions, segment ids, and any other value that each token has."""
 
-import functools
 import itertools
-import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -48,9 +46,9 @@ class Tokens(ColumnPart):
         max_segments: The most documents in a row.
         pad_id: The id of unused places.
         positions: Whether to give `position_ids`. Those that an example brings are kept.
-        shifted_labels: Whether the examples' labels are already aligned with the logits, and so stay as they are.
-        mark_shifted: Whether the batch then gets the array `shifted_labels`, without which `packed_loss` would shift
-            them again. If this is unset, there is no such array and a warning says so.
+        shifted_labels: Whether the examples' labels are already aligned with the logits, and so stay as they are. The
+            batch then has the array `shifted_labels`, which tells the losses not to shift them again.
+        mark_shifted: Has no effect.
         fields: More fields with a value for each token, and the spec of one such value.
     """
 
@@ -68,7 +66,7 @@ class Tokens(ColumnPart):
 
     @property
     def _marks(self) -> dict[str, ArraySpec]:
-        return {SHIFTED: ArraySpec((), bool, pad=True)} if self.shifted_labels and self.mark_shifted else {}
+        return {SHIFTED: ArraySpec((), bool, pad=True)} if self.shifted_labels else {}
 
     @property
     def _of_tokens(self) -> dict[str, ArraySpec]:
@@ -128,8 +126,6 @@ class Tokens(ColumnPart):
         return labels
 
     def fill_batch(self, rows: Rows, batch: Batch) -> Batch:
-        if self.shifted_labels and self.mark_shifted is None:
-            _warn_of_no_mark()
         examples = rows.examples
         planes = write_tokens(rows, self.length, self.max_segments, self.pad_id, label_first=self.shifted_labels)
         arrays = dict(zip(PLANES, planes, strict=True))
@@ -247,11 +243,3 @@ def stack_padded(pieces: Sequence[np.ndarray], item: ArraySpec) -> np.ndarray:
     for row, piece in zip(stacked, pieces, strict=True):
         row[: len(piece)] = piece
     return stacked
-
-
-@functools.cache
-def _warn_of_no_mark() -> None:
-    logging.getLogger("oneshape").warning(
-        "This collator's labels are already shifted, and packed_loss would shift them again. To use packed_loss, pass "
-        "mark_shifted=True to Tokens. If you compute the loss yourself, pass mark_shifted=False."
-    )
