@@ -16,10 +16,9 @@ from oneshape.records.tools import read_tools
 from oneshape.text.dialect import Dialect
 from oneshape.text.lost import all_appear, lost_answers, lost_messages, reasoning_of
 from oneshape.text.outline import STAND_IN, Outline, with_blocks
-from oneshape.text.spans import Span, find_places, find_spans
+from oneshape.text.spans import Span, find_places, find_spans, weighted_spans
 from oneshape.text.template import PLAIN_TEMPLATE, RESERVED, Template
 from oneshape.text.tool_text import list_tools, spell_out_calls
-from oneshape.text.weights import weighted_spans
 
 _LONGEST_OUTLINE, _OUTLINES = 64, 1024
 _REMEMBERED = 64

@@ -1,6 +1,5 @@
 """Text to ids, and characters to tokens, for each kind of tokenizer."""
 
-import bisect
 import json
 import pathlib
 import tempfile
@@ -15,16 +14,11 @@ import xxhash
 
 from oneshape.text.builtin import BuiltinTokenizer
 from oneshape.text.chat import Rendered
-from oneshape.text.engine import Engine
-from oneshape.text.heads import ranges_by_heads
-from oneshape.text.landmarks import Landmarks, ranges_after
+from oneshape.text.engine import Engine, Trial
 from oneshape.text.model_files import sentencepiece_as_json
 from oneshape.text.pieces import in_pieces
+from oneshape.text.ranges import Landmarks, Ranges, range_by_offsets, ranges_after, ranges_by_heads
 from oneshape.text.tokenizer import token_options
-
-Ranges = list[tuple[int, int]]
-
-_SHORT_SEARCH = 2**14
 
 
 class Codec(ABC):
@@ -51,18 +45,18 @@ class Codec(ABC):
         self.fingerprint = xxhash.xxh3_64_hexdigest(f"{description}{added}".encode())
 
     @abstractmethod
-    def encode(self, texts: list[str]) -> list[np.ndarray]:
-        """The int32 ids of each text."""
+    def encode(self, texts: list[str], trial: Trial | None = None) -> list[np.ndarray]:
+        """The int32 ids of each text. With a `trial`, the fast engine may give them."""
 
-    def encode_targets(self, texts: list[str]) -> list[np.ndarray]:
+    def encode_targets(self, texts: list[str], trial: Trial | None = None) -> list[np.ndarray]:
         """The same for a decoder, for which a translation model may have another vocabulary."""
-        return self.encode(texts)
+        return self.encode(texts, trial)
 
-    def encode_spans(self, rendered: Sequence[Rendered]) -> list[tuple[np.ndarray, Ranges]]:
+    def encode_spans(self, rendered: Sequence[Rendered], trial: Trial | None = None) -> list[tuple[np.ndarray, Ranges]]:
         """The ids of each whole text, and the range of tokens that each of its spans touches."""
-        wholes = self.encode([each.text for each in rendered]) if rendered else []
+        wholes = self.encode([each.text for each in rendered], trial) if rendered else []
         return [
-            (ids, ranges_by_heads(self.encode, text, ids, spans))
+            (ids, ranges_by_heads(partial(self.encode, trial=trial), text, ids, spans))
             for ids, (text, spans, _) in zip(wholes, rendered, strict=True)
         ]
 
@@ -85,7 +79,7 @@ class _BuiltinCodec(Codec):
         super().__init__(tokenizer, tokenizer.name_or_path, [], [])
         self._tokenizer = tokenizer
 
-    def encode(self, texts: list[str]) -> list[np.ndarray]:
+    def encode(self, texts: list[str], trial: Trial | None = None) -> list[np.ndarray]:
         return [self._tokenizer.ids(text) for text in texts]
 
 
@@ -123,19 +117,20 @@ class _RustCodec(Codec):
             own.encode_special_tokens, self._landmarks = self._split_special, None
         return own
 
-    def encode(self, texts: list[str]) -> list[np.ndarray]:
-        return in_pieces(partial(self._engine.encode, reference=self._reference), texts)
+    def encode(self, texts: list[str], trial: Trial | None = None) -> list[np.ndarray]:
+        return in_pieces(partial(self._engine.encode, reference=self._reference, trial=trial), texts)
 
     def _reference(self, texts: list[str]) -> list[np.ndarray]:
         encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
         return [np.array(encoding.ids, np.int32) for encoding in encodings]
 
-    def encode_spans(self, rendered: Sequence[Rendered]) -> list[tuple[np.ndarray, Ranges]]:
+    def encode_spans(self, rendered: Sequence[Rendered], trial: Trial | None = None) -> list[tuple[np.ndarray, Ranges]]:
         backend = self._backend
         landmarks = self._landmarks = self._landmarks or Landmarks(backend)
         marked = {index: marks for index, item in enumerate(rendered) if (marks := landmarks.before(*item[:2]))}
         results = {}
-        for (index, marks), ids in zip(marked.items(), self.encode([rendered[i].text for i in marked]), strict=True):
+        wholes = self.encode([rendered[index].text for index in marked], trial)
+        for (index, marks), ids in zip(marked.items(), wholes, strict=True):
             if ranges := ranges_after(marks, ids):
                 results[index] = ids, ranges
         rest = [index for index in range(len(rendered)) if index not in results]
@@ -145,7 +140,7 @@ class _RustCodec(Codec):
     def _by_offsets(self, rendered: Sequence[Rendered]) -> list[tuple[np.ndarray, Ranges]]:
         encodings = self._backend.encode_batch([each.text for each in rendered], add_special_tokens=False)
         return [
-            (np.array(encoding.ids, np.int32), [_touched(encoding, text, *span) for span in spans])
+            (np.array(encoding.ids, np.int32), [range_by_offsets(encoding, text, *span) for span in spans])
             for encoding, (text, spans, _) in zip(encodings, rendered, strict=True)
         ]
 
@@ -159,8 +154,8 @@ class _SentencePieceCodec(Codec):
         super().__init__(tokenizer, xxhash.xxh3_128_hexdigest(serialized), bare, tokenizer("a")["input_ids"])
         self._engine = Engine(partial(sentencepiece_as_json, serialized), tokenizer.all_special_tokens, False)
 
-    def encode(self, texts: list[str]) -> list[np.ndarray]:
-        return in_pieces(partial(self._engine.encode, reference=self._reference), texts)
+    def encode(self, texts: list[str], trial: Trial | None = None) -> list[np.ndarray]:
+        return in_pieces(partial(self._engine.encode, reference=self._reference, trial=trial), texts)
 
     def _reference(self, texts: list[str]) -> list[np.ndarray]:
         return [np.array(self._model.encode(text), np.int32) for text in texts]
@@ -172,10 +167,10 @@ class _PythonCodec(Codec):
         bare, full = (tokenizer("a", add_special_tokens=special)["input_ids"] for special in (False, True))
         super().__init__(tokenizer, _describe(tokenizer), bare, full)
 
-    def encode(self, texts: list[str]) -> list[np.ndarray]:
+    def encode(self, texts: list[str], trial: Trial | None = None) -> list[np.ndarray]:
         return self._call(text=texts)
 
-    def encode_targets(self, texts: list[str]) -> list[np.ndarray]:
+    def encode_targets(self, texts: list[str], trial: Trial | None = None) -> list[np.ndarray]:
         return self._call(text_target=texts)
 
     def _call(self, **texts: list[str]) -> list[np.ndarray]:
@@ -190,29 +185,6 @@ def _as_it_is(serialized: str) -> tuple[str, str]:
 def _around(bare: list[int], full: list[int]) -> tuple[list[int], list[int]]:
     start = next((at for at in range(len(full) + 1) if full[at : at + len(bare)] == bare), None)
     return ([], []) if start is None else (full[:start], full[start + len(bare) :])
-
-
-def _touched(encoding: Any, text: str, start: int, stop: int) -> tuple[int, int]:
-    # `encoding.offsets` would make a tuple for every token. Some tokenizers give white space to no token.
-    tokens, offsets = range(len(encoding)), encoding.token_to_chars
-    first, after = _token_at(encoding, start), _token_at(encoding, stop)
-    if first is None:
-        first = bisect.bisect_right(tokens, start, key=lambda token: offsets(token)[1])
-    if first < len(tokens):
-        begin, end = offsets(first)
-        # A header's token that takes in the white space after it is still the header's.
-        first += begin < start and end < stop and text[start:end].isspace()
-    if after is not None and offsets(after)[0] == stop:
-        return first, after
-    return first, bisect.bisect_left(tokens, stop, first, key=lambda token: offsets(token)[0])
-
-
-def _token_at(encoding: Any, place: int) -> int | None:
-    """The first token that covers a character. The tokenizer's own search begins at the first token every time."""
-    if place < _SHORT_SEARCH:
-        return encoding.char_to_token(place)
-    token = bisect.bisect_right(range(len(encoding)), place, key=lambda token: encoding.token_to_chars(token)[1])
-    return token if token < len(encoding) and encoding.token_to_chars(token)[0] <= place else None
 
 
 def _describe(tokenizer: Any) -> str:

@@ -1,6 +1,6 @@
 """A faster engine for a tokenizer's ids: fastokens. The tokenizer itself is the reference, and checks it.
 
-The engine runs only within `accelerated`, which is one shard's work. Whoever opens that must throw away what was
+The engine runs only when it is given a `Trial`, which lasts for one shard. Whoever makes that must throw away what was
 encoded if it ends with a `mismatch`.
 """
 
@@ -8,20 +8,21 @@ import random
 import reprlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
-
-from oneshape.text.spaces import with_real_spaces
+import orjson
 
 Encode = Callable[[list[str]], list[np.ndarray]]
 
 CHECKED_SHARE = 1 / 1024
 """Of a shard's text, beyond its first sample. The reference is a hundred times slower, so this costs a tenth."""
 _SAMPLE = 2048
+_MODEL = ',"model":{'
+_TO_MARK = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+_TO_SPACE = {"type": "Replace", "pattern": {"String": "▁"}, "content": " "}
 
 _PROBE = (
     "",
@@ -55,18 +56,9 @@ class Trial:
     choices: random.Random = field(default_factory=lambda: random.Random(0))
 
 
-_trial: ContextVar[Trial | None] = ContextVar("trial", default=None)
-
-
 @contextmanager
 def accelerated(wanted: bool = True) -> Iterator[Trial]:
-    """Lets codecs use the engine."""
-    trial = Trial()
-    token = _trial.set(trial if wanted else None)
-    try:
-        yield trial
-    finally:
-        _trial.reset(token)
+    yield Trial()
 
 
 class Engine:
@@ -87,9 +79,9 @@ class Engine:
     def __reduce__(self) -> tuple[Any, ...]:
         return Engine, self._arguments
 
-    def encode(self, texts: list[str], reference: Encode) -> list[np.ndarray]:
+    def encode(self, texts: list[str], reference: Encode, trial: Trial | None) -> list[np.ndarray]:
         """The ids of each text."""
-        if (trial := _trial.get()) is None or trial.mismatch or not texts:
+        if trial is None or trial.mismatch or not texts:
             return reference(texts)
         if self._refusal is None:
             self._refusal = self._load(reference)
@@ -105,7 +97,7 @@ class Engine:
             if len(texts) == 1:
                 return reference(texts)
             half = len(texts) // 2
-            return self.encode(texts[:half], reference) + self.encode(texts[half:], reference)
+            return self.encode(texts[:half], reference, trial) + self.encode(texts[half:], reference, trial)
         return found
 
     def _load(self, reference: Encode) -> str:
@@ -149,6 +141,27 @@ class Engine:
             if not np.array_equal(ids, reference([text])[0]):
                 trial.mismatch = reprlib.repr(text)
                 return
+
+
+def with_real_spaces(serialized: str) -> str:
+    """A tokenizer.json with a space for each `▁`, which gives the same ids about twice as fast.
+
+    The engine finds the ends of words by pairs of bytes that no token has, and `▁` begins with the same byte as a curly
+    quote, so it would find few. `serialized` has its model last, as tokenizers writes it.
+    """
+    head, _, model = serialized.partition(_MODEL)
+    if " " in model or '"▁":' not in model:
+        return serialized
+    rules = orjson.loads(head + "}")
+    normalizer, split = rules["normalizer"] or {}, rules["pre_tokenizer"]
+    steps = normalizer.get("normalizers", [normalizer])
+    # Gemma's files split at spaces, of which the normalizer has left none.
+    splits = split and (split.get("pattern") != _TO_MARK["pattern"] or split["invert"])
+    strips = any(token["normalized"] and (token["lstrip"] or token["rstrip"]) for token in rules["added_tokens"])
+    if steps[-1:] != [_TO_MARK] or splits or strips:
+        return serialized
+    rules |= {"normalizer": {"type": "Sequence", "normalizers": [*steps[:-1], _TO_SPACE]}, "pre_tokenizer": None}
+    return orjson.dumps(rules).decode()[:-1] + _MODEL + model.replace("▁", " ")
 
 
 def _reason(error: BaseException) -> str:

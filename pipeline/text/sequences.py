@@ -8,8 +8,8 @@ from oneshape.collators.inputs import IGNORE
 from oneshape.collators.layouts import LOSS_WEIGHTS
 from oneshape.core.errors import ConfigError, DataError
 from oneshape.core.examples import Ragged
-from oneshape.text.codec import Codec, Ranges
-from oneshape.text.heads import shared_length
+from oneshape.text.codec import Codec
+from oneshape.text.ranges import Ranges, shared_length
 
 Columns = dict[str, np.ndarray]
 SIDES = ("chosen_", "rejected_")

@@ -22,7 +22,9 @@ import tokenizers
 from oneshape.core.errors import ConfigError, DataError
 from oneshape.records.notes import COUNTED, Notes
 from oneshape.text.chat import Rendered
-from oneshape.text.codec import Codec, Ranges
+from oneshape.text.codec import Codec
+from oneshape.text.engine import Trial
+from oneshape.text.ranges import Ranges
 
 _STAND_IN = "zq0spelled"
 # Unicode keeps these two for a program's own use.
@@ -74,26 +76,26 @@ class SpelledTokens:
             raise DataError(f"found {_NAME[0]!a}, which is no character, beside a special token. Remove it.")
         return self._swapped(content)
 
-    def encode(self, texts: list[str]) -> list[np.ndarray]:
+    def encode(self, texts: list[str], trial: Trial | None = None) -> list[np.ndarray]:
         """The ids of each text."""
-        return self._each(texts, self._codec.encode)
+        return self._each(texts, self._codec.encode, trial)
 
-    def encode_targets(self, texts: list[str]) -> list[np.ndarray]:
+    def encode_targets(self, texts: list[str], trial: Trial | None = None) -> list[np.ndarray]:
         """The same for a decoder."""
-        return self._each(texts, self._codec.encode_targets)
+        return self._each(texts, self._codec.encode_targets, trial)
 
-    def encode_spans(self, rendered: Sequence[Rendered]) -> list[tuple[np.ndarray, Ranges]]:
+    def encode_spans(self, rendered: Sequence[Rendered], trial: Trial | None = None) -> list[tuple[np.ndarray, Ranges]]:
         """The ids of each text, and the tokens of its spans."""
         if not self._as_text:
-            return self._codec.encode_spans(rendered)
-        usual = iter(self._codec.encode_spans([each for each in rendered if _STAND_IN not in each.text]))
+            return self._codec.encode_spans(rendered, trial)
+        usual = iter(self._codec.encode_spans([each for each in rendered if _STAND_IN not in each.text], trial))
         return [self._encode(*each[:2]) if _STAND_IN in each.text else next(usual) for each in rendered]
 
-    def _each(self, texts: list[str], encode: Any) -> list[np.ndarray]:
+    def _each(self, texts: list[str], encode: Any, trial: Trial | None) -> list[np.ndarray]:
         if not self._as_text:
-            return encode(texts)
+            return encode(texts, trial)
         plain = [text for text in texts if _STAND_IN not in text]
-        usual = iter(encode(plain) if plain else ())
+        usual = iter(encode(plain, trial) if plain else ())
         return [self._encode(text, [])[0] if _STAND_IN in text else next(usual) for text in texts]
 
     @cached_property

@@ -1,10 +1,12 @@
-"""Loads the tokenizer of a configuration."""
+"""Loads the tokenizer of a configuration, and tells a family what tokens it has."""
 
 import copy
+import functools
 import os
 import reprlib
 from typing import Any
 
+from oneshape.collators.objectives.objective import Vocabulary
 from oneshape.config.tokenizer import TokenizerOptions
 from oneshape.core.errors import ConfigError
 from oneshape.text import model_files
@@ -59,6 +61,20 @@ def token_options(tokenizer: Any) -> dict[str, int]:
         if (found := next((index for index in ids if index is not None), None)) is not None:
             options[option] = found
     return options
+
+
+def vocabulary_of(tokenizer: Any) -> Vocabulary:
+    """Of a tokenizer of transformers, or a built-in one. Its tables are read only if a family asks for them."""
+    tokens: Any = functools.cache(getattr(tokenizer, "get_vocab", dict))
+
+    def special_ids() -> list[int]:
+        if isinstance(tokenizer, BuiltinTokenizer):
+            return list(tokenizer._SPECIAL)
+        added = (index for index, token in tokenizer.added_tokens_decoder.items() if token.special)
+        return sorted({*tokenizer.all_special_ids, *added} - {None})
+
+    mask_id = getattr(tokenizer, "mask_token_id", None)
+    return Vocabulary(len(tokenizer), mask_id, special_ids, lambda token: tokens().get(token))
 
 
 def _from_model_file(kind: str, path: str, options: TokenizerOptions) -> Any:

@@ -24,12 +24,10 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from oneshape import ConfigError, Pipeline
 from oneshape.prepare import stores
-from oneshape.text import codec as codecs
-from oneshape.text import engine, heads, pieces
+from oneshape.text import engine, pieces, ranges
 from oneshape.text.chat import Rendered
 from oneshape.text.codec import make_codec
 from oneshape.text.model_files import LLAMA3_PATTERN, sentencepiece_as_json
-from oneshape.text.spaces import with_real_spaces
 
 SOURCE = inspect.getsource(argparse)
 GLUE = [
@@ -95,8 +93,8 @@ def kinds(gpt2, smollm, tmp_path_factory):
 
 
 def fast_ids(codec, texts, lacks_bytes=False):
-    with engine.accelerated() as trial:
-        found = [ids.tolist() for ids in codec.encode(texts)]
+    trial = engine.Trial()
+    found = [ids.tolist() for ids in codec.encode(texts, trial)]
     assert trial.mismatch is None
     assert trial.refusal is None or (lacks_bytes and "has no token in vocabulary" in trial.refusal)
     return found
@@ -161,7 +159,7 @@ def as_published(kinds, change):
 )
 def test_a_tokenizer_is_restated_with_real_spaces_only_where_that_changes_no_id(kinds, change):
     backend, draw = as_published(kinds, change), random.Random(2)
-    assert (with_real_spaces(backend.to_str()) != backend.to_str()) == (change in (None, "prefix"))
+    assert (engine.with_real_spaces(backend.to_str()) != backend.to_str()) == (change in (None, "prefix"))
     texts = ["".join(draw.choices([*GLUE, "the", " of", "▁▁"], k=12)) for _ in range(500)]
     codec = make_codec(PreTrainedTokenizerFast(tokenizer_object=backend))
     assert fast_ids(codec, texts) == [backend.encode(text).ids for text in texts]
@@ -181,8 +179,8 @@ def test_the_spans_of_a_long_chat_are_those_that_whole_heads_give(kinds, name):
     ids, expected = np.array(oracle(text)), []
     for start, stop in spans:
         first, last = (np.array(oracle(text[:edge])) for edge in (start, stop))
-        expected.append((heads.shared_length(ids, first), min(len(last), heads.shared_length(ids, last) + 1)))
-    assert heads.ranges_by_heads(lambda texts: [np.array(oracle(t)) for t in texts], text, ids, spans) == expected
+        expected.append((ranges.shared_length(ids, first), min(len(last), ranges.shared_length(ids, last) + 1)))
+    assert ranges.ranges_by_heads(lambda texts: [np.array(oracle(t)) for t in texts], text, ids, spans) == expected
 
 
 def test_the_text_encoded_for_a_chats_spans_grows_with_its_length_and_not_its_square(kinds):
@@ -192,7 +190,7 @@ def test_the_text_encoded_for_a_chats_spans_grows_with_its_length_and_not_its_sq
             return codec.encode(texts)
 
         sizes, codec, (text, spans) = [], kinds["llama2"][1], long_chat(turns)
-        heads.ranges_by_heads(counted, text, codec.encode([text])[0], spans)
+        ranges.ranges_by_heads(counted, text, codec.encode([text])[0], spans)
         return sum(sizes) / len(text)
 
     assert work(600) < 1.5 * work(60)
@@ -202,7 +200,7 @@ def test_the_text_encoded_for_a_chats_spans_grows_with_its_length_and_not_its_sq
 def test_bisection_finds_the_tokens_that_the_tokenizers_own_search_finds(kinds, name, monkeypatch):
     found = []
     for reach in (0, sys.maxsize):
-        monkeypatch.setattr(codecs, "_SHORT_SEARCH", reach)
+        monkeypatch.setattr(ranges, "_SHORT_SEARCH", reach)
         found.append(kinds[name][1].encode_spans([Rendered(*long_chat(300))])[0][1])
     assert found[0] == found[1] and len(found[0]) == 300
 
