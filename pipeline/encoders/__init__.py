@@ -1,1 +1,5 @@
-"""Encoders turn records into examples. There is one for each task, and `source.py` runs them."""
+"""Encoders turn records into examples. A family names its own in `Needs.encoder`, and `source.py` runs it."""
+
+from oneshape.encoders.base import Context, Draft, Encoder
+
+__all__ = ["Context", "Draft", "Encoder"]

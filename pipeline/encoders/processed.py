@@ -1,15 +1,12 @@
 """Examples that are processed already: token ids with whatever further arrays their family takes."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from oneshape.collators.base import Collator
-from oneshape.config import SourceConfig
-from oneshape.core.errors import DataError, located
-from oneshape.encoders.base import Draft, Encoder, Record, attempt
-from oneshape.media.files import MediaFiles, members
+from oneshape.core.errors import located
+from oneshape.encoders.base import Context, Draft, Encoder, Record
+from oneshape.media.files import members
 from oneshape.records import payload
 from oneshape.records.cells import as_structure, without_nulls
 from oneshape.records.notes import LAYOUT
@@ -24,10 +21,10 @@ _ARRAYS = ("image_tensor_list", "image_indices", "audio_indices", "pixel_values"
 class ProcessedEncoder(Encoder):
     """Stores what the collator converts a record to. An array may be a .npy file, by its path or by its bytes."""
 
-    def __init__(self, source: SourceConfig, collator: Collator, files: MediaFiles) -> None:
-        self._collator, self._files, self._columns = collator, files, source.columns
-        self._arrays = {*collator.needs.arrays, *_ARRAYS}
-        self.identity = {}
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._collator, self._columns = context.collator, context.source.columns
+        self._arrays = {*self.needs.arrays, *_ARRAYS}
 
     def takes(self, record: Record) -> bool:
         """Whether a record is of this form, where the source could hold files and text too."""
@@ -39,10 +36,7 @@ class ProcessedEncoder(Encoder):
         values = [value for key, value in self._fields(record).items() if self._is_array(key)]
         return [each for value in values for each in (value if _lists_files(value) else [value]) if _is_file(each)]
 
-    def encode(self, records: Sequence[Record], path: str) -> list[Draft | DataError]:
-        return [attempt(self._draft, record, path) for record in records]
-
-    def _draft(self, record: Record, path: str) -> Draft:
+    def encode_record(self, record: Record, path: str) -> Draft:
         fields = self._fields(record)
         for key, value in fields.items():
             with located(key):
@@ -53,15 +47,8 @@ class ProcessedEncoder(Encoder):
         converted = self._collator.convert(fields)
         stored = {key: _compact(converted[key]) for key in sorted(converted)}
         arrays = {key: value for key, value in stored.items() if isinstance(value, np.ndarray | list)}
-        return Draft(
-            "processed",
-            payload.key_of(arrays),
-            {},
-            stored,
-            converted,
-            converted=True,
-            notes={LAYOUT + "processed example"},
-        )
+        notes = {LAYOUT + "processed example"}
+        return Draft({}, stored, converted, "processed", payload.key_of(arrays), converted=True, notes=notes)
 
     def _fields(self, record: Record) -> dict[str, Any]:
         fields = {key: value for key, value in record.items() if value is not None}
@@ -77,7 +64,7 @@ class ProcessedEncoder(Encoder):
 
     def _loaded(self, key: str, value: Any, record: Record, path: str) -> Any:
         if self._is_array(key) and _is_file(value):
-            return payload.read_array(self._files.read(value, record, path).data)
+            return payload.read_array(self.files.read(value, record, path).data)
         if self._is_array(key) and _lists_files(value):
             return [self._loaded(key, each, record, path) for each in value]
         if isinstance(value, str) and value.startswith("[") and (self._is_array(key) or key in _TELLING):

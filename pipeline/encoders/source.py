@@ -1,21 +1,24 @@
 """Runs the encoders of one source: from records to what a store takes, and from that back to examples."""
 
+import pkgutil
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 
 from oneshape.collators.base import Collator
 from oneshape.collators.inputs import IGNORE
-from oneshape.collators.needs import TEXT
+from oneshape.collators.needs import Needs
 from oneshape.config import Config, SourceConfig
-from oneshape.core.errors import DataError
-from oneshape.core.examples import Example, Ragged
-from oneshape.encoders.base import Draft, Encoder, Record, attempt
+from oneshape.config.media import ProcessorOptions
+from oneshape.core.errors import ConfigError, DataError
+from oneshape.core.examples import Example, Ragged, starts_of
+from oneshape.encoders.base import Context, Draft, Drafts, Encoder, Record, attempt
 from oneshape.encoders.carried import KEPT, CarriedColumns, as_words, kept_of, kept_words
-from oneshape.encoders.documents import document_keys, encoded_documents
 from oneshape.encoders.text import TextEncoder
 from oneshape.records import payload
 from oneshape.records.notes import COLUMN, KEY
@@ -23,12 +26,28 @@ from oneshape.store.digest import example_hash
 from oneshape.store.shard import Encoded
 from oneshape.text.engine import accelerated
 
-_MEDIA_VERSION = 1
-"""Raised whenever the same records and options come to be stored in another way."""
-
+_RENAMED = {
+    "oneshape.encoders.families.bagel:PlanEncoder": "oneshape.encoders.families.bagel:BagelEncoder",
+    "oneshape.encoders.families.deepseekvl2:MosaicEncoder": "oneshape.encoders.families.deepseekvl2:DeepseekVL2Encoder",
+    "oneshape.encoders.families.open_sora_plan:ClipEncoder": "oneshape.encoders.families.open_sora_plan:OpenSoraPlanEncoder",
+    "oneshape.encoders.families.paligemma:PrefixEncoder": "oneshape.encoders.families.paligemma:PaliGemmaEncoder",
+    "oneshape.encoders.families.unidisc:CodeEncoder": "oneshape.encoders.families.unidisc:UniDiscEncoder",
+    "oneshape.encoders.families.videoalign:RatingEncoder": "oneshape.encoders.families.videoalign:VideoAlignEncoder",
+    "oneshape.encoders.families.vita:TileGridEncoder": "oneshape.encoders.families.vita:VitaEncoder",
+    "oneshape.encoders.families.whisper:SpeechEncoder": "oneshape.encoders.families.whisper:WhisperEncoder",
+    "oneshape.encoders.chats:ChatEncoder": "oneshape.encoders.processor:ProcessorEncoder",
+}
 _MOST_SHAPES = 32
 _MOST_NAMES = 100
 """The unused columns and keys that are noted for one batch of records, whose keys may be data."""
+
+
+class Results(NamedTuple):
+    """What some records give: their examples, the index of each example's record, and by index each record's fault."""
+
+    examples: Encoded
+    origins: Sequence[int]
+    errors: dict[int, DataError]
 
 
 class _Finished(NamedTuple):
@@ -56,11 +75,10 @@ class Decoder:
 
 
 class SourceEncoder:
-    """Gives each record to the encoder of the family's task or, if it is an example already, to that of those.
+    """Gives each record to the family's encoder or, if it is an example already, to that of those.
 
     Attributes:
         identity: All that decides its output besides the records, the collator and the source's keys.
-        released_identity: What the first release gave as that.
         records_at_once: How many `encode` should get in one call. A short record can bring a large file into memory.
     """
 
@@ -69,46 +87,51 @@ class SourceEncoder:
     ) -> None:
         self._collator, self._needs = collator, (needs := collator.needs)
         self._carried = CarriedColumns(needs, source.keep_columns, source.columns)
-        self._raw: Encoder | None = None
-        self.takes_files = needs.encoder != TEXT
+        context = Context(source, collator, tokenizers, processor, base=config.base)
+        if isinstance(config.processor, ProcessorOptions):
+            context = context._replace(processor_options=config.processor)
+        kind = encoder_class(needs)
+        self._raw, self.takes_files = kind.of(context), kind.takes_files
+        self._lacks = kind.requires if self._raw is None else None
         if self.takes_files:
-            # Text alone does not wait for these imports.
-            from oneshape.encoders.media import media_encoder
+            # Text alone does not wait for this import.
             from oneshape.encoders.processed import ProcessedEncoder
-            from oneshape.media.files import MediaFiles
 
-            self._files = MediaFiles(source, config.base)
-            self._processed = ProcessedEncoder(source, collator, self._files)
-            self._raw = media_encoder(source, config, collator, tokenizers, processor, self._files)
-        self._lacks_processor = self.takes_files and self._raw is None
-        if not self.takes_files or (self._lacks_processor and tokenizers and needs.text_alone):
-            self._raw = TextEncoder(source, tokenizers[0] if tokenizers else None, needs, collator.name)
-        self.identity = {"media_version": _MEDIA_VERSION} if self.takes_files else {}
-        # The first release made no use of a tokenizer for a family that takes no plain text.
-        unused = processor is None and not needs.text_alone and not needs.clips
-        self.identity, bare = self.identity | (self._raw.identity if self._raw else {}), self.identity
-        self.released_identity = bare if self.takes_files and unused else self.identity
+            self._processed = ProcessedEncoder(context)
+        elif self._lacks:
+            raise ConfigError(f"{self._lacks}: found none, but the collator {collator.name} needs one. Set it.")
+        if self._lacks and tokenizers and needs.text_alone:
+            self._raw = TextEncoder(context)
+        self.identity = self._raw.identity if self._raw else {}
+        self.released_identity = self.identity
         self.records_at_once = 8 if self.takes_files and not needs.columnar else 512
 
     def decoder(self, payloads: bool) -> Decoder:
         """What reads the examples of a store, with or without payloads."""
-        return Decoder(self._raw if payloads and not self._lacks_processor else None)
+        return Decoder(self._raw if payloads and not self._lacks else None)
 
     def referenced_files(self, record: Record, path: str) -> list[str]:
         """The local files that `encode` would read, or look for."""
         record = self._carried.with_paths(record)
         found = attempt(lambda: (self._raw if self._is_raw(record) else self._processed).references(record))  # type: ignore[union-attr]
-        paths = (self._files.local_path(each, record, path) for each in ([] if isinstance(found, DataError) else found))
+        paths = (
+            self._processed.files.local_path(each, record, path)
+            for each in ([] if isinstance(found, DataError) else found)
+        )
         return [each for each in paths if each]
 
-    def encode(self, records: Sequence[Record], path: str) -> tuple[Encoded, dict[int, DataError]]:
-        """The examples of these records of the file at `path`, and by its index the fault of each that gives none."""
-        return (whole, {}) if (whole := self._documents(records, path)) else self._one_by_one(records, path)
+    def encode(self, records: Sequence[Record], path: str) -> Results:
+        """The examples of these records of the file at `path`."""
+        whole = self._documents(records, path)
+        return Results(whole, range(len(records)), {}) if whole else self._one_by_one(records, path)
 
     def _documents(self, records: Sequence[Record], path: str) -> Encoded | None:
-        """The same, if all are plain documents of which nothing but the text is stored."""
+        """The same, if all are plain documents of which nothing but the text is stored.
+
+        Going record by record would take several times as long as the fast tokenizer.
+        """
         raw = self._raw
-        if self.takes_files or not isinstance(raw, TextEncoder) or not self._needs.cuttable or len(records) < 2:
+        if self.takes_files or type(raw) is not TextEncoder or not self._needs.cuttable or len(records) < 2:
             return None
         texts: list[Any] = []
         # Records with the same columns, and nulls in the same, have the same notes. A short one stands for them.
@@ -123,58 +146,69 @@ class SourceEncoder:
                 found = shapes[shape] = [column, {**record, column: "a"}, 0]
             texts.append(record[found[0]])
             found[2] += 1
-        if set(map(type, texts)) != {str} or (keys := document_keys(texts)) is None:
+        if set(map(type, texts)) != {str}:
+            return None
+        try:
+            keys = np.array([xxhash.xxh3_64_intdigest(text.encode()) >> 1 for text in texts], np.int64)
+        except UnicodeEncodeError:
             return None
         notes = Counter[str]()
         for _, example, count in shapes.values():
             # A stand-in must not use up the sample by which the shard's own text checks the engine.
             with accelerated(False):
-                encoded, errors = self._one_by_one([example], path)
+                encoded, _, errors = self._one_by_one([example], path)
             if errors:
                 return None
             notes.update({note: count * each for note, each in encoded.notes.items()})
         if len(notes) > _MOST_NAMES or isinstance(ids := attempt(raw.documents, texts, notes), DataError):
             return None
-        return encoded_documents(keys, ids, dict(sorted(notes.items())))
+        return _encoded_documents(keys, ids, dict(sorted(notes.items())))
 
-    def _one_by_one(self, records: Sequence[Record], path: str) -> tuple[Encoded, dict[int, DataError]]:
+    def _one_by_one(self, records: Sequence[Record], path: str) -> Results:
         raw = [not self.takes_files or self._is_raw(self._carried.with_paths(record)) for record in records]
         contents = [self._carried.content(record) for record, is_raw in zip(records, raw, strict=True) if is_raw]
-        drafts = iter(self._raw.encode(contents, path) if self._raw else ())
+        results = iter(self._raw.encode(contents, path) if self._raw else ())
         done: list[_Finished] = []
+        origins: list[int] = []
         errors: dict[int, DataError] = {}
         notes: list[str] = []
         for index, (record, is_raw) in enumerate(zip(records, raw, strict=True)):
-            draft = next(drafts) if is_raw else self._processed.encode([self._carried.with_paths(record)], path)[0]
-            if isinstance(draft, DataError):
-                errors[index] = self._advised(draft, record)
-            elif isinstance(result := attempt(self._finish, record, draft), DataError):
-                errors[index] = result
-            else:
-                notes += draft.notes
-                notes += self._carried.notes(record, draft)
-                done.append(result)
+            drafts = next(results) if is_raw else self._processed.encode([self._carried.with_paths(record)], path)[0]
+            if isinstance(drafts, DataError):
+                errors[index] = self._advised(drafts, record)
+            elif isinstance(finished := attempt(self._finish_all, record, drafts), DataError):
+                errors[index] = finished
+            elif finished:
+                notes += finished[0].draft.notes
+                notes += self._carried.notes(record, finished[0].draft)
+                done += finished
+                origins += [index] * len(finished)
         counts = self._carried.untaken(Counter(notes))
         names = sorted((note for note in counts if note.startswith((COLUMN, KEY))), key=lambda n: (-counts[n], n))
-        return _in_columns(done, {note: counts[note] for note in sorted(counts.keys() - names[_MOST_NAMES:])}), errors
+        counts = {note: counts[note] for note in sorted(counts.keys() - names[_MOST_NAMES:])}
+        return Results(_in_columns(done, counts), origins, errors)
 
     def _is_raw(self, record: Record) -> bool:
         return not self.takes_files or (self._raw is not None and not self._processed.takes(record))
 
     def _advised(self, error: DataError, record: Record) -> DataError:
         """Adds to an error that files need a processor, where the record may have been meant for one."""
-        if not self._lacks_processor or self._processed.takes(record):
+        if not self._lacks or self._processed.takes(record):
             return error
-        key = "tokenizer" if self._needs.clips or self._needs.media.preparation else "processor"
-        return DataError(f"{error} To start from media files, set the configuration's `{key}`.")
+        return DataError(f"{error} To start from media files, set the configuration's `{self._lacks}`.")
+
+    def _finish_all(self, record: Record, drafts: Drafts) -> list[_Finished]:
+        return [self._finish(record, draft) for draft in (drafts if isinstance(drafts, list) else [drafts])]
 
     def _finish(self, record: Record, draft: Draft) -> _Finished:
         """Has the collator check and measure a draft, with the record's fields, and says what is stored of it."""
+        if unchecked := draft.key is None:
+            draft = self._raw.completed(draft)  # type: ignore[union-attr]
         needs, collator, example = self._needs, self._collator, draft.example or draft.columns
         fields = {} if draft.converted else self._carried.fields(record, draft)
         kept = self._carried.kept(record)
         seen = kept if needs.columns is not None and not draft.converted else {}
-        if not draft.converted and (needs.fields or not needs.cuttable):
+        if not draft.converted and (unchecked or needs.fields or not needs.cuttable):
             example = collator.convert({**seen, **fields, **example})
         added = [name for name, cell in fields.items() if cell is not None and name not in (draft.example or ())]
         own = draft.columns | {name: as_words(example[name], needs.fields[name]) for name in added}
@@ -184,13 +218,40 @@ class SourceEncoder:
         if needs.columnar:
             arrays = {key: value for key, value in example.items() if isinstance(value, np.ndarray)}
             own = {key: as_words(a, needs.fields[key]) if key in needs.fields else a for key, a in arrays.items()}
-            data = data and payload.pack([False, {key: draft.payload[key] for key in draft.payload if key not in own}])
+            rest = {key: draft.payload[key] for key in draft.payload if key not in own} if draft.converted else None
+            data = None if rest is None else payload.pack([False, rest])
         if not needs.cuttable:
             sizes = collator.size(example) | {"loss_tokens": collator.loss_tokens(example)}
         else:
             # Lengths say the rest, so one store serves every layout too.
             sizes = {"loss_tokens": int(np.count_nonzero(own["labels"][1:] != IGNORE))} if "labels" in own else {}
         return _Finished(draft, hashed, own | ({KEPT: kept_words(kept)} if kept else {}), data, sizes)
+
+
+def encoder_class(needs: Needs) -> type[Encoder]:
+    """The encoder that a family names."""
+    try:
+        kind = (
+            pkgutil.resolve_name(_RENAMED.get(needs.encoder, needs.encoder))
+            if isinstance(needs.encoder, str)
+            else needs.encoder
+        )
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ConfigError(f"cannot import the encoder {needs.encoder!r}: {error}. Write module:Class.") from error
+    if not (isinstance(kind, type) and issubclass(kind, Encoder)):
+        raise ConfigError(f"found the encoder {needs.encoder!r}, expected a subclass of oneshape.encoders.Encoder.")
+    return kind
+
+
+def _encoded_documents(keys: np.ndarray, ids: Ragged, notes: dict[str, int]) -> Encoded:
+    """What a store takes for documents with these keys and framed ids."""
+    data = ids.values.tobytes()
+    # These are the bytes that `example_hash` feeds for such a draft.
+    hashes = [
+        xxhash.xxh3_64_intdigest(b"columnsinput_ids<i4(%d,)%bpayload" % ((stop - start) // 4, data[start:stop]))
+        for start, stop in pairwise((4 * starts_of(ids.lengths)).tolist())
+    ]
+    return Encoded(keys, hashes, {"input_ids": ids}, {}, [None] * len(keys), {"text"}, notes)
 
 
 def _in_columns(done: list[_Finished], notes: dict[str, int]) -> Encoded:

@@ -5,29 +5,29 @@ import re
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
-import xxhash
 
-from oneshape.collators.needs import Needs
-from oneshape.config import SourceConfig
-from oneshape.config.media import Kind
+from oneshape.collators.inputs import IGNORE
+from oneshape.collators.layouts import LOSS_WEIGHTS
+from oneshape.collators.signals import zeros
+from oneshape.config.media import KINDS, Kind
 from oneshape.core.errors import DataError
-from oneshape.encoders.base import Draft, Encoder, Record, attempt
+from oneshape.core.examples import Example
+from oneshape.encoders.base import Context, Draft, Drafts, Encoder, Record, attempt
+from oneshape.encoders.media import MediaEncoder, Side
+from oneshape.encoders.processor import ProcessorEncoder
+from oneshape.encoders.text import TextEncoder
 from oneshape.media import filterbank
-from oneshape.media.files import MediaFiles, frames_of
+from oneshape.media.files import members_of_kind
 from oneshape.media.items import Item, ItemCodec
+from oneshape.media.markers import Markers, Slot
 from oneshape.media.pixel_kernels import as_planes
-from oneshape.media.sides import Side, Sides
-from oneshape.records import payload
-from oneshape.records.cells import plain_name
-from oneshape.records.content import content_key, text_of
+from oneshape.records.cells import is_blank, plain_name
+from oneshape.records.content import Chat
 from oneshape.records.notes import Notes
-from oneshape.text.chat import ChatFormat, Rendered
-from oneshape.text.codec import make_codec
-from oneshape.text.spelled import SpelledTokens
+from oneshape.text.chat import Rendered
 
 # A character of Unicode's private use stands for an item while a template is rendered.
 _ITEM = "\U0010fffd"
@@ -40,66 +40,34 @@ class Piece(NamedTuple):
     weight: float
 
 
-class UnprocessedEncoder(Encoder):
-    """Reads records in the layouts of text, with files. A subclass lays out their tokens and makes their pixels."""
+class UnprocessedEncoder(MediaEncoder):
+    """A subclass lays out the tokens and makes the pixels, with the sizes in its family's `preparation`."""
 
+    requires = "tokenizer"
     kinds: ClassVar[tuple[Kind, ...]] = ("image",)
     template: ClassVar[str | None] = None
     """The chat format of the upstream project, for a tokenizer that has no template."""
 
-    def __init__(self, source: SourceConfig, tokenizer: Any, needs: Needs, family: str, files: MediaFiles) -> None:
-        self._source, self._needs, self._family, self._files = source, needs, family, files
-        self._sizes, self._codec = needs.media.preparation, make_codec(tokenizer)
-        self._spelled = SpelledTokens(tokenizer, self._codec, as_text=source.special_tokens == "text")
+    def __init__(self, context: Context) -> None:
+        tokenizer = context.tokenizer
+        super().__init__(context, getattr(tokenizer, "chat_template", None) or self.template)
+        self._sizes = self.needs.media.preparation
         self._special = tokenizer.get_added_vocab() if hasattr(tokenizer, "get_added_vocab") else {}
-        templates = getattr(tokenizer, "chat_template", None) or self.template
-        tokens = getattr(tokenizer, "special_tokens_map", {})
-        self._format = ChatFormat(templates, tokens, source) if templates else None
-        self._items = ItemCodec(source, frame_multiple=1, rate=filterbank.RATE, max_samples=None)
-        self.identity = {
-            "tokenizer": self._codec.fingerprint,
-            "chat_template": self._format and xxhash.xxh3_64_hexdigest(self._format.identity.encode()),
-        }
+        self._items = ItemCodec(self.source, frame_multiple=1, rate=filterbank.RATE, max_samples=None)
 
-    def references(self, record: Record) -> list[Any]:
-        slots = self._read(record, set()).slots
-        return [each for slot in slots for each in frames_of(slot.reference) or [slot.reference]]
+    @classmethod
+    def of(cls, context: Context) -> Encoder | None:
+        """A port of the model to transformers brings a processor, which then does the work."""
+        return super().of(context) if context.processor is None else ProcessorEncoder(context)
 
-    def encode(self, records: Sequence[Record], path: str) -> list[Draft | DataError]:
-        return [attempt(self._draft, record, path) for record in records]
-
-    @abstractmethod
-    def _lay_out(self, side: Side, items: list[Item], notes: Notes) -> Draft:
-        """The draft of a record, but for its key and its notes."""
-
-    def _draft(self, record: Record, path: str) -> Draft:
-        notes: Notes = set()
-        side, items = self._read(record, notes), []
-        for kind, reference, _ in side.slots:
-            if kind not in self.kinds:
-                raise DataError(f"found {kind}, but {self._family} reads only {' and '.join(self.kinds)} files.")
-            if kind == "video" and (frames := frames_of(reference)):
-                items.append(self._items.read_frames([self._files.read(frame, record, path) for frame in frames]))
-            else:
-                read = self._files.read_sound if kind == "audio" else self._files.read
-                items.append(self._items.read(kind, read(reference, record, path)))
-        text = text_of(side.chat)
-        key = payload.key_of([content_key(side.chat, text)], [item["data"] for item in items])
-        side = side._replace(chat=self._spelled.escaped(side.chat, text, notes))
-        return self._lay_out(side, items, notes)._replace(key=key, notes=notes)
-
-    def _read(self, record: Record, notes: Notes) -> Side:
-        (side,), _ = self._sides.read(record, notes)
-        return side
-
-    @cached_property
-    def _sides(self) -> Sides:
-        """Made when first needed, since the `columns` of a source of processed examples are not roles."""
-        return Sides(self._source, self._needs, self._family)
+    def _item(self, slot: Slot, record: Record, path: str) -> Item:
+        if slot.kind not in self.kinds:
+            raise DataError(f"found {slot.kind}, but {self._family} reads only {' and '.join(self.kinds)} files.")
+        return super()._item(slot, record, path)
 
     def _pieces(self, side: Side, items: list[Item], notes: Notes) -> list[Piece]:
         """The rendered record. As upstream, the text between items and each answer are tokenized on their own."""
-        text, spans, weights = self._render(side, notes)
+        text, spans, weights = self._render_side(side, notes)
         if text.count(_ITEM) != len(items):
             raise DataError(f"the rendered chat has {text.count(_ITEM)} of its {len(items)} items. Check the template.")
         places = [edge for found in re.finditer(_ITEM, text) for edge in found.span()]
@@ -110,22 +78,11 @@ class UnprocessedEncoder(Encoder):
             pieces.append(Piece(next(waiting) if text[start:stop] == _ITEM else ids, next(within, 0)))
         return pieces
 
-    def _render(self, side: Side, notes: Notes) -> Rendered:
+    def _render_side(self, side: Side, notes: Notes) -> Rendered:
         conversation, first_answer = side.chat
         messages = [each | {"content": _as_text(each["content"])} for each in conversation.messages]
-        if self._source.generation_prompt:
-            messages = messages[: first_answer or None]
-            while messages and messages[-1]["role"] == "assistant":
-                messages = messages[:-1]
-        if not side.templated:
-            texts = [message["content"] for message in messages]
-            start = 0 if self._source.loss_on == "all" else len("".join(texts[:first_answer]))
-            return Rendered("".join(texts), [(start, len("".join(texts)))])
-        if self._format is None:
-            raise DataError("found a chat, but the tokenizer has no chat template. Set tokenizer.chat_template.")
-        if self._source.generation_prompt:
-            return Rendered(self._format.prompt(conversation._replace(messages=messages), notes), [])
-        return self._format.render(conversation._replace(messages=messages), first_answer, notes)
+        chat = Chat(conversation._replace(messages=messages), first_answer)
+        return super()._render_side(side._replace(chat=chat), notes)
 
     def _token(self, *spellings: str) -> int:
         """The id of a special token, under the first of these spellings that the tokenizer has."""
@@ -139,42 +96,128 @@ class UnprocessedEncoder(Encoder):
 
     def _planes(self, frames: np.ndarray) -> np.ndarray:
         """Bytes `[N, H, W, 3]` as `[N, 3, H, W]`, normalised unless the family takes bytes."""
-        mean, std = np.array(self._needs.media.normalization["image"], np.float32)[..., None]
+        mean, std = np.array(self.needs.media.normalization["image"], np.float32)[..., None]
         table = (np.arange(256, dtype=np.float32) / 255 - mean) / std
-        return as_planes(frames, None if self._needs.media.as_bytes else table)
+        return as_planes(frames, None if self.needs.media.as_bytes else table)
 
     @property
     def _background(self) -> tuple[int, ...]:
         """The mean colour, with which upstream pads."""
-        return tuple(int(255 * value) for value in self._needs.media.normalization["image"].mean)  # type: ignore[union-attr]
+        return tuple(int(255 * value) for value in self.needs.media.normalization["image"].mean)  # type: ignore[union-attr]
 
 
 class CaptionEncoder(UnprocessedEncoder):
     """For models that generate images. `caption` is a name for `text`, and an image with no marker follows its text."""
 
-    def _read(self, record: Record, notes: Notes) -> Side:
+    def _sides(self, record: Record, notes: Notes, markers: Markers | None = None) -> list[Side]:
         names = {plain_name(key): key for key, value in record.items() if value is not None}
-        if "caption" in names and "text" not in names and not {"text", "caption"} & _named(self._source):
+        named = {plain_name(name) for pair in self.source.columns.items() for name in pair if name}
+        if "caption" in names and "text" not in names and not {"text", "caption"} & named:
             record = {"text" if key == names["caption"] else key: value for key, value in record.items()}
         try:
-            return super()._read(record, notes)
+            return super()._sides(record, notes)
         except DataError:
-            (side,), _ = self._lenient_sides.read(record, notes)
+            (side,) = super()._sides(record, notes, Markers(replace(self.source, unmarked_media="first")))
             if side.templated or len(side.chat.conversation.messages) > 1:
                 raise
         conversation = side.chat.conversation
         (message,) = conversation.messages
         parts = sorted(message["content"], key=lambda part: part["type"] != "text")
         conversation = conversation._replace(messages=[message | {"content": parts}])
-        return side._replace(chat=side.chat._replace(conversation=conversation))
-
-    @cached_property
-    def _lenient_sides(self) -> Sides:
-        return Sides(replace(self._source, unmarked_media="first"), self._needs, self._family)
+        return [side._replace(chat=side.chat._replace(conversation=conversation))]
 
 
-def _named(source: SourceConfig) -> set[str]:
-    return {plain_name(name) for pair in source.columns.items() for name in pair if name}
+class TiledEncoder(UnprocessedEncoder):
+    """For VITA and DeepSeek-VL2, which cut images into tiles. A record with no media is read as any text is."""
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._text = TextEncoder(context)
+        self._has_template = bool(getattr(context.tokenizer, "chat_template", None))
+        self.identity = self._text.identity
+
+    def encode(self, records: Sequence[Record], path: str) -> list[Drafts | DataError]:
+        own = [self._is_own(record) for record in records]
+        texts = iter(self._text.encode([each for each, ours in zip(records, own, strict=True) if not ours], path))
+        return [
+            attempt(self.encode_record, each, path) if ours else next(texts)
+            for each, ours in zip(records, own, strict=True)
+        ]
+
+    def decode(self, columns: Example, stored: Any) -> Example:
+        items = stored["items"]
+        tiles = [self._tiles(item, self._items.decode(item)[0]) for item in items if "tiles" in item]
+        images = {"images": self._planes(np.concatenate(tiles))} if tiles else {}
+        fields = self._fields(items, stored["places"], len(columns["input_ids"]), blank=False)
+        return {**columns, **images, **fields, "files": [item["file"] for item in items]}
+
+    @abstractmethod
+    def _planned(self, item: Item, images: int) -> tuple[Item, list[int], np.ndarray]:
+        """The item with its count of `tiles`, if it has pixels; its ids; and which of those stand for features."""
+
+    @abstractmethod
+    def _tiles(self, item: Item, pixels: Any) -> np.ndarray:
+        """The bytes `[tiles, S, S, 3]` of a decoded image or video."""
+
+    @abstractmethod
+    def _fields(self, items: list[Item], places: list[np.ndarray], length: int, *, blank: bool) -> Example:
+        """What the family takes beside tokens and tiles. `places` has the indices of each item's features."""
+
+    def _is_own(self, record: Record) -> bool:
+        """Whether the record has media, or needs upstream's chat format. A faulty one counts if it may have media."""
+        sides = attempt(self._sides, record, set())
+        if isinstance(sides, DataError):
+            named = {plain_name(role).removesuffix("s"): column for role, column in self.source.columns.items()}
+            kinds = [kind for kind in KINDS if named.get(kind, kind)]
+            cells = (record.get(named.get(kind) or name) for kind in kinds for name in (kind, f"{kind}s"))
+            return not all(map(is_blank, cells)) or bool(members_of_kind(record, *kinds))
+        (side,) = sides
+        is_chat = side.templated and not side.chat.first_answer
+        return bool(side.slots) or (is_chat and not self._has_template)
+
+    def _lay_out(self, record: Record, sides: list[Side], items: list[Item], notes: Notes) -> Draft:
+        (side,) = sides
+        pieces, prompt, codec = self._pieces(side, items, notes), self.source.generation_prompt, self._codec
+        opened = isinstance(pieces[0].content, np.ndarray) and pieces[0].content[:1].tolist() == [codec.bos_id]
+        if not opened and self.source.add_bos is not False:
+            pieces.insert(0, Piece(np.array([codec.bos_id] if self.source.add_bos else codec.prefix), 0))
+        if not (side.templated or prompt or codec.eos_id is None):
+            pieces.append(Piece(np.array([codec.eos_id]), 1))
+        ids: list[int] = []
+        weights: list[float] = []
+        planned, places, images = [], [], sum(item["kind"] == "image" for item in items)
+        for content, weight in pieces:
+            if isinstance(content, np.ndarray):
+                ids, weights = ids + content.tolist(), weights + [0 if prompt else weight] * len(content)
+                continue
+            if weight and side.templated and self.source.loss_on != "all":
+                raise DataError(f"found {content['kind']} in an answer, but {self._family} learns only text there.")
+            item, own, features = self._planned(content, images)
+            planned.append(item)
+            places.append(len(ids) + np.flatnonzero(features))
+            ids, weights = ids + own, weights + [0] * len(own)
+        if not (prompt or any(weights[1:])):
+            raise DataError("found no token to learn, expected an answer after a prompt. Remove the record.")
+        columns = {"input_ids": np.array(ids, np.int32), "labels": np.where(weights, ids, IGNORE).astype(np.int32)}
+        if self._sizes.get("shifted_labels"):
+            columns["labels"], weights = np.append(columns["labels"][1:], np.int32(IGNORE)), [*weights[1:], 0]
+        count, size = sum(item.get("tiles", 0) for item in planned), self._sizes["image_size"]
+        example = {"images": zeros(count, 3, size, size, as_bytes=self.needs.media.as_bytes)}
+        example |= self._fields(planned, places, len(ids), blank=True)
+        weighted = {LOSS_WEIGHTS: np.array(weights, np.float32)} if set(weights) - {0, 1} else {}
+        return Draft(columns, {"items": planned, "places": places}, columns | example, "chat", weights=weighted)
+
+
+def cut(image: Any, side: int) -> np.ndarray:
+    """A Pillow image as tiles `[k, side, side, 3]`, row by row."""
+    pixels = np.asarray(image).reshape(image.height // side, side, image.width // side, side, 3)
+    return pixels.swapaxes(1, 2).reshape(-1, side, side, 3)
+
+
+def grids(most: int) -> list[tuple[int, int]]:
+    """Every (across, down) of up to this many tiles, the smaller first."""
+    found = [(across, down) for across in range(1, most + 1) for down in range(1, most // across + 1)]
+    return sorted(found, key=lambda grid: grid[0] * grid[1])
 
 
 def _as_text(content: Any) -> Any:

@@ -16,8 +16,8 @@ import numpy as np
 from oneshape.collators.needs import MediaNeeds
 from oneshape.config.media import ProcessorOptions
 from oneshape.core.errors import ConfigError, DataError
-from oneshape.media.extra import load
 from oneshape.media.items import Item, sound_of
+from oneshape.media.libraries import load
 from oneshape.media.outputs import PIXELS, Arrays, as_arrays, as_blanks
 from oneshape.media.quick import quickened
 from oneshape.records import payload

@@ -1,11 +1,14 @@
 """Finds the bytes that a record refers to: within it, under `media_root`, or at a URL that the user allows."""
 
 import base64
+import http.client
 import os
 import posixpath
 import re
 import reprlib
+import urllib.error
 import urllib.parse
+import urllib.request
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,7 +17,7 @@ from oneshape.config import SourceConfig
 from oneshape.config.media import KINDS, Kind
 from oneshape.core.errors import DataError, located
 from oneshape.fs import storage
-from oneshape.media import sound, urls
+from oneshape.media import audio
 from oneshape.records.cells import as_list, as_structure, is_blank
 
 _SUFFIXES = {
@@ -32,6 +35,8 @@ _MAGIC = re.compile(
     rb"|\0...ftyp|\x1aE\xdf\xa3",
     re.DOTALL,
 )
+_TIMEOUT = 30
+_WEB = ("http://", "https://")
 
 
 class File(NamedTuple):
@@ -49,7 +54,7 @@ def references(cell: Any, role: str) -> list[Any]:
         return []
     if isinstance(cell, str) and cell.startswith('{"'):
         return [as_structure(cell, role, "a file")]
-    if sound.is_samples(cell):
+    if audio.is_samples(cell):
         return [{"array": cell}]
     if isinstance(cell, dict) and all(isinstance(value, list) for value in cell.values()):
         return as_list(cell, role, "a list of files")
@@ -65,7 +70,7 @@ def frames_of(reference: Any) -> list[Any]:
     """The images of a video that is given as a list of them; none if it is one file."""
     while isinstance(reference, Mapping):
         reference = next((reference[key] for key in _SOURCE_KEYS if not is_blank(reference.get(key))), None)
-    return list(reference) if isinstance(reference, list | tuple) and not sound.is_samples(reference) else []
+    return list(reference) if isinstance(reference, list | tuple) and not audio.is_samples(reference) else []
 
 
 def members(record: Mapping[str, Any]) -> dict[str, bytes]:
@@ -93,7 +98,7 @@ class MediaFiles:
     def __init__(self, source: SourceConfig, base: str) -> None:
         roots = (source.media_root,) if isinstance(source.media_root, str) else source.media_root or ()
         self._roots = [root if storage.is_url(root) else os.path.join(base, os.path.expanduser(root)) for root in roots]
-        self.base, self._allowed = base, source.fetch_urls
+        self._base, self._allowed = base, source.fetch_urls
         self._limit, self._storage_options = source.max_record_bytes, source.storage_options
 
     def read(self, reference: Any, record: Mapping[str, Any], path: str) -> File:
@@ -105,9 +110,9 @@ class MediaFiles:
         with located(storage.shown(found)[:200]):
             if storage.is_url(found):
                 name = posixpath.basename(storage.shown(found))
-                data = urls.fetch(found, self._allowed, self._limit + 1, self._storage_options)
+                data = _fetch(found, self._allowed, self._limit + 1, self._storage_options)
             elif storage.is_url(roots[0]):
-                name, data = found, urls.read_stored(_below(roots[0], found), self._limit + 1, self._storage_options)
+                name, data = found, _read_stored(_below(roots[0], found), self._limit + 1, self._storage_options)
             else:
                 name = os.path.basename(found) if os.path.isabs(found) else found
                 data = self._read_local(_inside(roots, found))
@@ -118,17 +123,17 @@ class MediaFiles:
     def read_sound(self, reference: Any, record: Mapping[str, Any], path: str) -> File:
         """Likewise for sound, which may also be an array of samples or a part of a file."""
         keys, inner = _flat(reference)
-        samples = inner if sound.is_samples(inner) else keys.get("array")
+        samples = inner if audio.is_samples(inner) else keys.get("array")
         try:
             file = self.read(inner, record, path)
         except DataError:
             # `datasets` leaves the path that it decoded beside the samples.
             if is_blank(samples):
                 raise
-            file = File("array", sound.from_samples(samples, keys, record))
-        bounds = {role: [keys[key] for key in (role, *names) if key in keys] for role, names in sound.BOUNDS.items()}
+            file = File("array", audio.from_samples(samples, keys, record))
+        bounds = {role: [keys[key] for key in (role, *names) if key in keys] for role, names in audio.BOUNDS.items()}
         with located(file.name):
-            return file._replace(data=sound.part_of(file.data, **{k: found[0] for k, found in bounds.items() if found}))
+            return file._replace(data=audio.part_of(file.data, **{k: found[0] for k, found in bounds.items() if found}))
 
     def local_path(self, reference: Any, record: Mapping[str, Any], path: str) -> str | None:
         """The path on this machine that `read` would open, if any. Links stay in it, so a new target is noticed."""
@@ -149,7 +154,7 @@ class MediaFiles:
             return [path.partition("?")[0].rpartition("/")[0]]
         if os.path.isfile(path):
             return [os.path.dirname(os.path.abspath(path))]
-        return [path if os.path.isdir(path) else self.base]
+        return [path if os.path.isdir(path) else self._base]
 
     def _read_local(self, path: str) -> bytes:
         # A pipe or a device would block, or never end.
@@ -240,7 +245,7 @@ def _inside(roots: list[str], reference: str) -> str:
 
 def _below(root: str, reference: str) -> str:
     relative = posixpath.normpath(reference)
-    if posixpath.isabs(relative) or urls.climbs(relative):
+    if posixpath.isabs(relative) or _climbs(relative):
         raise _outside(storage.shown(root))
     return f"{root.rstrip('/')}/{urllib.parse.quote(relative) if root.lower().startswith('http') else relative}"
 
@@ -250,3 +255,66 @@ def _outside(root: str) -> DataError:
         f"the path leads outside media_root, which is {root}. If you trust it, set media_root to a list of the folder "
         "where paths start and those that they may lead into."
     )
+
+
+def _fetch(url: str, allowed: bool | tuple[str, ...], limit: int, options: storage.StorageOptions) -> bytes:
+    """Up to `limit` bytes. No web server gets `options`, which may hold the credentials of the source's own."""
+    _require_allowed(url, allowed)
+    if not url.lower().startswith(_WEB):
+        return _read_stored(url, limit, options)
+    opener = urllib.request.build_opener(_CheckedRedirects(allowed))
+    try:
+        with opener.open(urllib.parse.quote(url, safe="%/:=&?~#+!$,;'@()*[]"), timeout=_TIMEOUT) as response:
+            data = response.read(limit)
+            if len(data) < limit and response.length:
+                raise http.client.IncompleteRead(data, response.length)
+            return data
+    except DataError:
+        raise
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        if isinstance(error, urllib.error.HTTPError):
+            error.close()
+        raise DataError(f"cannot fetch it ({error}). Correct the URL, or remove the record.") from None
+
+
+def _read_stored(url: str, limit: int, options: storage.StorageOptions) -> bytes:
+    """Up to `limit` bytes of a file that fsspec reaches."""
+    try:
+        size = storage.size(url, options)
+        if size is None:
+            raise DataError("found a folder, expected a file. Correct the path.")
+        return storage.read_head(url, options, size, min(size, limit))
+    except FileNotFoundError:
+        raise DataError("there is no such file. Correct the path, or set media_root to where paths start.") from None
+    except OSError as error:
+        raise DataError(f"cannot read it ({error}). Check the path and `storage_options`.") from None
+
+
+def _climbs(path: str) -> bool:
+    """Whether a server or fsspec could read a URL's path as leading elsewhere: by `..`, or by chaining with `::`."""
+    return "::" in path or ".." in urllib.parse.unquote(path).replace("\\", "/").split("/")
+
+
+def _require_allowed(url: str, allowed: bool | tuple[str, ...]) -> None:
+    if isinstance(allowed, bool):
+        if allowed and url.lower().startswith(_WEB):
+            return
+    elif not _climbs(url) and any(url.startswith(prefix.rstrip("/") + "/") for prefix in allowed):
+        return
+    raise DataError(
+        f"{storage.shown(url)} is a URL that the source may not fetch. If you trust the records, set fetch_urls to "
+        "true for any web address, or to a list of the URLs below which their files lie."
+    )
+
+
+class _CheckedRedirects(urllib.request.HTTPRedirectHandler):
+    def __init__(self, allowed: bool | tuple[str, ...]) -> None:
+        self._allowed = allowed
+
+    def redirect_request(self, req: Any, fp: Any, code: int, msg: str, headers: Any, newurl: str) -> Any:
+        try:
+            _require_allowed(newurl, self._allowed)
+        except DataError:
+            fp.close()
+            raise
+        return super().redirect_request(req, fp, code, msg, headers, newurl)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from oneshape.core.errors import DataError, OneshapeError
-from oneshape.media.extra import load
+from oneshape.media.libraries import load
 
 # Pillow knows more, but hands some of them to other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "JPEG2000")

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from oneshape.core.errors import DataError
-from oneshape.media.container import damaged, opened
 from oneshape.media.images import require_pixels
+from oneshape.media.libraries import damaged, opened
 
 
 class FrameTimes(NamedTuple):

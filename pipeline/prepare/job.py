@@ -108,7 +108,7 @@ class ShardJob:
                     last = records[-1].number
                     sound = [record for record in records if isinstance(record.value, dict)]
                     values: list[Any] = [value for _, value in sound]
-                    encoded, errors = self.encoder.encode(values, path)
+                    encoded, origins, errors = self.encoder.encode(values, path)
                     outcome.refusal, outcome.mismatch = outcome.refusal or trial.refusal, trial.mismatch
                     if outcome.mismatch:
                         return None
@@ -121,7 +121,7 @@ class ShardJob:
                         shard.skip(file, number, str(error))
                     if in_place and values:
                         _require_as_read(values, encoded)
-                    shard.add(file, [each.number for index, each in enumerate(sound) if index not in errors], encoded)
+                    shard.add(file, [sound[index].number for index in origins], encoded)
             description = shard.finish() | {"end": [task.chunks[-1][0], last]}
         return description | ({"filtered": sieve.filtered, "where_found": sorted(sieve.found)} if where else {})
 

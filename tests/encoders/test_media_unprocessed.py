@@ -19,9 +19,9 @@ from transformers.models.got_ocr2.image_processing_pil_got_ocr2 import get_optim
 import oneshape
 from oneshape.collators.pixels import normalized
 from oneshape.encoders.families.bagel import _resized
-from oneshape.encoders.families.deepseekvl2 import MosaicEncoder
-from oneshape.encoders.families.vita import TileGridEncoder
-from oneshape.encoders.tiled import grids
+from oneshape.encoders.families.deepseekvl2 import DeepseekVL2Encoder
+from oneshape.encoders.families.vita import VitaEncoder
+from oneshape.encoders.unprocessed import grids
 from oneshape.media import filterbank
 
 WIDE, SQUARE = noise(20, 41), noise(8, 8, seed=1)
@@ -65,10 +65,10 @@ def sized(kind, **sizes):
 
 @given(st.integers(1, 3000), st.integers(1, 3000))
 def test_the_grids_are_those_of_transformers_for_the_same_rules(height, width):
-    found = sized(TileGridEncoder, image_size=448, max_patch_grid=12)._grid(height, width)
+    found = sized(VitaEncoder, image_size=448, max_patch_grid=12)._grid(height, width)
     assert found == tuple(get_optimal_tiled_canvas((height, width), (448, 448), 1, 12))
     candidates = [(384 * down, 384 * across) for across, down in grids(9)]
-    across, down = sized(MosaicEncoder, image_size=384, max_crops=9)._crop(height, width)
+    across, down = sized(DeepseekVL2Encoder, image_size=384, max_crops=9)._crop(height, width)
     assert (384 * down, 384 * across) == select_best_resolution((height, width), candidates)
 
 

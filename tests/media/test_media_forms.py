@@ -10,7 +10,7 @@ from encoders_support import assistant, encode, user
 from media_support import audio_bytes, chat, image_bytes, noise, pipeline, processor, tone, write
 
 from oneshape import DataError
-from oneshape.media import audio, sound
+from oneshape.media import audio
 
 FILES = {"a.png": image_bytes(noise(28, 56))}
 BASE64 = base64.b64encode(FILES["a.png"])
@@ -80,14 +80,14 @@ def test_a_chat_hears_an_array_and_a_part(tmp_path):
 def test_a_part_has_the_samples_that_the_whole_file_has_there(format, start, end):
     data = audio_bytes(RISING, format=format)
     whole, part = (
-        audio.decode_audio(x, 16000, audio.count_samples(x, 16000)) for x in (data, sound.part_of(data, start, end))
+        audio.decode_audio(x, 16000, audio.count_samples(x, 16000)) for x in (data, audio.part_of(data, start, end))
     )
     np.testing.assert_array_equal(part, whole[int(start * 16000) : end and int(end * 16000)])
 
 
 def test_samples_need_a_rate_and_a_known_range():
-    assert audio.decode_audio(sound.from_samples([[16384] * 4, [0] * 4], {"sr": 8000}), 8000, 4).tolist() == [0.25] * 4
+    assert audio.decode_audio(audio.from_samples([[16384] * 4, [0] * 4], {"sr": 8000}), 8000, 4).tolist() == [0.25] * 4
     with pytest.raises(DataError, match="no whole sampling_rate"):
-        sound.from_samples([0.1, 0.2], {})
+        audio.from_samples([0.1, 0.2], {})
     with pytest.raises(DataError, match="from -1 to 1"):
-        sound.from_samples([0.1, 2000.5], {"sampling_rate": 8000})
+        audio.from_samples([0.1, 2000.5], {"sampling_rate": 8000})

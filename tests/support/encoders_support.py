@@ -5,9 +5,10 @@ import json
 import numpy as np
 
 import oneshape
-from oneshape.config.text import EncodeOptions
+from oneshape.config import SourceConfig
 from oneshape.config.tokenizer import TokenizerOptions
 from oneshape.core.errors import DataError
+from oneshape.encoders import Context
 from oneshape.encoders.text import TextEncoder
 from oneshape.text.tokenizer import load_tokenizer
 
@@ -49,7 +50,9 @@ BYTES = tokenizer_of("bytes")
 def encoder_of(tokenizer=BYTES, collator=None, **options):
     family = {"name": "causal_lm", "length": 64} | (collator or {})
     made = oneshape.collators.get(family.pop("name"), **family)
-    return TextEncoder(EncodeOptions(**options), tokenizer, made.needs, made.name)
+    return TextEncoder(
+        Context(SourceConfig(path="data.jsonl", **options), made, [] if tokenizer is None else [tokenizer])
+    )
 
 
 def encode(record, tokenizer=BYTES, collator=None, **options):

@@ -14,10 +14,10 @@ import numpy as np
 from oneshape.collators.signals import zeros
 from oneshape.core.errors import DataError
 from oneshape.core.examples import Example
-from oneshape.encoders.base import Draft
+from oneshape.encoders.base import Draft, Record
+from oneshape.encoders.media import Side
 from oneshape.encoders.unprocessed import CaptionEncoder
 from oneshape.media.items import Item
-from oneshape.media.sides import Side
 from oneshape.records.notes import Notes
 
 _MOST_PIXELS = 14 * 14 * 9 * 1024
@@ -25,7 +25,7 @@ _Step = tuple[str, Any, bool, bool]
 """The type of an item of the plan, its text or the number of its image, its `loss` and its `enable_cfg`."""
 
 
-class PlanEncoder(CaptionEncoder):
+class BagelEncoder(CaptionEncoder):
     """No template is used: the collator encloses each text and each image."""
 
     def decode(self, columns: Example, stored: Any) -> Example:
@@ -34,7 +34,8 @@ class PlanEncoder(CaptionEncoder):
         images = [self._planes(np.asarray(view)[None])[0] for view in views]
         return {**columns, **stored["fields"], "image_tensor_list": images, "files": stored["files"]}
 
-    def _lay_out(self, side: Side, items: list[Item], notes: Notes) -> Draft:
+    def _lay_out(self, record: Record, sides: list[Side], items: list[Item], notes: Notes) -> Draft:
+        (side,) = sides
         steps = list(self._steps(side))
         if not any(loss for _, _, loss, _ in steps):
             raise DataError(
@@ -51,9 +52,9 @@ class PlanEncoder(CaptionEncoder):
             "sequence_plan": [{"type": kind, "loss": loss, "enable_cfg": cfg} for kind, _, loss, cfg in steps],
             "text_ids_list": self._spelled.encode([text for kind, text, *_ in steps if kind == "text"]),
         }
-        blanks = [zeros(3, height, width, as_bytes=self._needs.media.as_bytes) for _, height, width in views]
+        blanks = [zeros(3, height, width, as_bytes=self.needs.media.as_bytes) for _, height, width in views]
         stored = {"items": items, "views": views, "fields": fields, "files": [item["file"] for item in items]}
-        return Draft("chat", 0, {}, stored, fields | {"image_tensor_list": blanks})
+        return Draft({}, stored, fields | {"image_tensor_list": blanks}, "chat")
 
     def _steps(self, side: Side) -> Iterator[_Step]:
         parts = list(self._parts(side))
@@ -78,7 +79,7 @@ class PlanEncoder(CaptionEncoder):
         if tools or any("tool_calls" in each or each.get("weight", 1) not in (0, 1) for each in messages):
             raise DataError(f"found tools or a weight, for which {self._family} has no place. Remove them.")
         answers = [n for n, each in enumerate(messages) if each["role"] == "assistant" and n >= first]
-        answers = [n for n in answers if messages[n].get("weight", 1)][-1 if self._source.loss_on == "last" else 0 :]
+        answers = [n for n in answers if messages[n].get("weight", 1)][-1 if self.source.loss_on == "last" else 0 :]
         document = not side.templated and len(messages) == 1
         for number, message in enumerate(messages):
             content, learned = message["content"], document or number in answers
@@ -87,7 +88,7 @@ class PlanEncoder(CaptionEncoder):
                     yield None, learned
                 elif part["text"].strip():
                     text = part["text"] if isinstance(content, str) else part["text"].strip()
-                    yield text, learned or self._source.loss_on == "all"
+                    yield text, learned or self.source.loss_on == "all"
 
 
 def _resized(size: Sequence[int], limits: Sequence[int], images: int) -> tuple[int, int]:

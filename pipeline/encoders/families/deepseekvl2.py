@@ -5,14 +5,14 @@ from typing import Any
 import numpy as np
 
 from oneshape.core.examples import Example
-from oneshape.encoders.tiled import TiledEncoder, cut, grids
-from oneshape.media.extra import load
+from oneshape.encoders.unprocessed import TiledEncoder, cut, grids
 from oneshape.media.items import Item
+from oneshape.media.libraries import load
 
 _MOST_CROPPED = 2
 
 
-class MosaicEncoder(TiledEncoder):
+class DeepseekVL2Encoder(TiledEncoder):
     """In a chat of more than two images, each mosaic is one tile."""
 
     template = (

@@ -1,20 +1,16 @@
 """Video or image files and their captions, for open_sora_plan."""
 
-from collections.abc import Sequence
 from typing import Any, cast
 
 import numpy as np
 
-from oneshape.collators.base import Collator
 from oneshape.collators.needs import ClipNeeds
 from oneshape.collators.signals import zeros
-from oneshape.config import SourceConfig
 from oneshape.core.errors import ConfigError, DataError, located
 from oneshape.core.examples import Example
-from oneshape.encoders.base import Draft, Encoder, Record, attempt
+from oneshape.encoders.base import Context, Draft, Encoder, Record
 from oneshape.media import images, video
 from oneshape.media.columns import Columns
-from oneshape.media.files import MediaFiles
 from oneshape.media.pixel_kernels import as_planes
 from oneshape.records import payload
 from oneshape.records.cells import as_text, is_blank
@@ -31,17 +27,21 @@ _COLUMNS = {
 _OF_PARTS = ("start", "end", "start_time", "end_time", "start_frame", "end_frame", "offset", "cut", "crop")
 
 
-class ClipEncoder(Encoder):
+class OpenSoraPlanEncoder(Encoder):
     """Gives pixels from -1 to 1, and the caption as each tokenizer encodes it, with its special tokens."""
 
-    def __init__(self, source: SourceConfig, tokenizers: Sequence[Any], collator: Collator, files: MediaFiles) -> None:
+    requires, takes_files = "tokenizer", True
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        source, tokenizers, collator = context.source, context.tokenizers, context.collator
         self._slot = cast(ClipNeeds, collator.needs.clips)
         if len(tokenizers) != len(self._slot.captions):
             raise ConfigError(
                 f"tokenizer: found {len(tokenizers)}, expected {len(self._slot.captions)}: a list with one for each "
                 "value of collator.prompt_length."
             )
-        self._source, self._collator, self._files = source, collator, files
+        self._collator = collator
         self._codecs, self._columns = [make_codec(each) for each in tokenizers], Columns(_COLUMNS, source.columns)
         as_text = source.special_tokens == "text"
         self._spelled = [SpelledTokens(*each, as_text=as_text) for each in zip(tokenizers, self._codecs, strict=True)]
@@ -51,17 +51,14 @@ class ClipEncoder(Encoder):
     def references(self, record: Record) -> list[Any]:
         return [self._columns.file(record, "video", "video", "image")]
 
-    def encode(self, records: Sequence[Record], path: str) -> list[Draft | DataError]:
-        return [attempt(self._draft, record, path) for record in records]
-
-    def _draft(self, record: Record, path: str) -> Draft:
-        source = self._source
+    def encode_record(self, record: Record, path: str) -> Draft:
+        source = self.source
         if self._slot.latents:
             raise DataError(
                 "found a file and a caption, but latent_channels or prompt_dim asks for what a model makes of them. "
                 "Remove those options, or give `video` and `prompt_ids` as arrays."
             )
-        file = self._files.read(self.references(record)[0], record, path)
+        file = self.files.read(self.references(record)[0], record, path)
         caption = as_text(self._columns.require(record, "caption"), "caption")
         key, frames = payload.key_of(caption, file.data), None
         with located(file.name):
@@ -84,7 +81,7 @@ class ClipEncoder(Encoder):
         converted = self._collator.convert({"video": zeros(channels, 1, 1, 1, as_bytes=self._as_bytes), **prompts})
         stand_in = {**converted, "video": zeros(channels, len(frames or [0]), *self._cropped(*size))}
         stored = {"file": file.name, "data": file.data, "frames": frames, "size": size, "prompts": prompts}
-        return Draft("clip", key, {}, stored, stand_in, converted=True, notes=notes)
+        return Draft({}, stored, stand_in, "clip", key, converted=True, notes=notes)
 
     def decode(self, columns: Example, stored: Any) -> Example:
         height, width = stored["size"]
@@ -99,7 +96,7 @@ class ClipEncoder(Encoder):
         return {"video": clip, "file": stored["file"], **stored["prompts"]}
 
     def _decode(self, stored: Any) -> np.ndarray:
-        limit, size = self._source.max_image_pixels, stored["size"]
+        limit, size = self.source.max_image_pixels, stored["size"]
         if stored["frames"] is None:
             return np.asarray(images.decode_image(stored["data"], limit).resize(size[::-1]))[None]
         # One frame too many shows that the clip is over its budget. No batch will hold those after it.
@@ -108,18 +105,18 @@ class ClipEncoder(Encoder):
     def _scaled(self, height: int, width: int) -> tuple[int, int]:
         """The size of a frame before any crop. Nothing is enlarged."""
         ratios = self._slot.max_height / height, self._slot.max_width / width
-        scale = min(1, {"fit": min(ratios), "crop": max(ratios), None: 1}[self._source.resize])
+        scale = min(1, {"fit": min(ratios), "crop": max(ratios), None: 1}[self.source.resize])
         return max(1, round(height * scale)), max(1, round(width * scale))
 
     def _cropped(self, height: int, width: int) -> tuple[int, int]:
-        if self._source.resize != "crop":
+        if self.source.resize != "crop":
             return height, width
         return min(height, self._slot.max_height), min(width, self._slot.max_width)
 
     def _with_given_frames(self, clip: np.ndarray) -> np.ndarray:
         """Seven channels. A clip that would be given whole, as an image would, is not given at all."""
         count = min(clip.shape[1], self._slot.max_frames)
-        given = {frame % count for frame in self._source.given_frames if -count <= frame < count}
+        given = {frame % count for frame in self.source.given_frames if -count <= frame < count}
         mask = np.ones_like(clip[:1])
         if len(given) < count:
             mask[:, sorted(given)] = 0

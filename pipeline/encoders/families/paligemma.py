@@ -3,55 +3,47 @@
 <image> <image> BOS prompt \\n answer EOS
 """
 
-import copy
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
-from oneshape.collators.needs import Needs
-from oneshape.config import SourceConfig
-from oneshape.config.media import ProcessorOptions
 from oneshape.core.errors import ConfigError, DataError
-from oneshape.encoders.chats import ChatEncoder
-from oneshape.media.files import MediaFiles
+from oneshape.encoders.base import Context
+from oneshape.encoders.media import Side
+from oneshape.encoders.processor import ProcessorEncoder
 from oneshape.media.items import Item
-from oneshape.media.sides import Side
 from oneshape.records.conversation import Message
 from oneshape.records.notes import Notes
+from oneshape.text.chat import Rendered
 from oneshape.text.codec import Ranges
 
 
-class PrefixEncoder(ChatEncoder):
+class PaliGemmaEncoder(ProcessorEncoder):
     """Images with no marker go first. A `text` column is a caption: the answer to an empty prompt."""
 
-    def __init__(
-        self,
-        source: SourceConfig,
-        processor: Any,
-        options: ProcessorOptions,
-        needs: Needs,
-        family: str,
-        files: MediaFiles,
-    ) -> None:
+    def __init__(self, context: Context) -> None:
+        source, options, family = context.source, context.processor_options, context.collator.name
         if source.loss_on == "all" or options.chat_template:
             key = "processor.chat_template" if options.chat_template else "loss_on"
             raise ConfigError(f"{key}: {family} has one format, whose prefix sees all of itself. Leave this key out.")
-        processor = copy.copy(processor)
-        processor.chat_template = "{# not used #}"
-        super().__init__(replace(source, unmarked_media="first"), processor, options, needs, family, files)
-        self._family, self._bos, self._eos = family, processor.tokenizer.bos_token, processor.tokenizer.eos_token
+        super().__init__(context._replace(source=replace(source, unmarked_media="first")), "{# not used #}")
+        self._bos, self._eos = context.tokenizer.bos_token, context.tokenizer.eos_token
 
-    def _encode(
-        self, side: Side, items: list[Item], replacements: list[str], notes: Notes
-    ) -> tuple[np.ndarray, Ranges, list[float]]:
+    def _render_side(self, side: Side, notes: Notes) -> Rendered:
         token, (prompt, answer) = self._expander.require("image"), self._texts(side)
-        if prompt.count(token) != len(items) or token in answer:
+        if prompt.count(token) != len(side.slots) or token in answer:
             raise DataError(f"found an image in the answer, or {token} as text, but {self._family} takes neither.")
         before, last, after = prompt.rpartition(token)
-        text, _ = self._expander.expand(f"{before}{last}{self._bos}{after}\n", items, replacements)
-        prefix, suffix = self._spelled.encode([text, answer + self._eos])
-        ids = prefix if self._source.generation_prompt else np.concatenate([prefix, suffix])
+        prefix = f"{before}{last}{self._bos}{after}\n"
+        return Rendered(text := prefix + answer + self._eos, [(len(prefix), len(text))])
+
+    def _encode(
+        self, rendered: Rendered, items: list[Item], replacements: list[str], templated: bool
+    ) -> tuple[np.ndarray, Ranges, list[float]]:
+        start = rendered.spans[0][0]
+        text, _ = self._expander.expand(rendered.text[:start], items, replacements)
+        prefix, suffix = self._spelled.encode([text, rendered.text[start:]])
+        ids = prefix if self.source.generation_prompt else np.concatenate([prefix, suffix])
         return ids, [(len(prefix), len(ids))], []
 
     def _texts(self, side: Side) -> tuple[str, str]:
@@ -62,7 +54,7 @@ class PrefixEncoder(ChatEncoder):
         if not side.templated and len(messages) == 1:
             caption = texts[0].replace(token, "")
             return token * texts[0].count(token), caption.strip() if token in texts[0] else caption
-        if roles == ["user"] and self._source.generation_prompt:
+        if roles == ["user"] and self.source.generation_prompt:
             return texts[0], ""
         if roles != ["user", "assistant"] or tools or messages[1].get("weight", 1) != 1 or "tool_calls" in messages[1]:
             raise DataError(

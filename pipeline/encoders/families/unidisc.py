@@ -15,23 +15,20 @@ import numpy as np
 import xxhash
 
 from oneshape.collators.inputs import as_array
-from oneshape.collators.needs import Needs
-from oneshape.config import SourceConfig
 from oneshape.core.errors import ConfigError, DataError, located
-from oneshape.encoders.base import Draft
+from oneshape.encoders.base import Context, Draft, Record
+from oneshape.encoders.media import Side
 from oneshape.encoders.unprocessed import CaptionEncoder
-from oneshape.media.files import MediaFiles
 from oneshape.media.items import Item
-from oneshape.media.sides import Side
 from oneshape.records.notes import Notes
 from oneshape.text.chat import Rendered
 
 
-class CodeEncoder(CaptionEncoder):
+class UniDiscEncoder(CaptionEncoder):
     """Stores ids alone. Every sample lies between BOS and EOS, and every token may be masked and learned."""
 
-    def __init__(self, source: SourceConfig, tokenizer: Any, needs: Needs, family: str, files: MediaFiles) -> None:
-        super().__init__(source, tokenizer, needs, family, files)
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
         offset = self._sizes["image_vocab_offset"]
         self._offset = self._codec.size if offset is None else offset
         if name := self._sizes["image_tokenizer"]:
@@ -41,21 +38,22 @@ class CodeEncoder(CaptionEncoder):
                 code = inspect.getsource(importlib.import_module(name.partition(":")[0]))
                 self.identity["image_tokenizer"] = xxhash.xxh3_64_hexdigest(code.encode())
 
-    def _lay_out(self, side: Side, items: list[Item], notes: Notes) -> Draft:
+    def _lay_out(self, record: Record, sides: list[Side], items: list[Item], notes: Notes) -> Draft:
+        (side,) = sides
         ids: list[int] = []
         modality: list[int] = []
         for content, _ in self._pieces(side, items, notes):
             text, codes = (content.tolist(), []) if isinstance(content, np.ndarray) else self._image(content)
             ids, modality = ids + text + codes, modality + [0] * len(text) + [1] * len(codes)
-        bos, eos = (self._needs.token_ids.get(name) for name in ("bos_id", "eos_id"))
-        if bos is not None and self._source.add_bos is not False and ids[:1] != [bos]:
+        bos, eos = (self.needs.token_ids.get(name) for name in ("bos_id", "eos_id"))
+        if bos is not None and self.source.add_bos is not False and ids[:1] != [bos]:
             ids, modality = [bos, *ids], [0, *modality]
-        if eos is not None and not self._source.generation_prompt and ids[-1:] != [eos]:
+        if eos is not None and not self.source.generation_prompt and ids[-1:] != [eos]:
             ids, modality = [*ids, eos], [*modality, 0]
-        return Draft("chat", 0, {"input_ids": np.array(ids, np.int32), "modality": np.array(modality, np.int32)})
+        return Draft({"input_ids": np.array(ids, np.int32), "modality": np.array(modality, np.int32)}, kind="chat")
 
-    def _render(self, side: Side, notes: Notes) -> Rendered:
-        return Rendered(super()._render(side, notes).text, [])
+    def _render_side(self, side: Side, notes: Notes) -> Rendered:
+        return Rendered(super()._render_side(side, notes).text, [])
 
     def _image(self, item: Item) -> tuple[list[int], list[int]]:
         """The marker and the codes."""

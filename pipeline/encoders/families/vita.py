@@ -9,22 +9,20 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from oneshape.collators.needs import Needs
 from oneshape.collators.signals import zeros
-from oneshape.config import SourceConfig
 from oneshape.core.errors import DataError, located
 from oneshape.core.examples import Example
-from oneshape.encoders.tiled import TiledEncoder, cut, grids
+from oneshape.encoders.base import Context
+from oneshape.encoders.unprocessed import TiledEncoder, cut, grids
 from oneshape.media import filterbank
-from oneshape.media.extra import load
-from oneshape.media.files import MediaFiles
 from oneshape.media.items import Item
+from oneshape.media.libraries import load
 
 # Long-VITA's name for each kind of block. VITA-Audio spells its tokens as <|begin_of_image|>.
 _TAGS = {"image": "img", "video": "vid", "patch": "patch", "audio": "aud"}
 
 
-class TileGridEncoder(TiledEncoder):
+class VitaEncoder(TiledEncoder):
     """An image is stretched over the grid of tiles that is nearest to its shape. A frame is one padded tile."""
 
     kinds = ("image", "video", "audio")
@@ -33,11 +31,11 @@ class TileGridEncoder(TiledEncoder):
         "{% endfor %}{{ '<|im_start|>assistant\\n' if add_generation_prompt }}"
     )
 
-    def __init__(self, source: SourceConfig, tokenizer: Any, needs: Needs, family: str, files: MediaFiles) -> None:
-        super().__init__(source, tokenizer, needs, family, files)
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
         self._cmvn: Any = None
-        if source.audio_cmvn:
-            self._cmvn = filterbank.read_cmvn(os.path.join(files.base, os.path.expanduser(source.audio_cmvn)))
+        if name := self.source.audio_cmvn:
+            self._cmvn = filterbank.read_cmvn(os.path.join(context.base, os.path.expanduser(name)))
             self.identity = self.identity | {"audio_cmvn": xxhash.xxh3_64_hexdigest(self._cmvn.tobytes())}
 
     def _planned(self, item: Item, images: int) -> tuple[Item, list[int], np.ndarray]:

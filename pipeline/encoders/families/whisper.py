@@ -1,19 +1,16 @@
 """Audio files and their transcripts, for whisper."""
 
-from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from oneshape.collators.signals import zeros
-from oneshape.config import SourceConfig
 from oneshape.core.errors import ConfigError, DataError, located
 from oneshape.core.examples import Example
-from oneshape.encoders.base import Draft, Encoder, Record, attempt
-from oneshape.media import audio, sound
+from oneshape.encoders.base import Context, Draft, Encoder, Record
+from oneshape.media import audio
 from oneshape.media.columns import Columns
-from oneshape.media.files import MediaFiles
 from oneshape.media.processor import describe
 from oneshape.records import payload
 from oneshape.records.cells import as_text, is_blank
@@ -26,8 +23,8 @@ _COLUMNS = {
     "text": ("transcript", "transcription", "sentence"),
     "language": (),
     "task": (),
-    "sampling_rate": sound.RATES[1:],
-    **sound.BOUNDS,
+    "sampling_rate": audio.RATES[1:],
+    **audio.BOUNDS,
 }
 _TASKS = ("transcribe", "translate")
 _ENGLISH_ONLY_START = 50257
@@ -35,14 +32,16 @@ _ENGLISH_ONLY_START = 50257
 _FRAMES_TOGETHER = 64
 
 
-class SpeechEncoder(Encoder):
+class WhisperEncoder(Encoder):
     """Labels are `SOT language task notimestamps text EOT`. An English-only model has no language and no task."""
 
-    def __init__(self, source: SourceConfig, processor: Any, files: MediaFiles) -> None:
+    requires, takes_files = "processor", True
+
+    def __init__(self, context: Context) -> None:
         from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
 
-        tokenizer = processor.tokenizer
-        self._files = files
+        super().__init__(context)
+        source, processor, tokenizer = context.source, context.processor, context.tokenizer
         self._extractor: Any = getattr(processor, "feature_extractor", None)
         self._special = tokenizer.get_added_vocab()
         if self._extractor is None or "<|startoftranscript|>" not in self._special:
@@ -69,14 +68,11 @@ class SpeechEncoder(Encoder):
     def references(self, record: Record) -> list[Any]:
         return [self._columns.file(record, "audio", "audio", "video")]
 
-    def encode(self, records: Sequence[Record], path: str) -> list[Draft | DataError]:
-        return [attempt(self._draft, record, path) for record in records]
-
-    def _draft(self, record: Record, path: str) -> Draft:
-        start, end, duration, rate = (self._columns.get(record, role) for role in (*sound.BOUNDS, "sampling_rate"))
-        file = self._files.read_sound(self.references(record)[0], {**record, "sampling_rate": rate}, path)
+    def encode_record(self, record: Record, path: str) -> Draft:
+        start, end, duration, rate = (self._columns.get(record, role) for role in (*audio.BOUNDS, "sampling_rate"))
+        file = self.files.read_sound(self.references(record)[0], {**record, "sampling_rate": rate}, path)
         with located(file.name):
-            file = file._replace(data=sound.part_of(file.data, start, end, duration))
+            file = file._replace(data=audio.part_of(file.data, start, end, duration))
         text = as_text(self._columns.require(record, "text"), "text")
         key = payload.key_of(text, file.data)
         with located(file.name):
@@ -89,7 +85,7 @@ class SpeechEncoder(Encoder):
         columns = {"labels": self._labels(record, text, notes)}
         blank = {"input_features": zeros(self._extractor.feature_size, self._extractor.nb_max_frames)}
         stored = {"file": file.name, "data": file.data, "num_samples": count}
-        return Draft("speech", key, columns, stored, columns | blank | {"num_samples": count}, notes=notes)
+        return Draft(columns, stored, columns | blank | {"num_samples": count}, "speech", key, notes=notes)
 
     def decode(self, columns: Example, stored: Any) -> Example:
         extractor, rate = self._extractor, self._extractor.sampling_rate

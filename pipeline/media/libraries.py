@@ -1,15 +1,16 @@
-"""Opens the bytes of a video or audio file, in a way that lets FFmpeg open nothing else."""
+"""Loads Pillow and PyAV, and opens the bytes of a video or audio file so that FFmpeg can open nothing else."""
 
+import importlib
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from oneshape.core.errors import DataError, OneshapeError
-from oneshape.media.extra import load
+from oneshape.core.errors import ConfigError, DataError, OneshapeError
 
 # Only formats that hold their own media. Playlists and scripts, such as hls, dash and concat, name other files.
 _FORMATS = "mov,matroska,avi,mpeg,mpegts,flv,asf,gif,ogg,wav,w64,flac,mp3,aac,aiff,caf,au"
+_PACKAGES = {"PIL": "Pillow", "av": "PyAV"}
 
 
 @contextmanager
@@ -36,3 +37,14 @@ def opened(data: bytes) -> Iterator[Any]:
 def damaged(reason: str) -> DataError:
     """The error for a file that opens, but does not decode."""
     return DataError(f"the file is damaged ({reason}). Replace it, or remove the record.")
+
+
+def load(module: str) -> Any:
+    """A module of Pillow or PyAV."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        package = _PACKAGES[module.partition(".")[0]]
+        raise ConfigError(
+            f"media files need {package}, which is not installed. Run `pip install 'oneshape[media]'`."
+        ) from error

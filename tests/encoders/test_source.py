@@ -27,9 +27,13 @@ def test_a_batch_of_documents_is_what_its_records_give_one_by_one(gpt2, keys):
     encoder = SourceEncoder(config.sources[0], config, oneshape.collators.get("causal_lm", length=8), [gpt2], None)
     column, batched = keys.get("columns", {}).get("text", "text"), []
 
-    def outcome(encoded, errors):
+    def outcome(encoded, origins, errors):
         columns = {name: (each.values, each.lengths) for name, each in encoded.columns.items()}
-        return encoded._replace(columns=columns)._asdict(), {index: str(error) for index, error in errors.items()}
+        return (
+            encoded._replace(columns=columns)._asdict(),
+            list(origins),
+            {index: str(error) for index, error in errors.items()},
+        )
 
     @given(st.data(), st.sampled_from(["id", "id", "id", "weight", "image", "answer", "system", "reasoning"]))
     def check(data, other):
