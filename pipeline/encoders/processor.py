@@ -29,7 +29,7 @@ from oneshape.records.cells import is_blank
 from oneshape.records.conversation import Conversation
 from oneshape.records.notes import Notes
 from oneshape.text.chat import Rendered
-from oneshape.text.codec import Ranges
+from oneshape.text.ranges import Ranges
 from oneshape.text.sequences import SIDES, Framing, labelled, paired, weighted
 
 _EDGE = "zq0edge"

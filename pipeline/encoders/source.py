@@ -24,7 +24,7 @@ from oneshape.records import payload
 from oneshape.records.notes import COLUMN, KEY
 from oneshape.store.digest import example_hash
 from oneshape.store.shard import Encoded
-from oneshape.text.engine import accelerated
+from oneshape.text.engine import Trial
 
 _RENAMED = {
     "oneshape.encoders.families.bagel:PlanEncoder": "oneshape.encoders.families.bagel:BagelEncoder",
@@ -120,12 +120,12 @@ class SourceEncoder:
         )
         return [each for each in paths if each]
 
-    def encode(self, records: Sequence[Record], path: str) -> Results:
-        """The examples of these records of the file at `path`."""
-        whole = self._documents(records, path)
-        return Results(whole, range(len(records)), {}) if whole else self._one_by_one(records, path)
+    def encode(self, records: Sequence[Record], path: str, trial: Trial | None = None) -> Results:
+        """The examples of these records of the file at `path`. With a `trial`, text may take the fast engine."""
+        whole = self._documents(records, path, trial)
+        return Results(whole, range(len(records)), {}) if whole else self._one_by_one(records, path, trial)
 
-    def _documents(self, records: Sequence[Record], path: str) -> Encoded | None:
+    def _documents(self, records: Sequence[Record], path: str, trial: Trial | None = None) -> Encoded | None:
         """The same, if all are plain documents of which nothing but the text is stored.
 
         Going record by record would take several times as long as the fast tokenizer.
@@ -155,19 +155,19 @@ class SourceEncoder:
         notes = Counter[str]()
         for _, example, count in shapes.values():
             # A stand-in must not use up the sample by which the shard's own text checks the engine.
-            with accelerated(False):
-                encoded, _, errors = self._one_by_one([example], path)
+            encoded, _, errors = self._one_by_one([example], path)
             if errors:
                 return None
             notes.update({note: count * each for note, each in encoded.notes.items()})
-        if len(notes) > _MOST_NAMES or isinstance(ids := attempt(raw.documents, texts, notes), DataError):
+        if len(notes) > _MOST_NAMES or isinstance(ids := attempt(raw.documents, texts, notes, trial), DataError):
             return None
         return _encoded_documents(keys, ids, dict(sorted(notes.items())))
 
-    def _one_by_one(self, records: Sequence[Record], path: str) -> Results:
+    def _one_by_one(self, records: Sequence[Record], path: str, trial: Trial | None = None) -> Results:
         raw = [not self.takes_files or self._is_raw(self._carried.with_paths(record)) for record in records]
         contents = [self._carried.content(record) for record, is_raw in zip(records, raw, strict=True) if is_raw]
-        results = iter(self._raw.encode(contents, path) if self._raw else ())
+        engine = [trial] if type(self._raw) is TextEncoder else []
+        results = iter(self._raw.encode(contents, path, *engine) if self._raw else ())
         done: list[_Finished] = []
         origins: list[int] = []
         errors: dict[int, DataError] = {}

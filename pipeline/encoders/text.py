@@ -20,7 +20,8 @@ from oneshape.records.notes import COLUMN, Notes
 from oneshape.records.reader import PROMPTED
 from oneshape.records.unused import dropped
 from oneshape.text.chat import Rendered
-from oneshape.text.codec import Ranges
+from oneshape.text.engine import Trial
+from oneshape.text.ranges import Ranges
 from oneshape.text.sequences import SIDES, Columns, Framing, labelled, paired, weighted
 
 
@@ -56,7 +57,7 @@ class TextEncoder(ChatEncoder):
                     )
         self.identity |= {"chat_template": self._template_hash(self._sanitized), "special_tokens": not needs.wrapped}
 
-    def encode(self, records: Sequence[Record], path: str) -> list[Drafts | DataError]:
+    def encode(self, records: Sequence[Record], path: str, trial: Trial | None = None) -> list[Drafts | DataError]:
         matches = [attempt(self._recognise, record) for record in records]
         # JSON leaves out what a table has as an empty cell, so a column of one record counts for those beside it.
         chats = {match.group for match in matches if type(match) is Match and match.chat and match.layout in PROMPTED}
@@ -64,7 +65,7 @@ class TextEncoder(ChatEncoder):
             match if isinstance(match, DataError) else attempt(self._begin, record, match, chats, path)
             for record, match in zip(records, matches, strict=True)
         ]
-        tokenized = self._tokenize([item[1] for item in planned if not isinstance(item, DataError)])
+        tokenized = self._tokenize([item[1] for item in planned if not isinstance(item, DataError)], trial)
         return [item if isinstance(item, DataError) else attempt(_draft, *item, next(tokenized)) for item in planned]
 
     def document_column(self, record: Record) -> str | None:
@@ -75,7 +76,7 @@ class TextEncoder(ChatEncoder):
         plain = type(match) is Match and match.layout == "text" and len(match.columns) == 1 and not match.doubtful
         return match.columns["text"] if plain else None
 
-    def documents(self, texts: list[str], notes: Counter[str]) -> Ragged:
+    def documents(self, texts: list[str], notes: Counter[str], trial: Trial | None) -> Ragged:
         """The `input_ids` of plain documents. `notes` gets those that depend on their text."""
         escaped = []
         for text in texts:
@@ -83,7 +84,7 @@ class TextEncoder(ChatEncoder):
             escaped.append(self._spelled.escaped(Document(text), text, own).text)
             if own:
                 notes.update(own)
-        return self._frame.all(self._spelled.encode(escaped))
+        return self._frame.all(self._spelled.encode(escaped, trial))
 
     def _begin(self, record: Record, match: Match, chats: set[str], path: str) -> tuple[int, _Work, Notes]:
         if not match.chat and match.group in chats:
@@ -158,13 +159,13 @@ class TextEncoder(ChatEncoder):
                     "(sanitize_control_tokens). Set special_tokens: text, or remove it from the message."
                 )
 
-    def _tokenize(self, works: list[_Work]) -> Iterator[list[Any]]:
+    def _tokenize(self, works: list[_Work], trial: Trial | None) -> Iterator[list[Any]]:
         """The arguments of each `finish`. The tokenizer gets the whole batch at once, for its threads."""
         if (codec := self._spelled) is None:
             return iter([[] for _ in works])
-        texts = _all_at_once(codec.encode, [work.texts for work in works])
-        targets = _all_at_once(codec.encode_targets, [work.targets for work in works])
-        rendered = _all_at_once(codec.encode_spans, [work.rendered for work in works])
+        texts = _all_at_once(codec.encode, [work.texts for work in works], trial)
+        targets = _all_at_once(codec.encode_targets, [work.targets for work in works], trial)
+        rendered = _all_at_once(codec.encode_spans, [work.rendered for work in works], trial)
         return (a + b + c for a, b, c in zip(texts, targets, rendered, strict=True))
 
     def _document(self, ids: np.ndarray) -> Columns:
@@ -213,7 +214,9 @@ def _joined(content: Completion) -> Rendered:
     return Rendered(text, [(len(content.prompt), len(text))])
 
 
-def _all_at_once(encode: Callable[[Any], list[Any]], groups: list[tuple[Any, ...]]) -> list[list[Any]]:
+def _all_at_once(
+    encode: Callable[..., list[Any]], groups: list[tuple[Any, ...]], trial: Trial | None
+) -> list[list[Any]]:
     items = [item for group in groups for item in group]
-    results = iter(encode(items) if items else ())
+    results = iter(encode(items, trial) if items else ())
     return [[next(results) for _ in group] for group in groups]

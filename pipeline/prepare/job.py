@@ -16,7 +16,7 @@ from oneshape.fs.folder import Folder, fingerprint
 from oneshape.prepare import contents
 from oneshape.readers.chunk import Chunk, InputFile, Record
 from oneshape.store.shard import Encoded, ShardWriter, finished_shard, shard_file
-from oneshape.text.engine import accelerated
+from oneshape.text.engine import Trial
 
 _BATCH_WEIGHT = 2**20
 _SIZED = (str, bytes, list, np.ndarray)
@@ -99,16 +99,16 @@ class ShardJob:
 
     def _write(self, task: Task, name: int | str, outcome: Outcome) -> dict[str, Any] | None:
         where, in_place = self.options.where, self.options.in_place
-        with ExitStack() as cleanup, accelerated(self.use_engine) as trial:
+        with ExitStack() as cleanup:
             shard = ShardWriter(self.folder, name, cleanup, in_place)
-            last, sieve = 0, _Sieve(where)
+            last, sieve, trial = 0, _Sieve(where), Trial()
             for file, path, chunk in task.chunks:
                 last = 0
                 for records in _batches(map(sieve, chunk) if where else chunk, self.encoder.records_at_once):
                     last = records[-1].number
                     sound = [record for record in records if isinstance(record.value, dict)]
                     values: list[Any] = [value for _, value in sound]
-                    encoded, origins, errors = self.encoder.encode(values, path)
+                    encoded, origins, errors = self.encoder.encode(values, path, trial if self.use_engine else None)
                     outcome.refusal, outcome.mismatch = outcome.refusal or trial.refusal, trial.mismatch
                     if outcome.mismatch:
                         return None

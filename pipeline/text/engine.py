@@ -6,8 +6,7 @@ encoded if it ends with a `mismatch`.
 
 import random
 import reprlib
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
@@ -54,11 +53,6 @@ class Trial:
     owed: float = 1
     """The characters that are yet to be checked."""
     choices: random.Random = field(default_factory=lambda: random.Random(0))
-
-
-@contextmanager
-def accelerated(wanted: bool = True) -> Iterator[Trial]:
-    yield Trial()
 
 
 class Engine:

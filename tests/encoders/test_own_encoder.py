@@ -13,12 +13,13 @@ from oneshape.assemble import Assembler
 from oneshape.config import load_config
 from oneshape.prepare.workers import local_workers
 
-MODULE = '''
+MODULE = """
 from dataclasses import replace
 
 import oneshape
-from oneshape.collators import CausalLM
 from oneshape.encoders import Draft, Encoder
+
+CausalLM = type(oneshape.collators.get("causal_lm", length=8))
 
 
 class Bases(Encoder):
@@ -62,7 +63,7 @@ class OfFiles(CausalLM):
     @property
     def needs(self):
         return replace(super().needs, encoder="genes:Files", cuttable=False, columnar=False)
-'''
+"""
 
 
 @pytest.fixture

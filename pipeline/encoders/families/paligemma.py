@@ -15,7 +15,7 @@ from oneshape.media.items import Item
 from oneshape.records.conversation import Message
 from oneshape.records.notes import Notes
 from oneshape.text.chat import Rendered
-from oneshape.text.codec import Ranges
+from oneshape.text.ranges import Ranges
 
 
 class PaliGemmaEncoder(ProcessorEncoder):
