@@ -166,9 +166,9 @@ def _against_stock(
     """A transformers model's outputs for the batch, and those of its stock forward pass for each example."""
     import torch
 
-    from oneshape.sharding.xla.alone import stock_outputs, token_outputs
-    from oneshape.sharding.xla.forward import packed_forward
-    from oneshape.sharding.xla.model import stock_model
+    from oneshape.sharding.models.alone import stock_outputs, token_outputs
+    from oneshape.sharding.models.forward import packed_forward
+    from oneshape.sharding.models.registry import stock_model
 
     def tensors(arrays: Batch) -> dict[str, Any]:
         return {name: tensor.to(device) for name, tensor in to_tensors(arrays).items()}

@@ -11,6 +11,7 @@ import pickle
 import shutil
 import tempfile
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import grain
@@ -158,27 +159,31 @@ class _StepSampler:
         return "StepSampler()"
 
 
+@dataclass(frozen=True)
 class _Parcel:
-    """The file that holds a batch. It unpickles as the batch itself."""
+    """A file that holds a pickle and then its arrays, in parts of these sizes. It unpickles as the batch itself."""
 
-    def __init__(self, path: str) -> None:
-        self._path = path
+    path: str
+    sizes: list[int]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _open_parcel, (self._path,)
+        return _open_parcel, (self.path, self.sizes)
 
 
-def _open_parcel(path: str) -> Batch:
+def _open_parcel(path: str, sizes: list[int]) -> Batch:
     with open(path, "rb") as file:
         os.unlink(path)
-        return pickle.load(file)
+        # NumPy asks for huge pages, and so reads large arrays twice as fast as pickle would.
+        head, *arrays = (np.fromfile(file, np.uint8, size).data for size in sizes)
+    return pickle.loads(head, buffers=arrays)
 
 
-class _SendByFile(grain.transforms.Map):
+class SendByFile(grain.transforms.Map):
     """Hands a batch from a worker to the loop through a temporary file.
 
-    Grain would put its arrays into shared memory, which it leaves behind when a loop ends early. Nor can they go
-    through Grain's pipe: if a worker is killed in the middle of a long message, the loop waits for the rest for ever.
+    Grain would put its arrays into shared memory, which it leaves behind when a loop ends early, and of which a
+    container has 64 MB. Nor can they go through Grain's pipe: if a worker is killed in the middle of a long message,
+    the loop waits for the rest for ever.
     """
 
     def __init__(self) -> None:
@@ -186,17 +191,20 @@ class _SendByFile(grain.transforms.Map):
         # At exit this comes after Grain's own clean-up, which still opens the parcels that are under way.
         multiprocessing.util.Finalize(self, shutil.rmtree, (self._folder, True), exitpriority=0)
 
-    def map(self, element: Batch) -> _Parcel:
+    def map(self, element: object) -> _Parcel:
+        arrays: list[pickle.PickleBuffer] = []
+        head = pickle.dumps(element, 5, buffer_callback=arrays.append)
         with using_temporary_files(), tempfile.NamedTemporaryFile(dir=self._folder, delete=False) as file:
-            pickle.dump(element, file, pickle.HIGHEST_PROTOCOL)
-        return _Parcel(file.name)
+            return _Parcel(file.name, [file.write(head), *(file.write(array.raw()) for array in arrays)])
+
+    def close(self) -> None:
+        """Deletes the batches that were never taken, once the workers have ended."""
+        shutil.rmtree(self._folder, ignore_errors=True)
 
 
-def data_loader(
-    pipe: Steps, worker_count: int | None, worker_buffer_size: int, shared_memory: bool
-) -> grain.DataLoader:
+def data_loader(pipe: Steps, worker_count: int | None, worker_buffer_size: int, *_: bool) -> grain.DataLoader:
     """What `Pipeline.data_loader` returns."""
-    by_file = [] if shared_memory or worker_count == 0 else [_SendByFile()]
+    by_file = [] if worker_count == 0 else [SendByFile()]
     return grain.DataLoader(
         data_source=StepSource(pipe),
         sampler=_StepSampler(len(pipe)),

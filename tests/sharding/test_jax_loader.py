@@ -3,11 +3,11 @@
 import json
 import multiprocessing
 import sys
+import tempfile
 import threading
 import time
 from dataclasses import dataclass
 from itertools import islice
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -274,23 +274,20 @@ def test_leaving_the_loop_or_closing_leaves_no_thread(pipe):
     assert set(threading.enumerate()) <= before
 
 
-def test_workers_give_the_same_batches_and_errors_and_leave_nothing_behind():
-    def shared_memory():
-        """The segments that this process has open or mapped."""
-        maps = Path("/proc/self/maps")
-        return [line for line in maps.read_text().splitlines() if "/psm_" in line] if maps.exists() else []
-
+def test_workers_give_the_same_batches_and_errors_and_leave_nothing_behind(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     pipe = watched(full_rows(20), broken=11, batch_size=2, shuffle=False)[0]
-    before = {*reading_threads(), *multiprocessing.active_children()}, len(shared_memory())
+    before = {*reading_threads(), *multiprocessing.active_children()}
     loader, seen = load(pipe, worker_count=2), []
     loader.load_state_dict(pipe.position(1))
     with pytest.raises(OSError, match="cannot read example 11; JAX has started: False"):
         for batch in loader:
             seen.append(batch)
             if loader.step == 3:
-                assert len(set(multiprocessing.active_children()) - before[0]) == 2
-    assert {*reading_threads(), *multiprocessing.active_children()} <= before[0]
-    assert eventually(lambda: len(shared_memory()) <= before[1])
+                assert len(set(multiprocessing.active_children()) - before) == 2
+                assert list(tmp_path.glob("oneshape-*"))
+    assert {*reading_threads(), *multiprocessing.active_children()} <= before
+    assert not list(tmp_path.glob("oneshape-*"))
     assert plain(seen) == plain(pipe[step] for step in range(1, 5))
 
 

@@ -17,8 +17,8 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 from jax_support import pipeline, plain
 
-from oneshape.sharding import agreement
 from oneshape.sharding.jax import JaxLoader
+from oneshape.sharding.loaders import agreement
 
 
 def run_until_killed(folder, hosts):

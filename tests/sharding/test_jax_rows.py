@@ -12,8 +12,7 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 from oneshape.collators import ArraySpec
-from oneshape.sharding.jax.placement import Placement, sharded_spec
-from oneshape.sharding.rows import HostRows
+from oneshape.sharding.loaders.jax_placement import HostRows, Placement, sharded_spec
 
 AXES = ("data", "fsdp", "context", "model")
 

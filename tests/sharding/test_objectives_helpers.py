@@ -14,9 +14,7 @@ from xla_process import in_xla_process
 
 from oneshape import ConfigError, DataError, Pipeline, collators
 from oneshape.collators.base import to_tensors
-from oneshape.collators.families import vita
 from oneshape.collators.parts import Composite, Tokens
-from oneshape.collators.parts.tokens import _warn_of_no_mark
 from oneshape.sharding import jax as on_jax
 from oneshape.sharding import xla
 from oneshape.testing import assert_packing_is_invisible
@@ -187,19 +185,11 @@ def test_vitas_labels_are_shifted_exactly_once(framework, shifted):
 
 @dataclass(frozen=True, kw_only=True)
 class Shifted(Composite):
-    mark: bool | None = True
     parts = ()
 
     @property
     def tokens(self):
-        return Tokens(length=self.length, shifted_labels=True, mark_shifted=self.mark)
-
-
-@pytest.mark.parametrize("mark", [None, False])
-def test_shifted_labels_add_no_array_unless_asked_and_are_warned_of_unless_declined(mark, caplog):
-    _warn_of_no_mark.cache_clear()
-    batch = Shifted(length=6, mark=mark).batch_fn(1)([{"input_ids": [23, 24], "labels": [24, 5]}])
-    assert "shifted_labels" not in batch and ("mark_shifted=True" in caplog.text) == (mark is None)
+        return Tokens(length=self.length, shifted_labels=True)
 
 
 @frameworks
@@ -217,14 +207,10 @@ def test_a_users_shifted_labels_are_not_shifted_again(framework):
 
 
 @frameworks
-def test_vita_warns_of_shifted_labels_that_do_not_look_so_and_its_way_out_works(framework, caplog):
-    vita._warn_of_labels.cache_clear()
+def test_shifted_labels_that_do_not_look_so_are_not_shifted_again(framework):
     make = tiny("vita", length=4, shifted_labels=True).batch_fn(1)
-    make([{"input_ids": [20, 21, 22], "labels": [-100, 22, 23]}])
-    assert not caplog.text
     batch = make([{"input_ids": [20, 21, 22], "labels": [-100, -100, 23]}])
-    assert "set batch['shifted_labels'] = batch['row_mask']" in caplog.text and "shifted_labels" not in batch
-    batch["shifted_labels"], logits = batch["row_mask"], _rng.standard_normal((1, 4, 25), np.float32)
+    logits = _rng.standard_normal((1, 4, 25), np.float32)
     assert call(framework, "packed_loss", logits, batch) == pytest.approx(-special.log_softmax(logits[0, 2])[23], 1e-5)
 
 

@@ -12,6 +12,7 @@ from xla_process import in_forks, in_xla_process
 from oneshape import Pipeline, collators
 from oneshape.collators.base import to_tensors
 from oneshape.core.errors import ConfigError
+from oneshape.sharding.loaders.xla_placement import host_rows, widen
 from oneshape.sharding.xla import (
     DistributedSampler,
     XlaLoader,
@@ -20,7 +21,6 @@ from oneshape.sharding.xla import (
     model_inputs,
     packed_loss,
 )
-from oneshape.sharding.xla.placement import host_rows, widen
 
 # The replicas are threads of one process.
 STEP_ENDS, BUILDING = threading.Barrier(4, timeout=120), threading.Lock()
@@ -197,7 +197,7 @@ def test_two_hosts_of_four_devices_fill_only_their_rows():
     import torch_xla.distributed.spmd as xs
     import torch_xla.runtime as xr
 
-    from oneshape.sharding.xla.placement import Spmd
+    from oneshape.sharding.loaders.xla_placement import Spmd
 
     def hosts(order, shape, batch_size=8):
         spmd = Spmd(xs.Mesh(order, shape, ("data", "model")), ("data",))

@@ -25,9 +25,10 @@ from xla_process import in_xla_process
 from oneshape import Pipeline, collators
 from oneshape.collators.base import to_tensors
 from oneshape.core.errors import ConfigError, DataError
-from oneshape.sharding.xla import merge_media, model_inputs, packed_forward, packed_loss, register_model, registry
-from oneshape.sharding.xla.block_masks import image_block_mask, prefix_mask
-from oneshape.sharding.xla.experts import dense_experts
+from oneshape.sharding.models import registry
+from oneshape.sharding.models.static import dense_experts
+from oneshape.sharding.packed.on_torch import image_block_mask, prefix_mask
+from oneshape.sharding.xla import merge_media, model_inputs, packed_forward, packed_loss, register_model
 from oneshape.testing import assert_packing_is_invisible
 
 TOWERS = ("visual", "vision")

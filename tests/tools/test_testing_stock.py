@@ -6,8 +6,8 @@ from stock_models import HYBRID, build, data, pipeline
 
 from oneshape import ConfigError, Pipeline
 from oneshape.collators.base import to_tensors
+from oneshape.sharding.models.qwen_vl import run_tower
 from oneshape.sharding.xla import attention_mask, merge_media, packed_forward
-from oneshape.sharding.xla.patches import run_tower
 from oneshape.testing import assert_packing_is_invisible
 
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8, "rope_theta": 100.0}

@@ -1,0 +1,40 @@
+"""Batches as global `jax.Array`s on a mesh, and the masks and losses that packed rows need."""
+
+from oneshape.sharding.loaders.jax_loader import JaxLoader, check_hosts_agree
+from oneshape.sharding.packed.on_jax import (
+    attention_mask,
+    bagel_attention_mask,
+    count_loss_tokens,
+    example_log_probs,
+    example_sums,
+    image_block_mask,
+    merge_media,
+    normalize_pixels,
+    packed_loss,
+    pair_log_probs,
+    pair_sums,
+    pool_examples,
+    prefix_mask,
+    seq2seq_masks,
+    vision_attention_mask,
+)
+
+__all__ = [
+    "JaxLoader",
+    "attention_mask",
+    "bagel_attention_mask",
+    "check_hosts_agree",
+    "count_loss_tokens",
+    "example_log_probs",
+    "example_sums",
+    "image_block_mask",
+    "merge_media",
+    "normalize_pixels",
+    "packed_loss",
+    "pair_log_probs",
+    "pair_sums",
+    "pool_examples",
+    "prefix_mask",
+    "seq2seq_masks",
+    "vision_attention_mask",
+]

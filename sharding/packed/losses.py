@@ -1,0 +1,170 @@
+"""A model's outputs: the loss of a batch, and a value for each of its examples or pairs.
+
+The value of segment `n` stands at `[row, n - 1]`, as in `example_fields`. An unused slot has 0. A row with more
+examples than slots has NaN, so that none is left out unseen.
+"""
+
+import math
+from abc import abstractmethod
+from typing import Any, Literal
+
+from oneshape.collators.inputs import IGNORE
+from oneshape.collators.layouts import LOSS_WEIGHTS, layout_of, layout_with_targets
+from oneshape.core.errors import DataError
+from oneshape.core.options import Positive, convert
+from oneshape.sharding.packed.framework import Array, Arrays, Framework
+
+Pooling = Literal["first", "last", "mean"]
+
+
+class Losses(Framework):
+    """Each public method but `loss_targets` is a function of `oneshape.sharding.jax` and of `oneshape.sharding.xla`."""
+
+    _without_labels: type[Exception] = DataError
+
+    @abstractmethod
+    def _divisor(self, total: Array, own: Array, loss_tokens: Any) -> Array:
+        """What to divide the summed loss by, as a float32 scalar. `own` is the weight of this batch's loss tokens."""
+
+    def packed_loss(self, logits: Array, batch: Arrays, *, loss_tokens: Array | float | None = None) -> Array:
+        """The mean cross-entropy of a batch's loss tokens, in float32. Filler gives 0, and gradients of 0.
+
+        Args:
+            logits: The model's output, `[..., L, vocabulary]`, unshifted.
+            batch: Of any family that has labels. Its `loss_weights`, if it has them, multiply each token's loss, and
+                leave the divisor as it is. The tokens of `bagel` are weighted by its `ce_weights`.
+            loss_tokens: What to divide the summed loss by; by default, the loss tokens of `batch`. Give that of the
+                whole optimiser step, and the losses and gradients of its microbatches add up to those of one large
+                batch. A new value compiles nothing.
+        """
+        targets, layout = self.loss_targets(batch), layout_of(batch)
+        losses = self._token_losses(logits, targets)
+        weights = targets != IGNORE if layout.weights is None or layout.binary else self.array(batch[layout.weights])
+        if LOSS_WEIGHTS in batch:
+            losses = losses * self._at_logits(batch, LOSS_WEIGHTS, 0)
+        total = (losses * weights).sum()
+        count = self._divisor(total, weights.sum(), loss_tokens)
+        return total / self.keep(count, count > 0, 1)
+
+    def count_loss_tokens(self, batch: Arrays) -> Array:
+        """The loss tokens of a batch, over its microbatches. Unlike the plan's count, it leaves out skipped records."""
+        return (self.loss_targets(batch) != IGNORE).sum()
+
+    def loss_targets(self, batch: Arrays) -> Array:
+        """The token that each place's logits predict, or IGNORE."""
+        layout = layout_with_targets(batch, self._without_labels)
+        targets = self._at_logits(batch, layout.targets, IGNORE)
+        return targets if layout.weights is None else self.keep(targets, self.array(batch[layout.weights]) != 0, IGNORE)
+
+    def example_sums(self, values: Array, batch: Arrays, *, slots: int | None = None) -> Array:
+        """Sums a value of each token over each example, as float32 `[B, slots]`.
+
+        Args:
+            values: `[B, L]`. With `seq2seq`, these are of the decoder's tokens.
+            batch: As the loader gave it.
+            slots: The collator's `max_segments`. It is needed only where the batch has no `example_mask`.
+        """
+        values, (segments, slots) = self.array(values, self.xp.float32), self._segments(batch, slots)
+        _require_shape("values", values.shape, segments.shape)
+        sums = self.xp.where(segments[..., None] == self.arange(slots, values) + 1, values[..., None], 0).sum(-2)
+        return self.keep(sums, (segments <= slots).all(-1)[..., None], math.nan)
+
+    def example_log_probs(
+        self, logits: Array, batch: Arrays, *, average: bool = False, slots: int | None = None
+    ) -> Array:
+        """The log-probability of each example's loss tokens, as float32 `[B, slots]`. No loss weight enters it.
+
+        Args:
+            logits: As for `packed_loss`.
+            batch: Of any family that has labels.
+            average: Divide by the number of those tokens.
+            slots: As for `example_sums`.
+        """
+        targets = self.loss_targets(batch)
+        sums = self.example_sums(-self._token_losses(logits, targets), batch, slots=slots)
+        return sums / self.example_sums(targets != IGNORE, batch, slots=slots).clip(min=1) if average else sums
+
+    def pool_examples(
+        self, states: Array, batch: Arrays, by: Pooling, *, slots: int | None = None, encoder: bool = False
+    ) -> Array:
+        """One vector for each example, `[B, slots, H]`, in the dtype of the states.
+
+        Args:
+            states: `[B, L, H]`, such as a model's last hidden state.
+            batch: As the loader gave it.
+            by: `first` or `last` takes that token of an example, and `mean` averages all of them.
+            slots: As for `example_sums`.
+            encoder: With `seq2seq`, whether the states are the encoder's and not the decoder's.
+        """
+        by, (segments, slots) = convert(Pooling, by, "by"), self._segments(batch, slots, encoder)
+        states, segments = self.array(states), self.whole_rows(segments)
+        _require_shape("states", states.shape[:-1], segments.shape, " before the last axis")
+        chosen = segments[..., None, :] == self.arange(slots, states)[:, None] + 1
+        if by != "mean":
+            counts = chosen.cumsum(-1)
+            chosen = chosen & (counts == (1 if by == "first" else counts[..., -1:]))
+        real = self.keep(self.whole_rows(states.swapaxes(-1, -2)), segments[..., None, :] > 0)
+        means = self.sum_chosen(chosen, real) / chosen.sum(-1)[..., None].clip(min=1)
+        return self.array(self.keep(means, (segments <= slots).all(-1)[..., None, None], math.nan), states.dtype)
+
+    def pair_log_probs(self, logits: Array, batch: Arrays, *, average: bool = False) -> tuple[Array, Array]:
+        """The log-probabilities of the chosen and of the rejected answers, float32 `[B, max_pairs]`; 0 in unused slots.
+
+        Args:
+            logits: Unshifted, with the shape of the batch's `input_ids` and then the vocabulary.
+            batch: Of `preference` or `qwen2vl_dpo`.
+            average: Divide by each answer's length, as IPO, SimPO and ORPO do.
+        """
+        return _sides(_pair_mask(batch), self.example_log_probs(logits, batch, average=average))
+
+    def pair_sums(self, values: Array, batch: Arrays) -> tuple[Array, Array]:
+        """Sums a value of each token over each side of each pair. Gives two float32 arrays `[B, max_pairs]`."""
+        return _sides(_pair_mask(batch), self.example_sums(values, batch))
+
+    def _token_losses(self, logits: Array, targets: Array) -> Array:
+        logits = self.array(logits, self.xp.float32)
+        if logits.shape[:-1] != targets.shape:
+            raise DataError(
+                f"logits: found the shape {list(logits.shape)}, expected {list(targets.shape)} and then the "
+                "vocabulary. Pass the logits of every place, unshifted."
+            )
+        return self.cross_entropy(logits, targets)
+
+    def _at_logits(self, batch: Arrays, key: str, pad: float) -> Array:
+        """A value of each target, at the logits that predict it. Moving these costs far less than moving the logits."""
+        values = self.array(batch[key])
+        return values if layout_of(batch).shifted else self.following(values, pad)
+
+    def _segments(self, batch: Arrays, slots: int | None, encoder: bool = False) -> tuple[Array, int]:
+        """The array that numbers the examples along the logits, or along the encoder, and the most that a row has."""
+        layout = layout_of(batch)
+        key = layout.encoder[2] if encoder and layout.encoder else layout.segments
+        key = layout.decoder_mask if layout.decoder_mask and not encoder else key
+        if key not in batch:
+            raise DataError(f"batch: found the keys {sorted(batch)}, expected {key}. Pass the whole batch.")
+        segments, mask = self.array(batch[key], self.xp.int32), batch.get("pair_mask", batch.get("example_mask"))
+        if slots is not None:
+            return segments, convert(Positive, slots, "slots")
+        if mask is None:
+            raise DataError(
+                "batch: found no example_mask, so the most examples in a row are not known. Set the collator's "
+                "max_segments, and either give it example_fields or pass that number as slots."
+            )
+        return segments, mask.shape[-1] * (2 if "pair_mask" in batch and segments.ndim == mask.ndim else 1)
+
+
+def _require_shape(name: str, found: Any, expected: Any, more: str = "") -> None:
+    if tuple(found) != tuple(expected):
+        raise DataError(f"{name}: found the shape {list(found)}{more}, expected {list(expected)}, as the tokens have.")
+
+
+def _pair_mask(batch: Arrays) -> Array:
+    if "pair_mask" not in batch:
+        raise DataError(f"batch: found the keys {sorted(batch)}, expected pair_mask. Use a collator of pairs.")
+    return batch["pair_mask"]
+
+
+def _sides(pair_mask: Array, values: Array) -> tuple[Array, Array]:
+    if values.ndim == pair_mask.ndim:
+        return values[..., 0::2], values[..., 1::2]
+    return values[..., 0, :], values[..., 1, :]

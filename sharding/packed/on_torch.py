@@ -1,0 +1,106 @@
+"""The masks and losses in torch. A mask can also be made of floats, to add to the scores of attention."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from oneshape.collators.inputs import IGNORE
+from oneshape.collators.pixels import normalized
+from oneshape.core.errors import ConfigError, DataError
+from oneshape.sharding.packed.framework import Array
+from oneshape.sharding.packed.losses import Losses
+from oneshape.sharding.packed.masks import Masks
+
+Tensors = Mapping[str, torch.Tensor]
+
+
+class _OnTorch(Masks, Losses):
+    xp = torch
+
+    def array(self, values: Any, dtype: Any = None) -> Array:
+        return torch.as_tensor(values, dtype=dtype)
+
+    def arange(self, count: int, like: Array) -> Array:
+        return torch.arange(count, dtype=torch.int32, device=like.device)
+
+    def following(self, values: Array, pad: float) -> Array:
+        return functional.pad(values[..., 1:], (0, 1), value=pad)
+
+    def take(self, features: Array, index: Array) -> Array:
+        return features.gather(-2, index.long()[..., None].expand(*index.shape, features.shape[-1]))
+
+    def sum_chosen(self, chosen: Array, values: Array) -> Array:
+        return chosen.float() @ values.float().mT
+
+    def cross_entropy(self, logits: Array, targets: Array) -> Array:
+        flat = logits.flatten(0, -2), targets.flatten().long()
+        return functional.cross_entropy(*flat, ignore_index=IGNORE, reduction="none").view(targets.shape)
+
+    def _divisor(self, total: Array, own: Array, loss_tokens: Any) -> Array:
+        count = own if loss_tokens is None else loss_tokens
+        if not isinstance(count, torch.Tensor) or count.device != total.device:
+            # torch_xla writes a scalar 0 or 1 into the graph, and merges equal scalars. A vector is always data.
+            count = torch.tensor([float(count)], dtype=torch.float32).to(total.device)
+        return count.float().reshape(())
+
+
+_TORCH = _OnTorch()
+count_loss_tokens = _TORCH.count_loss_tokens
+example_log_probs = _TORCH.example_log_probs
+example_sums = _TORCH.example_sums
+image_block_mask = _TORCH.image_block_mask
+loss_targets = _TORCH.loss_targets
+merge_media = _TORCH.merge_media
+packed_loss = _TORCH.packed_loss
+pair_log_probs = _TORCH.pair_log_probs
+pair_sums = _TORCH.pair_sums
+pool_examples = _TORCH.pool_examples
+prefix_mask = _TORCH.prefix_mask
+vision_attention_mask = _TORCH.vision_attention_mask
+
+
+def attention_mask(
+    segment_ids: torch.Tensor, *, causal: bool = True, window: int | None = None, dtype: torch.dtype = torch.bool
+) -> torch.Tensor:
+    """The `[B, 1, L, L]` mask that keeps each token within its own example. Padding attends to padding.
+
+    Args:
+        segment_ids: `[B, L]`.
+        causal: Whether to hide later tokens.
+        window: For sliding-window attention: hide tokens that are this many places away, or more.
+        dtype: bool gives true where attention is allowed. A float type gives a mask to add to the scores.
+    """
+    if segment_ids.ndim != 2:
+        raise DataError(f"segment_ids has shape {list(segment_ids.shape)}, expected [rows, length].")
+    return mask_as(_TORCH.attention_mask(segment_ids, causal=causal, window=window), dtype)
+
+
+def bagel_attention_mask(batch: Tensors, *, dtype: torch.dtype = torch.bool) -> torch.Tensor:
+    """The `[B, 1, L, L]` mask of a `bagel` batch, in a `dtype` as for `attention_mask`."""
+    return mask_as(_TORCH.bagel_attention_mask(batch), dtype)
+
+
+def seq2seq_masks(batch: Tensors, *, dtype: torch.dtype = torch.bool) -> tuple[torch.Tensor, ...]:
+    """The masks of the encoder, the decoder and cross-attention, in a `dtype` as for `attention_mask`."""
+    return tuple(mask_as(mask, dtype) for mask in _TORCH.seq2seq_masks(batch))
+
+
+def normalize_pixels(batch: Tensors, dtype: torch.dtype = torch.float32) -> dict[str, torch.Tensor]:
+    """The batch that `pixel_dtype: float32` would have given, from one of `uint8`. `packed_forward` does this itself.
+
+    Args:
+        batch: Of any family, with any axes in front. One whose pixels are floats comes back as it is.
+        dtype: That of the result. The arithmetic is in float32.
+    """
+    return normalized(batch, _TORCH.arange, torch.where, lambda values: values.to(dtype))
+
+
+def mask_as(allowed: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """A bool mask as it is, or as floats to add to the scores."""
+    if dtype == torch.bool:
+        return allowed
+    if not dtype.is_floating_point:
+        raise ConfigError(f"dtype: found {dtype}, expected torch.bool or a float type.")
+    return torch.zeros_like(allowed, dtype=dtype).masked_fill(~allowed, torch.finfo(dtype).min)

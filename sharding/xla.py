@@ -1,0 +1,67 @@
+"""The torch side: a loader, a sampler, stock models and losses. torch_xla is imported only when it is needed."""
+
+from typing import TYPE_CHECKING, Any
+
+from oneshape.sharding.loaders.sampler import DistributedSampler, MarkFiller
+from oneshape.sharding.loaders.xla_loader import XlaLoader, check_hosts_agree
+from oneshape.sharding.models.encoders import whisper_inputs
+from oneshape.sharding.models.forward import model_inputs, packed_forward
+from oneshape.sharding.models.qwen_vl import encode_patches
+from oneshape.sharding.models.registry import register_model
+from oneshape.sharding.packed.on_torch import (
+    attention_mask,
+    bagel_attention_mask,
+    count_loss_tokens,
+    example_log_probs,
+    example_sums,
+    image_block_mask,
+    merge_media,
+    normalize_pixels,
+    packed_loss,
+    pair_log_probs,
+    pair_sums,
+    pool_examples,
+    prefix_mask,
+    seq2seq_masks,
+    vision_attention_mask,
+)
+
+if TYPE_CHECKING:
+    from oneshape.sharding.models.trainer import PackedTrainer
+
+__all__ = [
+    "DistributedSampler",
+    "MarkFiller",
+    "PackedTrainer",
+    "XlaLoader",
+    "attention_mask",
+    "bagel_attention_mask",
+    "check_hosts_agree",
+    "count_loss_tokens",
+    "encode_patches",
+    "example_log_probs",
+    "example_sums",
+    "image_block_mask",
+    "merge_media",
+    "model_inputs",
+    "normalize_pixels",
+    "packed_forward",
+    "packed_loss",
+    "pair_log_probs",
+    "pair_sums",
+    "pool_examples",
+    "prefix_mask",
+    "register_model",
+    "seq2seq_masks",
+    "vision_attention_mask",
+    "whisper_inputs",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # transformers' Trainer takes seconds to import, and imports torch_xla wherever that is installed.
+    if name == "PackedTrainer":
+        from oneshape.sharding.models.trainer import PackedTrainer
+
+        return PackedTrainer
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
