@@ -1,72 +1,101 @@
 """The columns that a record carries beside its content: the family's fields, and those that the source keeps."""
 
-from collections.abc import Mapping, Sequence
+import reprlib
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from oneshape.collators.inputs import cell_array
+from oneshape.collators.inputs import TOKEN_MASKS, cell_array, plain_weights
 from oneshape.collators.layouts import LOSS_WEIGHTS, WEIGHT
-from oneshape.collators.needs import Field, Needs, unused_weights
-from oneshape.config.roles import KNOWN_COLUMNS
-from oneshape.core.errors import ConfigError
+from oneshape.collators.needs import Field, Needs
+from oneshape.config import SourceConfig
+from oneshape.config.roles import COLUMN_ROLES, KNOWN_COLUMNS
+from oneshape.core.errors import ConfigError, DataError
 from oneshape.core.examples import Column, Example, Ragged
 from oneshape.encoders.base import Draft, Record
 from oneshape.records import payload
-from oneshape.records.cells import is_blank, opened, plain_name, unwrapped
+from oneshape.records.cells import is_blank, is_harmless, key_name, opened, plain_name, unwrapped
 from oneshape.records.marks import is_mark
-from oneshape.records.notes import COLUMN, MISSING
-from oneshape.records.unused import dropped
+from oneshape.records.notes import COLUMN, KEY, MISSING, UNREAD, EmptyError
+from oneshape.records.record_types import OF_MESSAGES, left_out_keys
+from oneshape.records.unused import UnreadError, word_of
 
 KEPT = "kept-columns"
 """The stored column that holds an example's kept columns, as MessagePack."""
 
 _OF_EXAMPLES = ("input_ids", "labels", "attention_mask", "segment_ids", "position_ids", "seed", "source_ids")
+_WEIGHTS = {WEIGHT, *(side + LOSS_WEIGHTS for side in ("", "chosen_", "rejected_"))}
 
 
 class CarriedColumns:
-    """Finds those columns in the records of one source.
+    """Finds those columns in the records of one source, and refuses a record of which anything else goes unread."""
 
-    Args:
-        needs: The family's.
-        keep: The source's `keep_columns`.
-        roles: The source's `columns`.
-    """
-
-    def __init__(self, needs: Needs, keep: Sequence[str], roles: Mapping[str, str | None]) -> None:
-        self._needs, self._keep = needs, [name for name in keep if name not in needs.fields]
+    def __init__(self, needs: Needs, source: SourceConfig) -> None:
+        self._needs, self._keep = needs, [name for name in source.keep_columns if name not in needs.fields]
         for name in self._keep:
             if name in (*needs.arrays, *_OF_EXAMPLES) and name not in (needs.columns or ()):
                 raise ConfigError(f"keep_columns: an example has a {name!r} of its own. Rename that column.")
-        named = {plain_name(column) for column in roles.values()}
-        own = {plain_name(name) for name in (*needs.fields, *(needs.columns or ()))}
-        marks = {name for name in (*own, *map(plain_name, keep)) if is_mark(name)} - KNOWN_COLUMNS
-        self._hidden = (own & KNOWN_COLUMNS | marks) - named
-        self._named = [column for column in roles.values() if column is not None]
+        self._named = [column for column in source.columns.values() if column is not None]
         self._paths = [column for column in self._named if "." in column]
-        self._taken = {plain_name(name) for name in (*needs.fields, *(needs.columns or ()), *keep)}
+        self._picked = {plain_name(path.rsplit(".", n)[0]) for path in self._paths for n in range(path.count("."))}
+        named = {*map(plain_name, self._named)}
+        own = {plain_name(name) for name in (*needs.fields, *(needs.columns or ()))}
+        self._carried = own | {*map(plain_name, source.keep_columns)}
+        self._taken = self._carried | {*map(plain_name, source.where or ())}
+        self._left_out = {plain_name(key) for key, column in source.columns.items() if column is None} - named
+        claimed = {name for name in self._taken if is_mark(name) or COLUMN_ROLES.get(name) in ("label", "documents")}
+        self._hidden = (
+            own & KNOWN_COLUMNS | {name for name in claimed if COLUMN_ROLES.get(name, "") not in TOKEN_MASKS}
+        ) - named
+        self._weights = _WEIGHTS - self._carried - self._left_out - named
+        self._keys, self._any_key = left_out_keys(source.columns), source.allow_unrendered
 
     def content(self, record: Record) -> Record:
-        """The record without its fields, so that one called `target` or `answer` is not taken for text to learn.
-
-        It has a column for each dotted path in `columns`.
-        """
-        record = self.with_paths(record)
-        return (
-            {key: value for key, value in record.items() if plain_name(key) not in self._hidden}
-            if self._hidden
-            else record
-        )
+        """The record without its fields, so that one called `target` or `answer` is not taken for text to learn."""
+        return _without(self.with_paths(record), self._hidden)
 
     def ignores(self, record: Record) -> bool:
         """Whether nothing of a record with these columns is carried, and no note depends on their values."""
-        return not (self._taken or self._paths or WEIGHT in record or LOSS_WEIGHTS in record)
+        return not (self._carried or self._paths) and self._weights.isdisjoint(record)
 
     def with_paths(self, record: Record) -> Record:
-        """The record with a column for each dotted path in `columns`."""
+        """The record with a column for each dotted path in `columns`, and without those that it leaves out."""
         for path in self._paths:
-            record = opened(record, path)
-        return record
+            record = opened(record, path, self._picked)
+        return _without(record, self._left_out)
+
+    def check(self, record: Record, draft: Draft) -> Draft:
+        """The draft with no loss where the record's weight is 0. Raises for what it neither uses nor may ignore."""
+        if places := self._unread(record, draft):
+            raise UnreadError(places)
+        if draft.weights and not draft.weights.keys() <= self._needs.fields.keys():
+            raise DataError(
+                "found a message whose weight is neither 0 nor 1. To weight its loss, set the collator's "
+                "loss_weights: true; to learn all alike, set columns: {messages.weight: null}."
+            )
+        if self._weights.isdisjoint(record):
+            return draft
+        weights = {name: record[name] for name in self._weights if not is_blank(record.get(name))}
+        if word_of(weights.get(WEIGHT)) in ("0", "0.0", "false"):
+            raise EmptyError("the weight 0")
+        columns = dict(draft.columns)
+        for side in (name.removesuffix("input_ids") for name in draft.columns if name.endswith("input_ids")):
+            labels = plain_weights(weights, columns.get(side + "labels", columns[side + "input_ids"]), prefix=side)
+            columns |= {} if labels is None else {side + "labels": labels}
+        return draft._replace(columns=columns)
+
+    def _unread(self, record: Record, draft: Draft) -> dict[str, tuple[str, str]]:
+        places = {}
+        for note in sorted(note for note in draft.notes if note.startswith((UNREAD, KEY))):
+            if note.startswith(UNREAD):
+                column, _, role = note.removeprefix(UNREAD).partition("\t")
+                if plain_name(column) not in self._taken and plain_name(column) not in self._left_out:
+                    cell = self.with_paths(record).get(column)
+                    places[column] = f"the column {column!r}{'' if cell is None else f' ({reprlib.repr(cell)})'}", role
+            elif not (self._any_key or is_harmless(key := note.removeprefix(KEY)) or key_name(key) in self._keys):
+                places[OF_MESSAGES + key] = f"the key {key!r} in a message", ""
+        return places
 
     def fields(self, record: Record, draft: Draft) -> dict[str, Any]:
         """The record's value for each field that it has, or None for an empty cell. The collator checks these."""
@@ -86,11 +115,6 @@ class CarriedColumns:
     def notes(self, record: Record, draft: Draft) -> list[str]:
         """What is noted of a record beside the draft's own notes."""
         notes = []
-        if draft.weights and not draft.weights.keys() <= self._needs.fields.keys():
-            notes += ["a message's weight counts only as 0 or not 0. To use it, set the collator's loss_weights: true."]
-        if WEIGHT in record or LOSS_WEIGHTS in record:
-            warning = unused_weights({key: record[key] for key in record if key not in self._keep}, self._needs)
-            notes += [warning] if warning else []
         for name in self._keep:
             if cell_of(record, name, ...) is ...:
                 notes.append(f"there is no column {name!r}, which keep_columns names, so its value is None.")
@@ -100,14 +124,17 @@ class CarriedColumns:
         return notes
 
     def untaken(self, notes: Mapping[str, int]) -> dict[str, int]:
-        """The notes, less those that call a column unused which is a field or is kept."""
-        taken = [
-            note.removeprefix(COLUMN)
-            for note in notes
-            if note.startswith(COLUMN) and plain_name(note.removeprefix(COLUMN)) in self._taken
-        ]
-        wrong = {COLUMN + name for name in taken} | {dropped(name, f"keep_columns: [{name}]") for name in taken}
-        return {note: count for note, count in notes.items() if note not in wrong}
+        """The notes, less those that call a column unused which is a field, is kept or is read by `where`."""
+        return {
+            note: count
+            for note, count in notes.items()
+            if not note.startswith(UNREAD)
+            and not (note.startswith(COLUMN) and plain_name(note.removeprefix(COLUMN)) in self._taken)
+        }
+
+
+def _without(record: Record, names: set[str]) -> Record:
+    return {key: value for key, value in record.items() if plain_name(key) not in names} if names else record
 
 
 def cell_of(record: Record, name: str, default: Any = None) -> Any:

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from oneshape.config import SourceConfig
-from oneshape.core.errors import ConfigError, DataError, suggest
-from oneshape.records.notes import COLUMN, COUNTED, FACTS, JOINED, KEY, LAYOUT, MISSING, TEMPLATED
+from oneshape.core.errors import ConfigError, suggest
+from oneshape.records.notes import COLUMN, COUNTED, FACTS, KEY, LEFT_OUT, MISSING, TYPE
 from oneshape.store.reader import Store
 
 _LISTED = 12
@@ -16,15 +16,15 @@ class Reading:
     """What a user should know of how a source was read. Each count is one of records.
 
     Attributes:
-        warnings: What may make the run train on something else than was meant. These are logged at every start.
-        layouts: What the records were read as.
-        unused_columns: The columns that had a value and no part in the examples.
+        warnings: What the user may not expect, though it leaves no doubt of what is learned. Every start logs these.
+        record_types: What the records were read as.
+        unused_columns: The columns that had a harmless value and no part in the examples.
         unused_keys: Likewise for the keys of messages and of their parts.
         remarks: What else was counted.
     """
 
     warnings: tuple[str, ...] = ()
-    layouts: dict[str, int] = field(default_factory=dict)
+    record_types: dict[str, int] = field(default_factory=dict)
     unused_columns: dict[str, int] = field(default_factory=dict)
     unused_keys: dict[str, int] = field(default_factory=dict)
     remarks: tuple[str, ...] = ()
@@ -32,33 +32,30 @@ class Reading:
     @classmethod
     def of(cls, store: Store, source: SourceConfig) -> "Reading":
         """That of the source which this store was made from. Raises for what only all its records together show."""
-        notes, total = store.notes, len(store)
-        unused, joined, templated = (_under(kind, notes) for kind in (COLUMN, JOINED, TEMPLATED))
+        notes = store.notes
+        types, unused = _under(TYPE, notes), _under(COLUMN, notes)
+        total = sum(types.values())
         for column, count in _under(MISSING, notes).items():
             if count == total:
                 hint = suggest(column, unused) if unused else "Correct the name, or leave it out."
                 raise ConfigError(f"{source.label}: no record has the column {column!r}, which `columns` names. {hint}")
-        for group in joined.keys() & templated.keys():
-            raise DataError(
-                f"{source.label}: {templated[group]:,} records are chats, by a column such as system or instruction, "
-                f"and {joined[group]:,} like them lack it. Set as_chat: true to put all through the chat template."
-            )
-        layouts = _under(LAYOUT, notes)
         warned = {note: count for note, count in notes.items() if not note.startswith(FACTS)}
-        if joined and any(name == "messages" or name.endswith("chat template") for name in layouts):
-            mixed = "a prompt is joined to its answer as it stands, though other records are chats. Set as_chat."
-            warned[mixed] = sum(joined.values())
 
         def counted(counts: Mapping[str, int]) -> tuple[str, ...]:
             return tuple(f"in {count:,} of {total:,} records, {note}" for note, count in counts.items())
 
-        filtered = (f"`where` leaves out {store.filtered:,} more records.",) if store.filtered else ()
-        return cls(counted(warned), layouts, unused, _under(KEY, notes), counted(_under(COUNTED, notes)) + filtered)
+        remarks = [*counted(_under(COUNTED, notes))]
+        remarks += [f"{total:,} records give {len(store):,} examples."] if 0 < total < len(store) else []
+        remarks += [
+            f"{count:,} more records have {why}, and are left out." for why, count in _under(LEFT_OUT, notes).items()
+        ]
+        remarks += [f"`where` leaves out {store.filtered:,} more records."] if store.filtered else []
+        return cls(counted(warned), types, unused, _under(KEY, notes), tuple(remarks))
 
     def lines(self) -> list[str]:
         """What the report says of it."""
         lists = {
-            "read as": self.layouts,
+            "read as": self.record_types,
             "unused columns": self.unused_columns,
             "unused message keys": self.unused_keys,
         }

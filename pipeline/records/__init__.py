@@ -1,1 +1,1 @@
-"""What a record holds, whatever its file format: its layout, its cells and its messages."""
+"""What a record holds, whatever its file format: its type, its cells and its messages."""

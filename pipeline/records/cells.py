@@ -3,21 +3,48 @@
 import json
 import re
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
+from oneshape.config.roles import HARMLESS, KEYS
 from oneshape.core.errors import DataError
 from oneshape.readers.values import TypedFloat, loads
 
 _SEPARATORS = re.compile(r"[\s_-]+")
+_HUMPS = re.compile("(?<=[a-z])(?=[A-Z])")
 _FLOAT = re.compile(r"\d[.e][-+]?\d|Infinity")
 
 
 def plain_name(name: object) -> str:
     """The name of a column or a role in lower case and with `_` between its words."""
     return _SEPARATORS.sub("_", str(name).strip().lower())
+
+
+@lru_cache(1024)
+def key_name(key: object) -> str:
+    """The same for a key inside a cell, which APIs also write as `toolCallId`."""
+    return plain_name(_HUMPS.sub("_", str(key)))
+
+
+def is_harmless(key: object) -> bool:
+    """Whether a name is that of an id, a time or the like."""
+    return (name := key_name(key)) in HARMLESS or name.endswith("_id")
+
+
+def our_keys(item: Mapping[str, Any], what: str) -> dict[str, Any]:
+    """A message, a part or a call under our names for its keys, and without its nulls."""
+    fields: dict[str, Any] = {}
+    for key, value in item.items():
+        name = KEYS.get(name := key_name(key), name)
+        if value is None or (name in fields and is_blank(value)):
+            continue
+        if name in fields and not is_blank(fields[name]) and repr(fields[name]) != repr(value):
+            raise DataError(f"{what}: found two keys for the {name} among {list(item)}, expected one. Remove one.")
+        fields[name] = value
+    return fields
 
 
 def unwrapped(value: Any, what: str) -> Any:
@@ -116,10 +143,10 @@ def to_json(value: Any, **options: Any) -> str:
     return re.sub(f'"{tag}([^"]*)"', r"\1", json.dumps(tagged(value), **options))
 
 
-def opened(record: Mapping[str, Any], path: str) -> Mapping[str, Any]:
+def opened(record: Mapping[str, Any], path: str, picked: Collection[str]) -> Mapping[str, Any]:
     """The record with a column for a dotted path, such as `data.turns.0`, in place of the one that holds it.
 
-    What lies beside the path gets columns too, so that it can be reported as unused.
+    What lies beside the path gets columns too, so that it is checked as any other. Of a list, only the `picked` do.
     """
     steps = path.split(".")
     for depth in range(1, len(steps)):
@@ -127,11 +154,16 @@ def opened(record: Mapping[str, Any], path: str) -> Mapping[str, Any]:
         if plain_name(path) in names:
             break
         if (key := names.get(plain_name(".".join(steps[:depth])))) is not None:
-            try:
-                inner = as_structure(record[key], key, "an object")
-            except DataError:
-                break
-            items = enumerate(inner) if isinstance(inner, list) else inner.items() if isinstance(inner, dict) else ()
+            inner = record[key]
+            if not (isinstance(inner, list) and steps[depth].isdecimal()):
+                try:
+                    inner = as_structure(inner, key, "an object")
+                except DataError:
+                    break
+            if isinstance(inner, list):
+                items = [(at, cell) for at, cell in enumerate(inner) if plain_name(f"{key}.{at}") in picked]
+            else:
+                items = list(inner.items()) if isinstance(inner, dict) else []
             record = {name: cell for name, cell in record.items() if name != key}
             record |= {f"{key}.{name}": cell for name, cell in items}
     return record

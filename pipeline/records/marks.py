@@ -6,16 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from oneshape.config.roles import LOSS_MARKS, NO_LOSS_MARKS
 from oneshape.core.errors import DataError
 from oneshape.records.cells import as_list, as_object, as_structure, plain_name
 
-_WEIGHTS = ("weight", "loss", "train", "training", "trainable", "train_on", "do_train", "learn", "compute_loss")
-_WEIGHTS += ("has_loss", "with_loss", "loss_mask", "step_loss_mask", "loss_weight", "loss_scale")  # type: ignore[assignment]
-_NEGATED = ("masked", "no_loss", "ignore_loss", "mask_loss", "skip_loss")
 DETAILS = ("train_detail", "train_details", "training_detail")
 PIECES = "loss_pieces"
 """The key of a message whose text differs in weight: all of the text, as a list of (piece, weight)."""
-MARKS = frozenset((*_WEIGHTS, *_NEGATED))
+MARKS = frozenset((*LOSS_MARKS, *NO_LOSS_MARKS))
 _MASKED = {"loss", "label", "labels", "train", "target", "answer", "response", "completion", "assistant", "action"}
 _WORDS = {"true": 1, "yes": 1, "false": 0, "no": 0}
 
@@ -27,7 +25,7 @@ def weight_of(item: Mapping[str, Any], default: Any = 1) -> Any:
     weight: float = 1
     for key, value in item.items():
         if key in MARKS and value is not None:
-            weight *= (not _number(value, key)) if key in _NEGATED else _number(value, key)
+            weight *= (not _number(value, key)) if key in NO_LOSS_MARKS else _number(value, key)
     return weight
 
 
@@ -39,22 +37,7 @@ def has_loss(message: Mapping[str, Any]) -> bool:
 def is_mark(column: str) -> bool:
     """Whether a column's name says that it marks what is to be learned. `weight` is the collator's matter."""
     *words, last = (name := plain_name(column)).split("_")
-    return (name in _WEIGHTS and name != "weight") or (last in ("mask", "masks") and not _MASKED.isdisjoint(words))
-
-
-def require_known_marks(item: Mapping[str, Any]) -> None:
-    """Raises for a key that seems to be a mark, but might mean either a loss or none."""
-    weight_of(item)
-    for key, value in item.items():
-        words = key.split("_")
-        unclear = key not in MARKS and not {"loss", "mask", "train", "ignore", "ignored"}.isdisjoint(words)
-        if (unclear and isinstance(value, int | float | list) and key not in DETAILS) or (
-            key == "label" and value is False
-        ):
-            raise DataError(
-                f"found {key}: {reprlib.repr(value)}, which may say what is to be learned. Write that as weight: 0 "
-                "for no loss and weight: 1 for a loss, or remove the key."
-            )
+    return (name in LOSS_MARKS and name != "weight") or (last in ("mask", "masks") and not _MASKED.isdisjoint(words))
 
 
 def pieces_of(message: Mapping[str, Any], parts: list[tuple[str, float | None]]) -> list[tuple[str, float]] | None:
@@ -67,12 +50,15 @@ def pieces_of(message: Mapping[str, Any], parts: list[tuple[str, float | None]])
     return pieces if any(weight != own for _, weight in pieces) else None
 
 
-def with_marks(messages: list[dict[str, Any]], cell: Any) -> list[dict[str, Any]]:
-    """The messages with the marks of a column, which has one for each message or one for each answer."""
+def with_marks(messages: list[dict[str, Any]], cell: Any, given: int) -> list[dict[str, Any]]:
+    """The messages with the marks of a column, which has one for each message or one for each answer.
+
+    The record had them as `given` messages, which is another number if some were merged or split.
+    """
     marks = as_structure(cell, "loss_mask", "a list")
     marks = marks.tolist() if isinstance(marks, np.ndarray) else marks
     answers = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
-    if not isinstance(marks, list) or len(marks) not in (len(messages), len(answers)):
+    if not isinstance(marks, list) or len(marks) not in {len(answers), len(messages)} - ({given} - {len(messages)}):
         raise DataError(
             f"loss_mask: found {reprlib.repr(marks)}, expected a value for each of the {len(messages)} messages or "
             f"{len(answers)} answers. Correct it, or leave it out with columns: {{loss_mask: null}}."

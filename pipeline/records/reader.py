@@ -4,21 +4,35 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
+from oneshape.collators.inputs import IGNORE, token_fields, token_ids
+from oneshape.config.roles import COLUMN_ROLES, MEDIA_ROLES
 from oneshape.core.errors import DataError
-from oneshape.records.cells import as_object, as_structure, as_text, is_blank, unwrapped, without_nulls
-from oneshape.records.content import Chat, Completion, Content, Document, Pair
-from oneshape.records.conversation import Conversation, Message, read_history, read_messages, texts_of
-from oneshape.records.ids import read_ids
-from oneshape.records.layouts import Match
+from oneshape.records import unused
+from oneshape.records.cells import (
+    as_list,
+    as_object,
+    as_structure,
+    as_text,
+    is_blank,
+    plain_name,
+    unwrapped,
+    without_nulls,
+)
+from oneshape.records.content import Chat, Completion, Content, Document, Pair, TokenIds
+from oneshape.records.conversation import Conversation, Message, read_messages, texts_of
 from oneshape.records.marks import with_marks
-from oneshape.records.notes import COLUMN, JOINED, LAYOUT, TEMPLATED, Notes
+from oneshape.records.notes import COLUMN, NO_CONTENT, TYPE, EmptyError, Notes, note_keys
+from oneshape.records.record_types import OF_CHATS, Match, is_empty
 from oneshape.records.tools import read_tools, remove_padding
-from oneshape.records.unused import note_dropped, require_desirable, with_mark_columns
 
 Said = str | list[Message]
 PROMPTED = ("alpaca", "completion", "pair")
 _NAMES = {"completion": "prompt and completion", "alpaca": "Alpaca", "tokens": "token ids", "token_pair": "pair of ids"}
+_JOINS = {None: " in the chat template", "\n": " joined by a line break", "": " joined as they stand"}
 _PROMPTS = ("messages", "instruction", "prompt", "input")
+_UNDESIRABLE = ("false", "no", "bad", "undesirable", "rejected", "0", "0.0", "-1", "-1.0")
 
 
 def read_content(
@@ -27,6 +41,7 @@ def read_content(
     notes: Notes,
     *,
     as_chat: bool | None = None,
+    join: str | None = None,
     target: bool = False,
     prompts: bool = False,
 ) -> Content:
@@ -36,56 +51,124 @@ def read_content(
         record: Its cells.
         match: What `Recogniser` found.
         notes: Gets those of the record.
-        as_chat: Whether a prompt in a string is a chat; None to go by the columns.
+        as_chat: The source's key.
+        join: What comes between a prompt and an answer that are strings: a line break, nothing, or with None the
+            chat template.
         target: Whether labels need not match the ids' length.
         prompts: Whether only its prompt is wanted.
     """
-    if match.doubtful and match.layout != "text" and not prompts:
-        match = with_mark_columns(record, match)
+    if is_empty(record, match):
+        unused.require_no_prose(record, match)
+        raise EmptyError(NO_CONTENT)
+    match = _with_verdicts(record, match) if match.watched else match
     notes |= match.unused
+    fields, name = {role: record[column] for role, column in match.columns.items()}, _NAMES.get(match.type, match.type)
     content: Content
-    doubtful = match.doubtful
-    if match.layout == "text":
-        content = Document(as_text(record[match.columns["text"]], "text", numbers=False))
-    elif match.layout in ("tokens", "token_pair"):
-        content = read_ids({role: record[column] for role, column in match.columns.items()}, target)
+    if match.type == "text":
+        content = Document(as_text(fields["text"], "text", numbers=False))
+        notes |= unused.beside_text(record, match.watched)
+    elif match.type in ("tokens", "token_pair"):
+        content = _read_ids(fields, target)
+        if match.watched:
+            lengths = [len(ids) for key, ids in content.columns.items() if key.endswith("input_ids")]
+            notes |= unused.beside_ids({column: record[column] for column in match.watched}, (), max(lengths))
     else:
-        reader = _Reader({role: record[column] for role, column in match.columns.items()}, match, notes, as_chat)
+        reader = _Reader(fields, match, notes, as_chat, join)
         content = reader.read()
-        if "label" in match.columns:
-            notes.add(COLUMN + match.columns["label"])
-            if not prompts:
-                require_desirable(match.columns["label"], reader.fields["label"], notes)
-        for role in reader.passed:
-            notes.add(COLUMN + match.columns[role])
-            doubtful = doubtful | {match.columns[role]: f"columns: {{{role}: null}}"}
-    if doubtful:
-        note_dropped(record, doubtful, content, notes)
+        if match.watched or reader.passed or reader.beside:
+            own = {column: COLUMN_ROLES.get(plain_name(column.rpartition(".")[2]), "") for column in reader.beside}
+            own |= {match.columns[role]: role for role in reader.passed if role in match.columns}
+            notes.update(COLUMN + column for column in own)
+            watched = {key: role for key, role in (match.watched | own).items() if not prompts or role != "completion"}
+            notes |= unused.beside_content({**record, **reader.beside}, watched, match, content)
+        name = "text" if isinstance(content, Document) else name + (_JOINS[reader.join] * (match.type in PROMPTED))
+    notes.add(TYPE + name)
     return content
 
 
-def layout_note(match: Match, content: Content) -> str:
-    """What a record was read as."""
-    note = LAYOUT + _NAMES.get(match.layout, match.layout)
-    if match.layout not in PROMPTED:
-        return note
-    chat = isinstance(content.chosen if isinstance(content, Pair) else content, Chat)
-    return note + (" in the chat template" if chat else " with no template")
+def _with_verdicts(record: Mapping[str, Any], match: Match) -> Match:
+    """The match, with a column that takes the loss from some messages as its `loss_mask`.
+
+    Raises for any other column that says that something is not to be learned.
+    """
+    for column, role in match.watched.items():
+        if role == "label" and (word := unused.word_of(record[column])) in _UNDESIRABLE:
+            raise DataError(
+                f"found {column}: {word}, which marks the answer as undesirable. To keep only the others, set `where`; "
+                "to give the label to your loss, list it in the collator's example_fields; to learn the answer all "
+                f"the same, set columns: {{{column}: null}}."
+            )
+        if role != "loss_mask":
+            continue
+        cell, watched = record[column], {key: each for key, each in match.watched.items() if key != column}
+        try:
+            marks = np.asarray(as_structure(cell.lower() if isinstance(cell, str) else cell, column, "marks"))
+        except ValueError:
+            marks = np.asarray("")
+        # One number under `loss` is more likely a score.
+        score = not marks.ndim and marks.dtype.kind == "f" and plain_name(column) == "loss"
+        if marks.dtype.kind not in "biuf":
+            watched[column] = ""
+        elif marks.ndim and match.type == "messages" and "loss_mask" not in match.columns:
+            if (marks != 1).any():
+                columns = match.columns | {"loss_mask": column}
+                match = match._replace(columns=columns, unused=match.unused - {COLUMN + column})
+        elif not (score or (marks == 1).all()):
+            raise DataError(
+                f"the column {column!r} marks what is to be learned, which cannot be followed here. If it has a value "
+                f"for each token id, set columns: {{loss_mask: {column}}}; to ignore it, columns: {{{column}: null}}."
+            )
+        match = match._replace(watched=watched)
+    return match
+
+
+def _read_ids(fields: dict[str, Any], target: bool) -> TokenIds:
+    """One sequence or a pair. With `target`, labels need not match the ids' length."""
+    lists = {
+        role: as_structure(value, role, "a list of whole numbers")
+        for role, value in fields.items()
+        if role not in MEDIA_ROLES
+    }
+    padded = dict(lists) if any(role.endswith("attention_mask") for role in lists) else None
+    if "input_ids" in lists:
+        if target and lists.get("labels") is not None:
+            labels = token_ids(lists.pop("labels"), "labels", labels=True)
+            if token_ids(lists["input_ids"], "input_ids").shape != labels.shape or IGNORE not in labels[:1]:
+                return TokenIds(token_fields(lists) | {"labels": labels}, padded)
+            lists["labels"] = labels
+        return TokenIds(token_fields(lists), padded)
+    columns: dict[str, np.ndarray] = {}
+    for side in ("chosen_", "rejected_"):
+        if "prompt_ids" in lists:
+            prompt, answer = (token_ids(lists[role], role) for role in ("prompt_ids", f"{side}ids"))
+            lists[f"{side}input_ids"] = np.concatenate([prompt, answer])
+            lists[f"{side}labels"] = np.concatenate([np.full_like(prompt, IGNORE), answer])
+        columns |= {side + name: ids for name, ids in token_fields(lists, side).items()}
+    return TokenIds(columns, padded)
 
 
 class _Reader:
-    """Reads one chat, prompt or pair. `passed` gets the roles that it had no place for."""
+    """Reads one chat, prompt or pair.
 
-    def __init__(self, fields: dict[str, Any], match: Match, notes: Notes, as_chat: bool | None) -> None:
-        self.fields, self._match, self._notes, self._as_chat = fields, match, notes, as_chat
+    Attributes:
+        passed: Gets the roles that it had no place for.
+        beside: Gets what a request holds beside its messages and tools, as columns.
+        join: In the end, what stands between the prompt and its answer.
+    """
+
+    def __init__(
+        self, fields: dict[str, Any], match: Match, notes: Notes, as_chat: bool | None, join: str | None
+    ) -> None:
+        self.fields, self._match, self._notes, self._as_chat, self.join = fields, match, notes, as_chat, join
         self.passed: list[str] = []
+        self.beside: dict[str, Any] = {}
         self._native = False
 
     def read(self) -> Content:
-        if self._match.layout == "pair":
+        if self._match.type == "pair":
             return self._pair()
-        if self._match.layout == "messages":
-            return Chat(self._unpadded(self._conversation(self._chat())))
+        if self._match.type == "messages":
+            return self._chat()
         prompt = self._prompt()
         answer = self._answer("completion", prompt) if "completion" in self.fields else None
         (content,) = self._answered(prompt, [answer])
@@ -94,16 +177,27 @@ class _Reader:
             return Chat(content.conversation)
         return content
 
-    def _chat(self) -> list[Message]:
+    def _chat(self) -> Chat | Document:
         fields = self.fields
         messages = self._messages("messages")
+        if len(messages) == 1 and messages[0]["role"] == "pretrain" and isinstance(messages[0]["content"], str):
+            self.passed += [role for role in fields if role not in ("messages", *MEDIA_ROLES)]
+            note_keys({key: value for key, value in messages[0].items() if key not in ("role", "content")}, self._notes)
+            return Document(messages[0]["content"])
         if "loss_mask" in fields and not is_blank(fields["loss_mask"]):
-            messages = with_marks(messages, fields["loss_mask"])
+            given = len(as_list(fields["messages"], "messages", "a list of messages"))
+            messages = with_marks(messages, fields["loss_mask"], given)
         if "completion" in fields:
             if messages and messages[-1]["role"] != "assistant" and not is_blank(fields["completion"]):
-                return messages + _as_messages(self._answer("completion", messages), "assistant")
-            self.passed.append("completion")
-        return messages
+                messages = messages + _as_messages(self._answer("completion", messages), "assistant")
+            else:
+                self.passed.append("completion")
+        if not any(map(_says_something, messages)) and all(is_blank(fields.get(role)) for role in MEDIA_ROLES):
+            raise EmptyError(NO_CONTENT)
+        return Chat(self._finished(self._conversation(messages)))
+
+    def _read(self, value: Any, what: str) -> list[Message]:
+        return read_messages(value, what, self._notes, self._match.left_out)
 
     def _messages(self, role: str) -> list[Message]:
         value = self.fields[role]
@@ -111,14 +205,14 @@ class _Reader:
             value = as_structure(value, role, "a list of messages")
         if isinstance(value, dict) and value.get("messages") is not None:
             # A request to OpenAI's API, as its preference files have one.
-            if not is_blank(value.get("tools")) and is_blank(self.fields.get("tools")):
-                self.fields["tools"] = value["tools"]
-            rest = [key for key in value if key not in ("messages", "tools") and value[key] is not None]
-            self._notes.update(f"{COLUMN}{self._match.columns[role]}.{key}" for key in rest)
+            rest = {key: cell for key, cell in value.items() if key != "messages" and cell is not None}
+            if is_blank(self.fields.get("tools")) and "tools" in rest:
+                self.fields["tools"] = rest.pop("tools")
+            self.beside |= {f"{self._match.columns[role]}.{key}": cell for key, cell in rest.items()}
             value = value["messages"]
         cell = self.fields[role]
         self._native = isinstance(cell[0] if isinstance(cell, list) and cell else cell, dict)
-        return read_messages(value, role, self._notes)
+        return self._read(value, role)
 
     def _is_text(self, role: str) -> bool:
         return not isinstance(unwrapped(self.fields[role], role), list | tuple | dict)
@@ -130,7 +224,9 @@ class _Reader:
             return []
         try:
             value = as_structure(text, role, "messages")
-            return read_messages(value.get("messages", value) if isinstance(value, dict) else value, role)
+            items = as_list(value.get("messages", value) if isinstance(value, dict) else value, role, "messages")
+            spoken = any(isinstance(item, dict) and {"role", "from"} & {*map(plain_name, item)} for item in items)
+            return read_messages(items, role) if spoken else []
         except DataError:
             return []
 
@@ -159,42 +255,42 @@ class _Reader:
     def _answer(self, role: str, prompt: Said | None) -> Said:
         """An answer in a string is text, even if it is JSON, unless the prompt shows that messages are held so."""
         if not self._is_text(role):
-            return read_messages(self.fields[role], role, self._notes)
+            return self._read(self.fields[role], role)
         if (spelled := self._spelled(role)) and spelled[0]["role"] == "assistant":
             if isinstance(prompt, list) and not self._native:
-                return read_messages(self.fields[role], role, self._notes)
-            self._notes.add(
-                f"the column {self._match.columns[role]!r} holds an assistant's message as JSON, and that text is "
-                "learned as it is typed. To have it read as a message, give the prompt in the same form."
-            )
+                return self._read(self.fields[role], role)
+            if self._as_chat is None and self._match.type != "alpaca":
+                raise DataError(
+                    f"the column {self._match.columns[role]!r} holds an assistant's message as JSON. To have it read "
+                    "as a message, give the prompt in the same form; to learn it as it is typed, set `as_chat`."
+                )
         return as_text(self.fields[role], role)
 
     def _answered(self, prompt: Any, answers: list[Said | None]) -> list[Chat | Completion]:
         """The prompt with each of the answers."""
         if not any(isinstance(part, list) for part in (prompt, *answers)):
-            context = [role for role in ("system", "history", "tools") if not is_blank(self.fields.get(role))]
+            context = [role for role in (*OF_CHATS, "reasoning") if not is_blank(self.fields.get(role))]
             if self._as_chat is False and context:
                 raise DataError(
                     f"found a {context[0]} column, which only a chat has a place for, but as_chat is false. "
                     f"Set as_chat: true, or leave it out with columns: {{{context[0]}: null}}."
                 )
-            if (chat := self._as_chat) is None:
-                chat = self._match.chat
-                self._notes.add((TEMPLATED if chat else JOINED) + self._match.group)
-            if not chat:
+            if self.join is not None and not context:
                 self.passed += self.fields.keys() & {"chat_template_kwargs"}
+                prompt += self.join if prompt and not prompt.endswith(self.join) else ""
                 return [Completion(prompt, answer) for answer in answers]  # type: ignore[arg-type]
+        self.join = None
         asked = self._conversation(_as_messages(prompt, "user"))
         chats = [asked._replace(messages=asked.messages + _as_messages(answer, "assistant")) for answer in answers]
-        return [Chat(self._unpadded(each), len(asked.messages)) for each in chats]
+        return [Chat(self._finished(each), len(asked.messages)) for each in chats]
 
     def _conversation(self, messages: list[Message]) -> Conversation:
         fields = self.fields
-        if not messages:
-            raise DataError("found no message, expected at least one. Remove the record.")
+        if not messages or messages[0]["role"] == "pretrain":
+            raise DataError("found no message of a chat, expected at least one. Remove the record.")
         if "history" in fields and not is_blank(fields["history"]):
             opening = int(messages[0]["role"] == "system")
-            messages = messages[:opening] + read_history(fields["history"], self._notes) + messages[opening:]
+            messages = messages[:opening] + self._read(fields["history"], "history") + messages[opening:]
         if "system" in fields and not is_blank(fields["system"]):
             system = {"role": "system", "content": self._system()}
             if messages[0]["role"] != "system":
@@ -207,6 +303,10 @@ class _Reader:
         variables = {}
         if "chat_template_kwargs" in fields and not is_blank(cell := fields["chat_template_kwargs"]):
             variables = without_nulls(as_object(cell, "chat_template_kwargs", "an object"))
+        if "documents" in fields and not is_blank(cell := fields["documents"]):
+            is_text = self._is_text("documents") and not as_text(cell, "documents").startswith(("[", "{"))
+            listed = [cell] if is_text else without_nulls(as_list(cell, "documents", "a list of documents"))
+            variables["documents"] = [d if isinstance(d, dict) else {"text": as_text(d, "documents")} for d in listed]
         return Conversation(messages, read_tools(fields["tools"]) if "tools" in fields else [], variables)
 
     def _system(self) -> Any:
@@ -218,11 +318,20 @@ class _Reader:
         elif self._is_text("system"):
             return as_text(cell, "system")
         message = cell if isinstance(cell, dict) and "type" not in cell and "text" not in cell else {"content": cell}
-        return read_messages([message | {"role": "system"}], "system", self._notes)[-1]["content"]
+        message = (self._read([message | {"role": "system"}], "system") or [{"content": ""}])[-1]
+        note_keys({key: value for key, value in message.items() if key not in ("role", "content")}, self._notes)
+        return message["content"]
 
-    def _unpadded(self, conversation: Conversation) -> Conversation:
-        if any("tool_calls" in message for message in conversation.messages):
-            remove_padding(conversation.messages, conversation.tools, self._notes)
+    def _finished(self, conversation: Conversation) -> Conversation:
+        """The conversation, once its last answer has the record's reasoning and its calls have lost their padding."""
+        messages = conversation.messages
+        if "reasoning" in self.fields and not is_blank(cell := self.fields["reasoning"]):
+            if messages[-1]["role"] == "assistant" and not messages[-1].get("reasoning_content"):
+                messages[-1]["reasoning_content"] = as_text(cell, "reasoning")
+            else:
+                self.passed.append("reasoning")
+        if any("tool_calls" in message for message in messages):
+            remove_padding(messages, conversation.tools)
         return conversation
 
     def _pair(self) -> Pair:
@@ -236,7 +345,7 @@ class _Reader:
             if not _is_whole(rejected):
                 rejected = chosen[:-1] + _as_messages(rejected, "assistant")  # type: ignore[operator]
             for side in (chosen, rejected):
-                self._unpadded(self._conversation(side))  # type: ignore[arg-type]
+                self._finished(self._conversation(side))  # type: ignore[arg-type]
             shared = _shared_messages(chosen, rejected)  # type: ignore[arg-type]
             prompt, chosen, rejected = chosen[:shared], chosen[shared:], rejected[shared:]
         elif (prompt := self._prompt()) is None:
@@ -244,6 +353,7 @@ class _Reader:
                 raise DataError("found two answers but no prompt. Name its column, as in columns: {prompt: question}.")
             shared = _shared_text(chosen, rejected)
             prompt, chosen, rejected = chosen[:shared], chosen[shared:], rejected[shared:]
+            self.join = None if self._as_chat else ""
         elif "messages" in fields and prompt and prompt[-1]["role"] == "assistant":  # type: ignore[index]
             raise DataError(
                 "the messages end with an answer, expected the prompt of chosen and rejected. "
@@ -271,6 +381,11 @@ class _Reader:
             as_text(fields[role], role) if role in texts and (literal or not said[role]) else self._messages(role)
             for role in roles
         ]
+
+
+def _says_something(message: Message) -> bool:
+    content = message["content"]
+    return message["role"] != "system" and (len(message) > 2 or not isinstance(content, str) or bool(content.strip()))
 
 
 def _is_whole(side: Said) -> bool:

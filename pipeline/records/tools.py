@@ -3,17 +3,14 @@
 import reprlib
 from typing import Any
 
+from oneshape.config.roles import ARGUMENTS
 from oneshape.core.errors import DataError
 from oneshape.readers.values import Struct
-from oneshape.records.cells import as_list, as_object, as_structure, without_nulls
-from oneshape.records.marks import weight_of
-from oneshape.records.notes import Notes
+from oneshape.records.cells import as_list, as_object, as_structure, is_harmless, our_keys, without_nulls
+from oneshape.records.marks import MARKS, weight_of
+from oneshape.records.notes import Notes, note_keys
 
 Tool = dict[str, Any]
-
-ARGUMENTS = ("arguments", "parameters", "args", "input", "params", "kwargs")
-_IDS = ("id", "call_id", "tool_call_id")
-_OF_CALLS = {"name", "type", "index", "function", *_IDS, *ARGUMENTS}
 
 
 def read_tools(value: Any) -> list[Tool]:
@@ -21,33 +18,34 @@ def read_tools(value: Any) -> list[Tool]:
     tools: list[Tool] = []
     for item in as_list(value, "tools", "a list of tools"):
         tool = _schema(as_object(item, "tools", "a tool's schema"))
-        declared = tool.get("functionDeclarations", tool.get("function_declarations"))
-        tools += [tool] if declared is None else read_tools(declared)
+        declared = [tool.pop(key) for key in ("functionDeclarations", "function_declarations") if key in tool]
+        tools += [each for listed in declared for each in read_tools(listed)] + ([tool] if tool else [])
     return [_wrapped(tool) for tool in tools]
 
 
-def read_call(call: Any, what: str) -> dict[str, Any]:
+def read_call(given: Any, what: str, notes: Notes) -> dict[str, Any]:
     """A call, with its arguments as an object."""
-    call = as_object(call, what, "a tool call")
-    function = as_object(call.get("function") or call, what, "a tool call")
-    if weight_of(call) != 1:
+    call = our_keys(as_object(given, what, "a tool call"), what)
+    inner = our_keys(as_object(call.pop("function", None) or {}, what, "a tool call"), what)
+    if weight_of(call) != 1 or weight_of(inner) != 1:
         raise DataError(f"{what}: found a loss mark on one tool call, expected it on the whole message. Move it.")
-    given = [each[key] for each in (function, call) for key in ARGUMENTS if each.get(key) is not None]
-    unknown = not given and any(value is not None and key not in _OF_CALLS for key, value in function.items())
-    if unknown or not isinstance(function.get("name"), str):
-        raise DataError(f"{what}: found the tool call {reprlib.repr(call)}, expected one with a name and arguments.")
-    arguments: Any = next(
-        (each for each in given if not isinstance(each, dict) or without_nulls(each)), (*given, {})[0]
-    )
+    found = [(key, each.pop(key)) for each in (inner, call) for key in ARGUMENTS if key in each]
+    rest = {key: value for key, value in (call | inner).items() if key != "type" and key not in MARKS}
+    name = rest.pop("name", None)
+    if not isinstance(name, str) or not (found or all(map(is_harmless, rest))):
+        raise DataError(f"{what}: found the tool call {reprlib.repr(given)}, expected one with a name and arguments.")
+    filled = [(key, value) for key, value in found if not isinstance(value, dict) or without_nulls(value)]
+    arguments: Any = (*filled, *found, ("", {}))[0][1]
+    identifier = next(({"id": rest.pop(key)} for key in ("tool_call_id", "id") if key in rest), {})
+    note_keys(rest | {key: value for key, value in filled[1:] if repr(value) != repr(arguments)}, notes)
     while isinstance(arguments, str | bytes):
         # OpenAI gives them as JSON in a string, which most templates would put in quotes a second time.
-        arguments = as_structure(arguments, f"{what}: the arguments of {function['name']}", "an object")
-    identifier = next(({"id": call[key]} for key in _IDS if call.get(key) is not None), {})
-    body = {"name": function["name"], "arguments": {} if arguments is None else arguments}
+        arguments = as_structure(arguments, f"{what}: the arguments of {name}", "an object")
+    body = {"name": name, "arguments": {} if arguments is None else arguments}
     return {**identifier, "type": "function", "function": body}
 
 
-def remove_padding(messages: list[dict[str, Any]], tools: list[Tool], notes: Notes) -> None:
+def remove_padding(messages: list[dict[str, Any]], tools: list[Tool]) -> None:
     """Takes from the calls, in place, the nulls that a table gave them for the arguments of other calls.
 
     Any null of Arrow's may be one, so it stays only if the tool requires that argument. In JSON a null is meant, unless
@@ -73,9 +71,9 @@ def remove_padding(messages: list[dict[str, Any]], tools: list[Tool], notes: Not
         else:
             call["arguments"] = unpadded(call["arguments"])
             if len(keys) > 1 and call["name"] not in schemas:
-                notes.add(
-                    "a tool call has several null arguments, which are learned. If a table padded the calls with "
-                    "them, read its Parquet or Arrow file, or give the tools' schemas in a column `tools`."
+                raise DataError(
+                    f"a call of {call['name']} has the null arguments {', '.join(keys)}, which may be meant or be a "
+                    "table's padding. Read the table's Parquet or Arrow file, or give the tool's schema in `tools`."
                 )
 
 
@@ -100,7 +98,9 @@ def _schema(value: Any) -> Any:
 def _wrapped(tool: Tool) -> Tool:
     if "input_schema" in tool and "parameters" not in tool:
         tool = {"parameters" if key == "input_schema" else key: value for key, value in tool.items()}
-    return {"type": "function", "function": tool} if "name" in tool and "type" not in tool else tool
+    if "name" not in tool or "function" in tool or tool.get("type", "function") != "function":
+        return tool
+    return {"type": "function", "function": {key: value for key, value in tool.items() if key != "type"}}
 
 
 def _parameters(tool: Tool) -> tuple[str, dict[str, Any]]:

@@ -1,97 +1,219 @@
-"""Names the columns that go unused although they seem to bear on what is learned."""
+"""The rule for what is left of a record: every value is used, or known to be harmless, or an error."""
 
-from collections.abc import Iterator, Mapping
+import json
+import re
+import reprlib
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
+from oneshape.config.roles import KINDS
 from oneshape.core.errors import DataError
-from oneshape.records.cells import as_structure, is_blank, plain_name
-from oneshape.records.content import Content
-from oneshape.records.layouts import Match
-from oneshape.records.marks import MARKS, is_mark
-from oneshape.records.notes import COLUMN, Notes
+from oneshape.records.cells import is_blank, is_harmless, key_name, plain_name
+from oneshape.records.notes import COLUMN, UNREAD, Notes
+from oneshape.records.record_types import OF_MESSAGES, Match
 
-_BAD = ("false", "bad", "undesirable", "rejected")
-
-
-def note_dropped(record: Mapping[str, Any], doubtful: Mapping[str, str], content: Content, notes: Notes) -> None:
-    """Warns of each of these columns, unless it only repeats the content or says to learn it."""
-    whole = "\n".join(_strings(content))
-    for column, way_out in doubtful.items():
-        cell = record[column]
-        if is_blank(cell) or (plain_name(column).endswith(("correct", *MARKS)) and _word(cell) in ("true", "1")):
-            continue
-        if isinstance(cell, str) and cell.startswith("[{") and cell not in whole:
-            try:
-                cell = as_structure(cell, column, "JSON")
-            except DataError:
-                cell = record[column]
-        texts = list(_strings(cell))
-        if not texts or not all(text.strip() in whole for text in texts):
-            notes.add(dropped(column, way_out))
+# Which values of a cell count. Each level includes those before it.
+_PROSE, _STRINGS, _ALL = range(3)
+_CHOICE = re.compile(r"[a-e]|op[a-e]|(.+_)?(choice|option|distractor|ending)s?(_?\w)?|(answer|ans|sol)_?[a-e\d]")
+_STRING_LIST = re.compile(r"""\[\s*['"].*['"],?\s+['"]""", re.DOTALL)
+_UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
+_LETTER = re.compile(r"[^\W\d_]")
+_SWITCHES = ("on", "off", "true", "false", "none")
+_OF_TOKENIZERS = ("special_tokens_mask", "offset_mapping", "word_ids", "__index_level_0__", "weight")
+_PART_OF_FILE = {"start", "begin", "end", "stop", "offset", "cut", "crop", "roi", "box", "bbox", "boxes", "bboxes"}
+_PART_OF_FILE |= {"span", "range", "indices", "timestamps", "segments", "supervisions"}
 
 
-def with_mark_columns(record: Mapping[str, Any], match: Match) -> Match:
-    """The match, with an unused column that takes the loss from some messages as its `loss_mask`.
+class UnreadError(DataError):
+    """Values that are neither used nor harmless. The fault is the source's, so no record is skipped for it.
 
-    Raises for any other column that takes the loss from something.
+    Args:
+        places: For each column, or key as `messages.KEY`, what was found and the role that it could have, if any.
     """
-    for column in filter(is_mark, match.doubtful):
-        cell = record[column]
-        try:
-            marks = np.asarray(as_structure(cell, column, "marks") if _word(cell) != "false" else False)
-        except ValueError:
+
+    def __init__(self, places: dict[str, tuple[str, str]]) -> None:
+        super().__init__(places)
+        self.places = places
+
+    def add(self, other: "UnreadError") -> None:
+        """Takes in those of a later record, up to as many as a message can list."""
+        if len(self.places) < 50:
+            self.places |= {name: place for name, place in other.places.items() if name not in self.places}
+
+    def __str__(self) -> str:
+        names = {name: name if re.fullmatch(r"[\w.]+", name) else json.dumps(name) for name in self.places}
+        roles = {role: names[name] for name, (_, role) in reversed(self.places.items()) if role}
+        named = f"columns: {{{', '.join(f'{role}: {name}' for role, name in roles.items())}}}, or " if roles else ""
+        keys = any(name.startswith(OF_MESSAGES) for name in names)
+        return (
+            f"found {'; '.join(found for found, _ in self.places.values())}, which may bear on what is learned but "
+            f"would not be in the example. To use it, set {named}{'a chat template that writes it, or ' * keys}"
+            "transform: module:function to write it into the record. To leave it out, set "
+            f"columns: {{{', '.join(f'{name}: null' for name in names.values())}}}."
+        )
+
+
+def beside_content(cells: Mapping[str, Any], watched: Mapping[str, str], match: Match, content: Any) -> Notes:
+    """What is unread beside a prompt, an answer, a pair or a chat: prose and lists of strings that it does not hold.
+
+    A column with the name of a role or of a choice counts however short it is.
+    """
+    notes, held = set(), None
+    for column, role in watched.items():
+        cell, name = cells[column], key_name(column.rpartition(".")[2])
+        if role == "completion" and not _rivals_the_answer(cells, match, column):
+            role = ""
+        choice = _CHOICE.fullmatch(name) and not name.startswith(("n_", "num_"))
+        level = _ALL if choice or (role and role != "label") else _PROSE
+        if name.endswith(("mask", "masks", "weights")) and (_numbers(cell) != 1).any():
+            notes.add(f"{UNREAD}{column}\t{'loss_mask' if match.type == 'messages' else ''}")
+        if not (texts := list(_texts(cell, level))) or (role == "reasoning" and word_of(cell) in _SWITCHES):
             continue
-        # One number under `loss` is more likely a score.
-        score = not marks.ndim and marks.dtype.kind == "f" and plain_name(column) == "loss"
-        if marks.dtype.kind not in "biuf" or score or (marks == 1).all() or (not marks.ndim and marks):
+        held = _spaced(" ".join(_texts(content, _STRINGS))) if held is None else held
+        if all(_spaced(text) in held for text in texts):
             continue
-        if match.layout == "messages" and marks.ndim and "loss_mask" not in match.columns:
-            doubtful = {key: way_out for key, way_out in match.doubtful.items() if key != column}
-            columns, unused = match.columns | {"loss_mask": column}, match.unused - {COLUMN + column}
-            match = match._replace(columns=columns, unused=unused, doubtful=doubtful)
-        elif not marks.all():
+        if role in ("text", "prompt") and isinstance(cell, str):
+            # The whole example once more, as some template wrote it.
+            used = [cells[each] for each in match.columns.values() if each not in watched]
+            if all(_spaced(text) in _spaced(cell) for text in _texts(used, _STRINGS)):
+                continue
+        if role not in match.roles and not role.endswith("ids"):
+            free = (each for each in ("input", "system") if each in match.roles and each not in match.columns)
+            role = next(free, "") if isinstance(cell, str) and not choice else ""
+        notes.add(f"{UNREAD}{column}\t{role * (match.columns.get(role) != column)}")
+    return notes
+
+
+def beside_text(record: Mapping[str, Any], watched: Mapping[str, str]) -> Notes:
+    """What is unread beside a plain document: token ids, and what makes the record a message."""
+    return {
+        f"{UNREAD}{column}\t{role}"
+        for column, role in watched.items()
+        if (word_of(record[column]) in KINDS if plain_name(column) in ("role", "from") else _is_list(record[column]))
+    }
+
+
+def beside_ids(record: Mapping[str, Any], used: Collection[str], length: int) -> Notes:
+    """The notes of the other columns beside `length` token ids. Lists of numbers and places in the ids are unread."""
+    notes = set()
+    for column, cell in record.items():
+        if column in used or cell is None:
+            continue
+        notes.add(COLUMN + column)
+        name, numbers = plain_name(column), _numbers(cell)
+        if name in _OF_TOKENIZERS or name.endswith("loss_weights") or is_harmless(column):
+            continue
+        if numbers.size > 1 and not (numbers == (name != "token_type_ids")).all():
+            notes.add(f"{UNREAD}{column}\t{'loss_mask' * (numbers.size == length and numbers.max() <= 1)}")
+        elif numbers.size == 1 and name != "label" and 0 < abs(place := numbers.item()) < length and place % 1 == 0:
+            notes.add(UNREAD + column)
+    return notes
+
+
+def beside_media(record: Mapping[str, Any], used: Collection[str]) -> Notes:
+    """The notes of the other columns beside a media file. Those that say which part of it is meant are unread."""
+    others = [column for column, cell in record.items() if column not in used and cell is not None]
+    return {COLUMN + each for each in others} | {UNREAD + each for each in others if _picks_part(each, record[each])}
+
+
+def require_no_prose(record: Mapping[str, Any], match: Match) -> None:
+    """Raises if a record that seems to be empty has its content under another name."""
+    for column in () if match.type == "text" else match.watched:
+        if any(map(is_prose, _texts(record[column], _PROSE))):
             raise DataError(
-                f"the column {column!r} marks something as not to be learned, which cannot be followed here. If it has "
-                f"a value for each token id, set columns: {{loss_mask: {column}}}; to ignore it, set that role to null."
+                f"found nothing in {', '.join(match.columns.values())}, but {reprlib.repr(record[column])} in "
+                f"{column!r}. Name it in `columns`, or leave it out with columns: {{{column}: null}}."
             )
-    return match
 
 
-def dropped(column: str, way_out: str) -> str:
-    """The warning about such a column."""
-    return (
-        f"the column {column!r} is not used, though it may bear on what is learned. Give it a role in `columns`, or "
-        f"say that this is meant with {way_out}."
-    )
+def is_prose(text: str) -> bool:
+    """Whether a text is more than a name, a label or an address: six words, a sentence of three, or a long string."""
+    if len(words := text.split(maxsplit=40)) < 3 and text.isascii():
+        return len(text) > 256 and "://" not in text
+    if len(_UNSPACED.findall(text, 0, 200)) >= (4 if text.rstrip()[-1:] in "。？！" else 12):  # noqa: RUF001
+        return True
+    if len(words) < 3:
+        return len(text) > 256
+    sentence = len(text) > 80 or "\n" in text.strip() or words[-1][-1] in ".?!:"
+    return sentence or sum(bool(_LETTER.search(word)) for word in words) >= 6
 
 
-def require_desirable(column: str, cell: Any, notes: Notes) -> None:
-    """Raises for an answer that is labelled as one to avoid, as in data for KTO. A number may be a class instead."""
-    ways_out = (
-        "To give the label to your loss, list it in the collator's example_fields; to learn the answer all the same, "
-        "set columns: {label: null}."
-    )
-    if (word := _word(cell)) in _BAD:
-        raise DataError(f"found {column}: {word}, which marks the answer as undesirable. {ways_out}")
-    if word in ("0", "0.0", "-1", "-1.0"):
-        notes.add(f"the column {column!r} is 0 or -1, which may mark the answer as undesirable. {ways_out}")
+def word_of(cell: Any) -> str:
+    """A single value as a CSV file would have it, in lower case."""
+    cell = _single(cell.tolist() if hasattr(cell, "tolist") else cell)
+    return str(cell).strip().lower()
 
 
-def _word(cell: Any) -> str:
-    if hasattr(cell, "tolist"):
-        cell = cell.tolist()
-    cell = cell[0] if isinstance(cell, list) and len(cell) == 1 else cell
-    return (cell.decode(errors="replace") if isinstance(cell, bytes) else str(cell)).strip().lower()
+def _rivals_the_answer(cells: Mapping[str, Any], match: Match, column: str) -> bool:
+    """A short answer beside a worked one is its result. Beside another short one, it leaves open which is meant."""
+    own = match.columns.get("completion", column)
+    return own != column and match.type != "messages" and not any(_texts(cells[own], _PROSE))
 
 
-def _strings(value: Any) -> Iterator[str]:
-    """The texts in a content or a cell, without the names of roles and types."""
-    if isinstance(value, str | bytes):
-        yield value if isinstance(value, str) else value.decode(errors="replace")
+def _picks_part(name: str, cell: Any) -> bool:
+    words = key_name(name).split("_")
+    if not _PART_OF_FILE.isdisjoint(words) and "date" not in words:
+        return not is_blank(cell) and word_of(cell) not in ("0", "0.0", "false")
+    return name != "files" and isinstance(cell, dict) and any(_picks_part(*item) for item in cell.items())
+
+
+def _single(cell: Any) -> Any:
+    """A value out of the list of one, and out of the bytes, in which tf.Example holds it."""
+    if isinstance(cell, list) and len(cell) == 1 and not isinstance(cell[0], list | dict):
+        cell = cell[0]
+    if isinstance(cell, bytes):
+        with suppress(UnicodeDecodeError):
+            return cell.decode()
+    return cell
+
+
+def _parsed(cell: Any) -> Any:
+    """The same, parsed if it is a list or an object as JSON."""
+    if isinstance(cell := _single(cell), str) and cell.startswith(("[", "{")):
+        with suppress(ValueError, RecursionError):
+            return json.loads(cell)
+    return cell
+
+
+def _is_list(cell: Any) -> bool:
+    return isinstance(cell := _parsed(cell), list | dict | np.ndarray) and len(cell) > 0
+
+
+def _numbers(cell: Any) -> np.ndarray:
+    """All the numbers of a cell, at any depth. A lone float or truth value counts and marks nothing."""
+    if isinstance(cell := _parsed(cell), dict):
+        return np.concatenate([np.empty(0), *(_numbers(item) for key, item in cell.items() if not is_harmless(key))])
+    if isinstance(cell, list) and not all(isinstance(item, int | float) for item in cell):
+        return np.concatenate([np.empty(0), *(_numbers(item) for item in cell if not isinstance(item, str))])
+    if isinstance(cell, str) and cell.isdecimal():
+        cell = float(cell)
+    elif isinstance(cell, str | bytes | float | bool):
+        return np.empty(0)
+    numbers = np.asarray(cell).ravel()
+    return numbers if numbers.dtype.kind in "biuf" else np.empty(0)
+
+
+def _texts(value: Any, level: int) -> Iterator[str]:
+    """The values in a cell or a content that count at this level. Every string of a list counts."""
+    if isinstance(value, np.ndarray) and (level == _ALL or value.dtype.kind in "OSU"):
+        value = value.tolist()
+    if isinstance(value := _parsed(value), str):
+        if value.strip() and (level or is_prose(value) or _STRING_LIST.match(value)):
+            yield value
     elif isinstance(value, dict):
-        yield from _strings([item for key, item in value.items() if key not in ("role", "from", "type")])
+        for key, item in value.items():
+            plain = key in ("role", "from", "type") or is_harmless(key)
+            own = _STRINGS if level or _CHOICE.fullmatch(key_name(key)) else _PROSE
+            yield from _texts(item, _PROSE if plain else own)
     elif isinstance(value, list | tuple):
         for item in value:
-            yield from _strings(item)
+            yield from _texts(item, max(level, _STRINGS))
+    elif level == _ALL and value is not None and value is not False:
+        yield str(value)
+
+
+def _spaced(text: str) -> str:
+    return " ".join(text.split())
