@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from oneshape.collators.inputs import TOKEN_MASKS, cell_array, plain_weights
+from oneshape.collators.inputs import TOKEN_MASKS, cell_array
 from oneshape.collators.layouts import LOSS_WEIGHTS, WEIGHT
 from oneshape.collators.needs import Field, Needs
 from oneshape.config import SourceConfig
@@ -31,7 +31,9 @@ _WEIGHTS = {WEIGHT, *(side + LOSS_WEIGHTS for side in ("", "chosen_", "rejected_
 class CarriedColumns:
     """Finds those columns in the records of one source, and refuses a record of which anything else goes unread."""
 
-    def __init__(self, needs: Needs, source: SourceConfig) -> None:
+    def __init__(self, needs: Needs, source: SourceConfig, roles: Any = None) -> None:
+        if roles is not None:
+            source = SourceConfig(path="x", keep_columns=source, columns=roles)
         self._needs, self._keep = needs, [name for name in source.keep_columns if name not in needs.fields]
         for name in self._keep:
             if name in (*needs.arrays, *_OF_EXAMPLES) and name not in (needs.columns or ()):
@@ -81,6 +83,8 @@ class CarriedColumns:
             raise EmptyError("the weight 0")
         columns = dict(draft.columns)
         for side in (name.removesuffix("input_ids") for name in draft.columns if name.endswith("input_ids")):
+            from oneshape.collators.inputs import plain_weights
+
             labels = plain_weights(weights, columns.get(side + "labels", columns[side + "input_ids"]), prefix=side)
             columns |= {} if labels is None else {side + "labels": labels}
         return draft._replace(columns=columns)

@@ -217,3 +217,7 @@ def _texts(value: Any, level: int) -> Iterator[str]:
 
 def _spaced(text: str) -> str:
     return " ".join(text.split())
+
+
+def dropped(column: str, way_out: str) -> str:
+    return COLUMN + column
