@@ -262,7 +262,7 @@ class _Reader:
         if (spelled := self._spelled(role)) and spelled[0]["role"] == "assistant":
             if isinstance(prompt, list) and not self._native:
                 return self._read(self.fields[role], role)
-            if self._as_chat is None and self._match.type != "alpaca":
+            if self._as_chat is None and isinstance(prompt, str) and self._match.type != "alpaca":
                 raise DataError(
                     f"the column {self._match.columns[role]!r} holds an assistant's message as JSON. To have it read "
                     "as a message, give the prompt in the same form; to learn it as it is typed, set `as_chat`."

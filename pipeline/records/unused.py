@@ -80,10 +80,13 @@ def beside_content(cells: Mapping[str, Any], watched: Mapping[str, str], match: 
             used = [cells[each] for each in match.columns.values() if each not in watched]
             if all(_spaced(text) in _spaced(cell) for text in _texts(used, _STRINGS)):
                 continue
-        if role not in match.roles and not role.endswith("ids"):
+        if role in ("", "text", "prompt", "instruction", "input") and (
+            role not in match.roles or role in match.columns
+        ):
             free = (each for each in ("input", "system") if each in match.roles and each not in match.columns)
-            role = next(free, "") if isinstance(cell, str) and not choice else ""
-        notes.add(f"{UNREAD}{column}\t{role * (match.columns.get(role) != column)}")
+            role = next(free, role) if isinstance(cell, str) and not choice else ""
+        usable = (role in match.roles or role.endswith("ids")) and match.columns.get(role) != column
+        notes.add(f"{UNREAD}{column}\t{role * usable}")
     return notes
 
 
