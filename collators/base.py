@@ -1,22 +1,25 @@
 """What every model family provides, and all that the planner knows of it."""
 
 import dataclasses
+import typing
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from typing import Any, ClassVar
+from contextlib import suppress
+from functools import cached_property, partial
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
-from oneshape.collators.needs import Needs, usual_needs
-from oneshape.collators.objectives.objective import Vocabulary
-from oneshape.core.errors import DataError, located
+from oneshape.collators.needs import CHATS, TEXT, Limit, LimitOrZero, MediaNeeds, Needs, ProcessorFacts
+from oneshape.collators.objectives.objective import Vocabulary, limits_before
+from oneshape.collators.writing import Writer, padded
+from oneshape.core.errors import ConfigError, DataError, OneshapeError, located
 from oneshape.core.examples import Example, Examples, Rows
-from oneshape.core.options import Positive, check_fields, convert
+from oneshape.core.options import Positive, TokenId, check_fields, convert
 from oneshape.core.spec import ArraySpec, Batch
 
 
-class Collator(ABC):
+class Collator(Writer, ABC):
     """Turns the examples of a row into arrays of one shape.
 
     A family is a frozen dataclass whose fields are its options; they are checked against their annotations. It must
@@ -27,7 +30,10 @@ class Collator(ABC):
     name: ClassVar[str] = "custom"
     random: ClassVar[bool] = False
     """Whether `write` draws random numbers. A pipeline then gives each example a `seed` for its place and epoch."""
-    _text_only: ClassVar[bool] = False
+    media_layout: ClassVar[Literal["any", "none", "own", "tiles", "grids", "positions"]] = "any"
+    """The `ProcessorFacts.layout` that it takes. With `none` it takes only text, and with `own` no processor's."""
+    several_tokenizers: ClassVar[bool] = False
+    """Whether its model may have several text encoders. `pad_id` is then a list."""
 
     def __post_init__(self) -> None:
         check_fields(self, self.name)
@@ -49,13 +55,37 @@ class Collator(ABC):
 
     @property
     def needs(self) -> Needs:
-        """What the rest of oneshape may know of the family."""
-        return usual_needs(self)
+        """What the rest of oneshape may know of the family. A subclass refines what follows from its declarations."""
+        return self._declared
 
     @classmethod
     def with_vocabulary(cls, options: Mapping[str, Any], vocabulary: Vocabulary) -> dict[str, Any]:
         """A configuration's options, with any that the family looks up among the tokenizer's tokens."""
         return dict(options)
+
+    @classmethod
+    def from_processor(cls, given: Mapping[str, Any], processor: ProcessorFacts | None) -> dict[str, Any]:
+        """The values that a configuration's processor has for options, beside those that the user has `given`."""
+        if processor is None:
+            return {}
+        if cls.media_layout == "none":
+            raise ConfigError(f"processor: {cls.name} takes only text. Set `tokenizer`, or another collator.")
+        if processor.layout and cls.media_layout not in ("any", processor.layout):
+            raise ConfigError(
+                f"processor: a {processor.name} does not make the examples of {cls.name}. Choose the family of your "
+                "model; or give processed examples, and no processor."
+            )
+        found = {**processor.options, **(processor.pixels if given.get("pixel_dtype") == "uint8" else {})}
+        if processor.layout in ("grids", "positions"):
+            found |= processor.patches
+        elif processor.layout and "image_seq_length" in option_names(cls):
+            found |= processor.tiles()
+            if found["image_seq_length"] is None and "image_seq_length" not in given:
+                raise ConfigError(
+                    f"processor: the tiles of a {processor.name} take differing numbers of tokens. "
+                    "Use the collator auto."
+                )
+        return found
 
     @abstractmethod
     def convert(self, example: Example) -> Example:
@@ -87,11 +117,12 @@ class Collator(ABC):
     def fill(self, rows: Sequence[Sequence[Example]]) -> Batch:
         """The batch of these rows of converted examples. An empty row is filler, and false in `row_mask`."""
         rows = Rows.of(rows)
-        batch = self.fill_batch(rows)
+        filled = padded(self._filled(rows, {}, self._spec, self._limits), self._spec, len(rows))
+        batch = {key: filled[key].astype(array.dtype, copy=False) for key, array in self._spec.items()}
         batch["row_mask"] = rows.offsets[1:] > rows.offsets[:-1]
         return batch
 
-    # The next three work on many examples at once. A family that defines only the methods above needs none of them.
+    # The next two work on many examples at once. A family that defines only the methods above needs neither.
 
     def convert_batch(self, examples: Sequence[Any]) -> Examples | None:
         """The converted examples in columns, or None if they have to go through `convert` one by one."""
@@ -103,16 +134,6 @@ class Collator(ABC):
         names = [*self.budget, *["group"] * self.grouped, "loss_tokens"]
         return {name: np.array([size.get(name, 0) for size in sizes], np.int64) for name in names}
 
-    def fill_batch(self, rows: Rows) -> Batch:
-        """The arrays of `row_spec` for these rows."""
-        batch = {key: array.stacked(len(rows)).empty() for key, array in self.row_spec.items()}
-        for index, examples in enumerate(rows):
-            if examples:
-                with located(f"row {index} of the batch"):
-                    require_fit([self.size(example) for example in examples], self.budget)
-                    self.write({key: array[index, ...] for key, array in batch.items()}, examples)
-        return batch
-
     def batch_fn(self, batch_size: int) -> Callable[[Sequence[Example | None]], Batch]:
         """A `batch_fn` for Grain: one example a row, no packing. Missing rows, and a None, become filler."""
         return partial(_one_a_row, self, convert(Positive, batch_size, "batch_size"))
@@ -121,29 +142,46 @@ class Collator(ABC):
         """`batch_fn` for a torch DataLoader: it gives tensors, and int64 labels."""
         return partial(_as_tensors, self.batch_fn(batch_size))
 
+    @cached_property
+    def _spec(self) -> dict[str, ArraySpec]:
+        return self.row_spec
 
-def require_fit(sizes: Sequence[Mapping[str, int]], budget: Mapping[str, int]) -> None:
-    """Raises unless examples of these sizes fit one row together."""
-    for name, limit in budget.items():
-        total = sum(size.get(name, 0) for size in sizes)
-        if total > limit:
-            raise DataError(
-                f"found {total} {name}, but a row holds {limit}. Raise that budget or shorten the examples."
-            )
+    @cached_property
+    def _limits(self) -> dict[str, int]:
+        return limits_before(self.needs.objective, self.budget)
 
+    @cached_property
+    def _declared(self) -> Needs:
+        """What follows from its arrays, its budgets and the types of its options."""
+        hints, arrays = typing.get_type_hints(type(self), include_extras=True), frozenset(self._spec)
+        types = {name: (hints[name], *typing.get_args(hints[name])) for name in option_names(type(self))}
+        ids = {name: getattr(self, name) for name in types if TokenId in types[name]}
+        return Needs(
+            encoder=TEXT if self.media_layout == "none" else CHATS,
+            limits=tuple(
+                name
+                for name, kinds in types.items()
+                if Limit in kinds or LimitOrZero in kinds or (kinds[0] in (int, int | None) and self._sets_budget(name))
+            ),
+            text_alone=not self.random,
+            pairs="pair_mask" in arrays,
+            target="target_tokens" in self.budget,
+            columns=None if self.exact_needs else (),
+            arrays=arrays,
+            token_ids={name: value for name, value in ids.items() if isinstance(value, int)},
+            media=MediaNeeds(
+                pixel_key="images" if arrays & {"images", "pixel_values"} == {"images"} else "pixel_values"
+            ),
+        )
 
-def require_room(used: np.ndarray, name: str, limit: int) -> None:
-    """Raises unless what each row of a batch uses of a budget is within it."""
-    if used.max(initial=0) > limit:
-        row = int((used > limit).argmax())
-        with located(f"row {row} of the batch"):
-            require_fit([{name: used[row]}], {name: limit})
-
-
-def write_row(row: Batch, batch: Batch) -> None:
-    """Copies a batch of one row into those of its arrays that the row has."""
-    for key in batch.keys() & row.keys():
-        row[key][...] = batch[key][0]
+    def _sets_budget(self, option: str) -> bool:
+        """Whether another value of a whole number gives another budget. The family may refuse some values."""
+        value = getattr(self, option) or 1
+        for other in (2 * value, value // 2):
+            with suppress(OneshapeError, ValueError, ArithmeticError, AssertionError):
+                if dataclasses.replace(self, **{option: other}).budget != self.budget:  # type: ignore[type-var]
+                    return True
+        return False
 
 
 def option_names(family: type[Collator]) -> list[str]:

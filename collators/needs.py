@@ -1,17 +1,22 @@
 """What a family declares of itself. Outside `collators`, only this and its methods are known of it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
 from oneshape.collators.layouts import LOSS_WEIGHTS, WEIGHT
 from oneshape.collators.objectives.objective import Objective
 from oneshape.collators.pixels import Normalization
+from oneshape.core.options import Between
 
 TEXT = "oneshape.encoders.text:TextEncoder"
-CHATS = "oneshape.encoders.chats:ChatEncoder"
+CHATS = "oneshape.encoders.processor:ProcessorEncoder"
+
+Limit = Annotated[int, Between(1), "limit"]
+"""The type of an option that says how much a row holds, and so may change under `allow_changes: [length]`."""
+LimitOrZero = Annotated[int, Between(0), "limit"]
 
 
 class Field(NamedTuple):
@@ -27,6 +32,7 @@ class MediaNeeds(NamedTuple):
 
     Attributes:
         frame_multiple: The frames of a video that the model takes together.
+        merge: The side of the block of patches that makes one token.
         max_audio_frames: The mel frames that a slot holds, or 0 for no limit.
         sound_in_video: Whether a video's sound is heard with it.
         processor_options: Settings that the processor must share with the family, if it has them.
@@ -38,6 +44,7 @@ class MediaNeeds(NamedTuple):
     """
 
     frame_multiple: int = 1
+    merge: int = 2
     max_audio_frames: int = 0
     sound_in_video: bool = False
     processor_options: Mapping[str, Any] = {}
@@ -46,6 +53,28 @@ class MediaNeeds(NamedTuple):
     normalization: Mapping[str, Normalization | None] = {}
     placeholder: int | None = None
     preparation: Mapping[str, Any] = {}
+
+
+class ProcessorFacts(NamedTuple):
+    """What a processor tells of the examples that it makes, under the names of the families' options.
+
+    Attributes:
+        name: That of its class.
+        options: Token ids and the like, which mean the same to every family.
+        patches: The sizes of its patches, which mean something else to a family that takes no grids.
+        layout: How it gives images: as `tiles`, or as patches with `grids` or with `positions`. None if it takes none.
+        tiles: Works out the size and the tokens of a tile.
+        tiling: Works out all options of `auto`, or refuses.
+        pixels: The means and the standard deviations by which it normalises.
+    """
+
+    name: str
+    options: Mapping[str, Any]
+    patches: Mapping[str, Any]
+    layout: str | None
+    tiles: Callable[[], Mapping[str, Any]]
+    tiling: Callable[[], Mapping[str, Any]]
+    pixels: Mapping[str, Any]
 
 
 class ClipNeeds(NamedTuple):
@@ -69,7 +98,7 @@ class Needs:
     """What a family takes from records, and what the pipeline may do with its examples.
 
     Attributes:
-        encoder: Its `module:Class`. With any but `TEXT`, a record may also be an example that is processed already.
+        encoder: A class, or its `module:Class`. With any but `TEXT`, a record may also be a processed example.
         limits: Its options that say how much a row holds, and so may change under `allow_changes: [length]`.
         text_alone: Whether a tokenizer with no processor can make its examples.
         pairs: Whether an example is two sequences that are compared.
@@ -79,15 +108,17 @@ class Needs:
             one segment, and its loss tokens are the labels after the first that are not -100.
         trains_first_token: Whether the first label of a cuttable example, or of a piece of one, has a loss too.
         objective: The noise that it draws from the `seed` of each cuttable example, or piece, to fill a row.
-        columnar: Whether converted examples are nothing but int32 tokens and `fields`, and are the same for rows of
-            any size. A store then holds them converted, and hands them over in columns.
+        columnar: Whether a batch is filled from nothing but the `tokens` and `fields` of converted examples. A store
+            then holds them converted, and hands them over in columns.
+        tokens: The int32 arrays, beside `fields`, that such an example may have.
         fields: The columns that reach its arrays.
-        columns: Columns that its `convert` gets as they are. Unless this is None, it also gets a source's kept ones.
+        columns: Columns that its `convert` gets as they are, with a source's kept ones. None if it reads only the
+            above, and a columnar family's examples are the same for rows of any size.
         arrays: The names of a row's arrays.
-        token_ids: Its options that must be ids of the tokenizer.
+        token_ids: Its options that are token ids.
     """
 
-    encoder: str = CHATS
+    encoder: str | type = CHATS
     limits: tuple[str, ...] = ()
     text_alone: bool = True
     pairs: bool = False
@@ -97,6 +128,7 @@ class Needs:
     trains_first_token: bool = False
     objective: Objective | None = None
     columnar: bool = False
+    tokens: tuple[str, ...] = ("input_ids", "labels", "segment_ids", "position_ids")
     fields: Mapping[str, Field] = field(default_factory=dict)
     columns: tuple[str, ...] | None = None
     arrays: frozenset[str] = frozenset()
@@ -104,45 +136,14 @@ class Needs:
     media: MediaNeeds = field(default_factory=MediaNeeds)
     clips: ClipNeeds | None = None
 
-
-def usual_needs(family: Any) -> Needs:
-    """What follows from options and arrays that have their usual names. A family refines this."""
-    arrays = frozenset(family.row_spec)
-    options = {name: getattr(family, name, None) for name in ("pad_id", "bos_id", "eos_id")}
-    shared = [name for name in ("position_id_per_seconds", "n_window") if hasattr(family, name)]
-    images = getattr(family, "normalization", None)
-    return Needs(
-        encoder=TEXT if family._text_only else CHATS,
-        limits=tuple(name for name in vars(family) if name in ("length", "target_length") or name.startswith("max_")),
-        text_alone="modality" not in arrays and not family.random,
-        pairs="pair_mask" in arrays,
-        target=bool(getattr(family, "target_length", None)),
-        wrapped=bool(getattr(family, "wrap", False)),
-        fields=dict.fromkeys(getattr(family, "pair_fields", ()), Field(np.dtype(np.float32))),
-        columns=None if is_stock(family, "convert") else (),
-        arrays=arrays,
-        token_ids={name: value for name, value in options.items() if isinstance(value, int)},
-        media=MediaNeeds(
-            frame_multiple=getattr(family, "temporal_patch_size", 1),
-            max_audio_frames=getattr(family, "max_audio_frames", 0),
-            sound_in_video=getattr(family, "use_audio_in_video", False),
-            processor_options={name: getattr(family, name) for name in shared},
-            pixel_key="images" if "images" in arrays and "pixel_values" not in arrays else "pixel_values",
-            as_bytes=hasattr(family, "normalization") and getattr(family, "pixel_dtype", None) == "uint8",
-            normalization={"image": images, "video": getattr(family, "video_normalization", images)},
-        ),
-    )
+    def with_media(self, **changes: Any) -> "Needs":
+        """The same, with these changes to `media`."""
+        return replace(self, media=self.media._replace(**changes))
 
 
 def prepared(needs: Needs, encoder: str, **preparation: Any) -> Needs:
-    """`needs` for a model that has no processor in transformers, so that the encoder of its task does that work."""
-    return replace(needs, encoder=encoder, media=needs.media._replace(preparation=preparation))
-
-
-def is_stock(instance: object, *members: str) -> bool:
-    """Whether these methods and properties are all oneshape's own, so that a faster way may stand in for them."""
-    found = (getattr(type(instance), name) for name in members)
-    return all(getattr(getattr(each, "fget", each), "__module__", "").startswith("oneshape.") for each in found)
+    """`needs` for a model that has no processor in transformers, so that the family's encoder does that work."""
+    return replace(needs.with_media(preparation=preparation), encoder=encoder)
 
 
 def unused_weights(record: Mapping[str, Any], needs: Needs) -> str | None:

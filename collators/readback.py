@@ -8,6 +8,7 @@ import numpy as np
 from oneshape.collators.base import Collator
 from oneshape.collators.inputs import IGNORE
 from oneshape.collators.layouts import Layout, layout_of
+from oneshape.collators.needs import MediaNeeds
 from oneshape.core.examples import Example
 
 _PICTURES = ("images", "doclm_images", "pixel_values", "image_tensor_list")
@@ -71,7 +72,7 @@ def pictures(collator: Collator, example: Example) -> Iterator[np.ndarray]:
         if not isinstance(value, np.ndarray | list):
             continue
         if grids != key and grids in example:
-            yield from _from_patches(value, example[grids], collator)
+            yield from _from_patches(value, example[grids], collator.needs.media)
         elif (positions := _POSITIONS.get(key, "")) in example:
             yield from map(_from_positions, value, example[positions])
         elif key in _PICTURES:
@@ -89,8 +90,9 @@ def _from_positions(patches: np.ndarray, positions: np.ndarray) -> np.ndarray:
     return cells.transpose(4, 0, 2, 1, 3).reshape(3, down * side, across * side)
 
 
-def _from_patches(patches: np.ndarray | list, grids: np.ndarray, collator: Collator) -> Iterator[np.ndarray]:
-    side, merge = getattr(collator, "patch_size", 14), getattr(collator, "spatial_merge_size", 2)
+def _from_patches(patches: np.ndarray | list, grids: np.ndarray, media: MediaNeeds) -> Iterator[np.ndarray]:
+    area, merge = np.shape(patches)[-1] // 3 // media.frame_multiple, media.merge
+    side = max((side for side in range(1, math.isqrt(area) + 1) if area % side**2 == 0), default=1)
     start = 0
     for slices, height, width in grids.tolist():
         first = np.reshape(

@@ -2,13 +2,11 @@
 
 import importlib
 import math
-import sys
-from collections.abc import Mapping
-from importlib.machinery import ModuleSpec
-from types import ModuleType
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from oneshape.collators.base import Collator
+from oneshape.collators.base import Collator, option_names
+from oneshape.collators.needs import ProcessorFacts
 from oneshape.core.errors import ConfigError, suggest
 from oneshape.core.options import build
 
@@ -27,12 +25,12 @@ _BUILT_IN = {
     "vita": "vita:Vita",
     "internvl": "internvl:InternVL",
     "deepseekvl2": "deepseekvl2:DeepseekVL2",
-    "qwen2vl": "qwen2vl:Qwen2VL",
-    "qwen2_5vl": "qwen2_5vl:Qwen25VL",
-    "qwen3vl": "qwen3vl:Qwen3VL",
+    "qwen2vl": "qwen_vl:Qwen2VL",
+    "qwen2_5vl": "qwen_vl:Qwen25VL",
+    "qwen3vl": "qwen_vl:Qwen3VL",
     "glm4v_moe": "glm4v_moe:Glm4vMoe",
     "qwen3omni": "qwen3omni:Qwen3Omni",
-    "qwen2vl_dpo": "qwen2vl_dpo:Qwen2VLDPO",
+    "qwen2vl_dpo": "qwen_vl:Qwen2VLDPO",
     "videoalign": "videoalign:VideoAlign",
     "llama": "llama:Llama",
     "masked_lm": "masked_lm:MaskedLM",
@@ -42,29 +40,6 @@ _BUILT_IN = {
     "unidisc": "unidisc:UniDisc",
     "bagel": "bagel:Bagel",
 }
-
-
-_MOVED = {
-    f"oneshape.collators.{module}": f"oneshape.collators.families.{module}"
-    for module in (place.partition(":")[0] for place in _BUILT_IN.values())
-}
-"""A configuration may name a family as `oneshape.collators.llama:Llama`, so those module names lead to `families`."""
-
-
-class _MovedModules:
-    """The finder and the loader of the names in `_MOVED`."""
-
-    def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
-        return ModuleSpec(name, self) if name in _MOVED else None  # type: ignore[arg-type]
-
-    def create_module(self, spec: ModuleSpec) -> None:
-        return None
-
-    def exec_module(self, module: ModuleType) -> None:
-        sys.modules[module.__name__] = importlib.import_module(_MOVED[module.__name__])
-
-
-sys.meta_path.append(_MovedModules())
 
 
 def names() -> list[str]:
@@ -78,6 +53,22 @@ def get(name: str, /, **options: Any) -> Collator:
     A family of your own is named by where it is defined, as `"my_package.my_module:MyFamily"`.
     """
     return make(family(name), options, name)
+
+
+def configured(
+    kind: type[Collator],
+    given: Mapping[str, Any],
+    tokenizers: Sequence[Mapping[str, int]],
+    processor: ProcessorFacts | None,
+) -> Collator:
+    """The collator with the options that the user has `given`. The rest come from the processor and the special ids."""
+    found = kind.from_processor(given, processor) | dict(tokenizers[0] if tokenizers else {})
+    if len(tokenizers) > 1:
+        if not kind.several_tokenizers:
+            raise ConfigError(f"tokenizer: found a list, but {kind.name} has one text encoder. Name one.")
+        found["pad_id"] = [ids.get("pad_id", 0) for ids in tokenizers]
+    found = {name: found[name] for name in option_names(kind) if found.get(name) is not None}
+    return make(kind, found | dict(given), "collator")
 
 
 def make(kind: type[Collator], options: Mapping[str, Any], place: str) -> Collator:
@@ -95,7 +86,7 @@ def make(kind: type[Collator], options: Mapping[str, Any], place: str) -> Collat
 
 
 def family(name: str) -> type[Collator]:
-    """The class that `get(name)` makes."""
+    """The class that `get(name)` makes, for a family of your own to subclass."""
     if isinstance(name, str) and name in _BUILT_IN:
         module, _, attribute = f"oneshape.collators.families.{_BUILT_IN[name]}".partition(":")
         return getattr(importlib.import_module(module), attribute)

@@ -1,14 +1,14 @@
 """Any causal model whose processor gives images as tiles. The processor supplies every option but the budgets."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from typing import ClassVar, Literal
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal
 
-from oneshape.collators.needs import Needs
+from oneshape.collators.needs import Limit, Needs, ProcessorFacts
 from oneshape.collators.parts import Composite, Part, Placeholders
-from oneshape.collators.parts.images import IN_EXAMPLE, Images
 from oneshape.collators.parts.pixel_format import PixelOptions
-from oneshape.collators.parts.token_types import TokenTypes
+from oneshape.collators.parts.placeholders import TokenTypes
+from oneshape.collators.parts.tiles import IN_EXAMPLE, Images
 from oneshape.core.errors import ConfigError
 from oneshape.core.examples import Example
 from oneshape.core.options import NonNegative, Positive, TokenId
@@ -33,10 +33,9 @@ class Auto(PixelOptions, Composite):
     """
 
     name: ClassVar[str] = "auto"
-    _shaped_by_processor: ClassVar[bool] = True
 
-    max_tiles: Positive | None = None
-    max_images: Positive | None = None
+    max_tiles: Limit | None = None
+    max_images: Limit | None = None
     image_size: Positive | tuple[Positive, Positive]
     ragged: bool = False
     image_token_id: TokenId
@@ -55,10 +54,18 @@ class Auto(PixelOptions, Composite):
                 "needs. Set max_tiles."
             )
 
+    @classmethod
+    def from_processor(cls, given: Mapping[str, Any], processor: ProcessorFacts | None) -> dict[str, Any]:
+        if processor:
+            found = super().from_processor(given, processor._replace(layout=None))
+            return found | {"image_start_token_id": None, "image_end_token_id": None, **processor.tiling()}
+        if not {"image_size", "image_token_id"} <= given.keys():
+            raise ConfigError(f"{cls.name} takes its shape from a processor. Set the configuration's `processor`.")
+        return {}
+
     @property
     def needs(self) -> Needs:
-        usual = super().needs
-        return replace(usual, media=usual.media._replace(placeholder=self.image_token_id))
+        return super().needs.with_media(placeholder=self.image_token_id)
 
     @property
     def parts(self) -> Sequence[Part]:

@@ -8,26 +8,116 @@ from typing import Any, ClassVar
 import numpy as np
 
 from oneshape.collators.families import bagel_plan
-from oneshape.collators.families.bagel_images import VaeImages, VitImages
-from oneshape.collators.families.bagel_plan import KINDS, Item
-from oneshape.collators.families.bagel_upstream import as_one_sequence
+from oneshape.collators.families.bagel_plan import KINDS, Item, as_one_sequence
 from oneshape.collators.inputs import IGNORE, as_array, require, token_ids
-from oneshape.collators.needs import Needs, prepared
+from oneshape.collators.needs import Limit, LimitOrZero, Needs, prepared
+from oneshape.collators.parts import PixelDtype
 from oneshape.collators.parts.composite import host_arrays, like, side_data
-from oneshape.collators.parts.fields import WithFields
-from oneshape.collators.parts.pixel_format import PixelOptions, as_bytes
+from oneshape.collators.parts.fields import Packed
+from oneshape.collators.parts.pixel_format import Bytes, PixelOptions, as_bytes, channels_at
+from oneshape.collators.parts.slots import float_dtype
 from oneshape.collators.pixels import Normalization
 from oneshape.collators.signals import finite_floats
 from oneshape.core.errors import ConfigError, DataError, located
 from oneshape.core.examples import Example
-from oneshape.core.options import NonNegative, Positive, Probability, TokenId
+from oneshape.core.options import Positive, Probability, TokenId
 from oneshape.core.spec import ArraySpec, Batch
 
 _TEXTS, _IMAGES, _PLAN = "text_ids_list", "image_tensor_list", "sequence_plan"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Bagel(PixelOptions, WithFields):
+class ImageGrid:
+    """Divides an image into square cells of `cell` pixels, one a token, with position ids from a table `side` wide."""
+
+    cell: int
+    side: int
+    interpolate: bool
+    dtype: PixelDtype
+    normalization: Normalization | None
+
+    def shape(self, image: np.ndarray) -> tuple[int, int]:
+        """The image's rows and columns of cells."""
+        return image.shape[1] // self.cell, image.shape[2] // self.cell
+
+    def count(self, image: np.ndarray) -> int:
+        """The image's tokens."""
+        rows, columns = self.shape(image)
+        return rows * columns
+
+    def position_ids(self, image: np.ndarray) -> np.ndarray:
+        """Row * side + column for each cell. With `interpolate`, the image is first stretched over the whole table."""
+        rows, columns = (np.arange(n) * self.side // n if self.interpolate else np.arange(n) for n in self.shape(image))
+        return (rows[:, None] * self.side + columns).ravel()
+
+
+@dataclass(frozen=True, kw_only=True)
+class VitImages(ImageGrid):
+    """The patches of a row's images, end to end in `max_patches` places."""
+
+    max_patches: int
+
+    @property
+    def row_spec(self) -> dict[str, ArraySpec]:
+        return {
+            "vit_patches": ArraySpec((self.max_patches, self.cell**2 * 3), float_dtype(self.dtype)),
+            "vit_position_ids": ArraySpec((self.max_patches,), np.int32),
+            "vit_segment_ids": ArraySpec((self.max_patches,), np.int32),
+        } | (self._bytes.row_spec if self.dtype == "uint8" else {})
+
+    def append(self, row: Batch, image: np.ndarray) -> np.ndarray:
+        """Puts the image after those in the row, and gives the places of its patches."""
+        start = np.count_nonzero(row["vit_segment_ids"])
+        span = slice(start, start + self.count(image))
+        rows, columns = self.shape(image)
+        patches = image.reshape(3, rows, self.cell, columns, self.cell).transpose(1, 3, 2, 4, 0)
+        row["vit_patches"][span] = patches.reshape(rows * columns, -1)
+        row["vit_position_ids"][span] = self.position_ids(image)
+        row["vit_segment_ids"][span] = row["vit_segment_ids"].max() + 1
+        if self.dtype == "uint8":
+            self._bytes.write(row)[0] = span.stop
+        return np.arange(span.start, span.stop)
+
+    @property
+    def _bytes(self) -> Bytes:
+        return Bytes("vit_patches", self.normalization, np.arange(self.cell**2 * 3)[None] % 3)
+
+
+@dataclass(frozen=True, kw_only=True)
+class VaeImages(ImageGrid):
+    """A row's images in `max_images` slots of one size."""
+
+    max_images: int
+    max_height: int
+    max_width: int
+
+    @property
+    def row_spec(self) -> dict[str, ArraySpec]:
+        return {
+            "vae_images": ArraySpec((self.max_images, 3, self.max_height, self.max_width), float_dtype(self.dtype)),
+            "vae_latent_shapes": ArraySpec((self.max_images, 2), np.int32),
+            "vae_image_mask": ArraySpec((self.max_images,), bool),
+        } | (self._bytes.row_spec if self.dtype == "uint8" else {})
+
+    def append(self, row: Batch, image: np.ndarray) -> np.ndarray:
+        """Puts the image in the next slot, and gives the places of its latents among those of all the padded slots."""
+        slot = np.count_nonzero(row["vae_image_mask"])
+        rows, columns = self.shape(image)
+        row["vae_images"][slot, :, : image.shape[1], : image.shape[2]] = image
+        row["vae_latent_shapes"][slot] = rows, columns
+        row["vae_image_mask"][slot] = True
+        if self.dtype == "uint8":
+            self._bytes.write(row)[slot] = image.shape
+        slot_rows, slot_columns = self.shape(row["vae_images"][slot])
+        return ((slot * slot_rows + np.arange(rows))[:, None] * slot_columns + np.arange(columns)).ravel()
+
+    @property
+    def _bytes(self) -> Bytes:
+        return Bytes("vae_images", self.normalization, channels_at(1, 4), (self.max_images, 3))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Bagel(PixelOptions, Packed):
     """Packs samples of `text_ids_list`, `image_tensor_list` and `sequence_plan`. For a caption and its image:
 
         input_ids         BOS    a  EOS  <s>  pad  pad  </s>
@@ -41,7 +131,6 @@ class Bagel(PixelOptions, WithFields):
     without a pipeline, each example must bring its own.
 
     Args:
-        length: Tokens in a row.
         max_patches: ViT patches in a row. 0 leaves the ViT's arrays out.
         max_images: VAE images in a row. 0 leaves the VAE's arrays out.
         bos_id: Opens a text; `<|im_start|>` in the released model.
@@ -49,7 +138,6 @@ class Bagel(PixelOptions, WithFields):
         vision_start_token_id: Opens an image.
         vision_end_token_id: Closes an image.
         pad_id: The id of unused places, and of patches and latents.
-        max_segments: The most samples in a row.
         max_height: Of a VAE image, in pixels.
         max_width: Likewise.
         vit_patch_size: Pixels along a patch.
@@ -68,22 +156,20 @@ class Bagel(PixelOptions, WithFields):
     _usual_normalization: ClassVar[Normalization] = Normalization((0.5, 0.5, 0.5), (0.5, 0.5, 0.5))
     _examples_only: ClassVar[bool] = True
     random: ClassVar[bool] = True
+    exact_needs = True
 
-    length: Positive
-    max_patches: NonNegative
-    max_images: NonNegative
+    max_patches: LimitOrZero
+    max_images: LimitOrZero
     bos_id: TokenId
     eos_id: TokenId
     vision_start_token_id: TokenId
     vision_end_token_id: TokenId
-    pad_id: TokenId = 0
-    max_segments: Positive | None = None
-    max_height: Positive = 512
-    max_width: Positive = 512
+    max_height: Limit = 512
+    max_width: Limit = 512
     vit_patch_size: Positive = 14
     vae_image_downsample: Positive = 16
-    max_num_patch_per_side: Positive = 70
-    max_latent_size: Positive = 32
+    max_num_patch_per_side: Limit = 70
+    max_latent_size: Limit = 32
     min_vit_size: Positive = 378
     min_vae_size: Positive | None = None
     interpolate_pos: bool = False
@@ -125,15 +211,15 @@ class Bagel(PixelOptions, WithFields):
 
     @property
     def budget(self) -> dict[str, int]:
-        sums = {"segments": self.max_segments, "patches": self.max_patches, "images": self.max_images}
-        return {"tokens": self.length} | {name: limit for name, limit in sums.items() if limit} | self._largest_sides
+        sums = {"patches": self.max_patches, "images": self.max_images}
+        return super().budget | {name: limit for name, limit in sums.items() if limit} | self._largest_sides
 
     @property
     def needs(self) -> Needs:
         slot, patch = min(self.max_height, self.max_width), self.vit_patch_size
         vit = self.min_vit_size, self.max_num_patch_per_side * patch, patch
         vae = self.min_vae_size or slot // 2, slot, self.vae_image_downsample
-        return prepared(super().needs, "oneshape.encoders.families.bagel:PlanEncoder", vit_image=vit, vae_image=vae)
+        return prepared(super().needs, "oneshape.encoders.families.bagel:BagelEncoder", vit_image=vit, vae_image=vae)
 
     def convert(self, example: Example) -> Example:
         plan = bagel_plan.read_plan(require(example, _PLAN))

@@ -1,24 +1,25 @@
 """Decoder-only language models: pre-training, and fine-tuning with a loss mask."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar, Literal
 
 import numpy as np
 
-from oneshape.collators.base import require_room
 from oneshape.collators.inputs import IGNORE
 from oneshape.collators.layouts import LOSS_WEIGHTS, WEIGHT
+from oneshape.collators.needs import Needs
 from oneshape.collators.objectives.fim import FillInTheMiddle, FimOptions, with_markers
 from oneshape.collators.objectives.objective import Vocabulary
 from oneshape.collators.parts.documents import Documents
 from oneshape.collators.parts.fields import token_weights
 from oneshape.collators.parts.token_kernels import shift_inputs_right, shift_labels_left
 from oneshape.collators.parts.tokens import write_tokens
+from oneshape.collators.writing import require_room
 from oneshape.core.errors import ConfigError
 from oneshape.core.examples import Examples, Ragged, Rows, starts_of
-from oneshape.core.options import Positive, TokenId
+from oneshape.core.options import TokenId
 from oneshape.core.spec import ArraySpec, Batch
 
 # For each layout, the plane of the kernels' output that each key is.
@@ -57,9 +58,6 @@ class CausalLM(Documents):
                        decoder_loss_weights     1    1    1    1    1     0
 
     Args:
-        length: Tokens in a row.
-        max_segments: The most examples in a row, for attention kernels that have such a limit.
-        pad_id: The id of unused places. No mask depends on it, so it may be a real token.
         layout: Whose keys and label convention to use.
         wrap: Make each row one segment, `bos a b c d e eos`, in which documents attend to each other.
         bos_id: The token that opens a wrapped row.
@@ -68,11 +66,7 @@ class CausalLM(Documents):
     """
 
     name: ClassVar[str] = "causal_lm"
-    _text_only: ClassVar[bool] = True
 
-    length: Positive
-    max_segments: Positive | None = None
-    pad_id: TokenId = 0
     layout: Literal["transformers", "maxtext", "t5x"] = "transformers"
     wrap: bool = False
     bos_id: TokenId | None = None
@@ -116,16 +110,18 @@ class CausalLM(Documents):
 
     @property
     def budget(self) -> dict[str, int]:
-        if self.wrap:
-            return {"tokens": self.length - 2}
-        return {"tokens": self.length} | ({"segments": self.max_segments} if self.max_segments else {})
+        return {"tokens": self.length - 2} if self.wrap else super().budget
+
+    @property
+    def needs(self) -> Needs:
+        return replace(super().needs, wrapped=self.wrap)
 
     @property
     def predicts_first_token(self) -> bool:
         """Whether something stands before an example's first token for it to be predicted from."""
         return self.wrap or self.layout == "t5x"
 
-    def fill_batch(self, rows: Rows) -> Batch:
+    def fill_batch(self, rows: Rows, batch: Batch) -> Batch:
         rows, layout = self._wrapped(rows) if self.wrap else rows, self.layout
         spare = 0 if layout == "transformers" else 2
         limits = (self.length, self.max_segments, self.pad_id)

@@ -8,11 +8,11 @@ from typing import ClassVar, Literal
 import numpy as np
 
 from oneshape.collators.inputs import IGNORE, exactly, require, unbatched
-from oneshape.collators.needs import Needs, prepared
+from oneshape.collators.needs import Limit, Needs, prepared
 from oneshape.collators.parts import Composite, Part, Placeholders, Slots, Tokens
 from oneshape.collators.parts.part import Fields
 from oneshape.collators.parts.pixel_format import PixelOptions
-from oneshape.collators.parts.slots import is_empty
+from oneshape.collators.parts.slots import is_empty, write_items
 from oneshape.collators.parts.tokens import stack_padded, token_spans, unpack
 from oneshape.collators.pixels import Normalization
 from oneshape.core.errors import ConfigError, DataError
@@ -29,6 +29,8 @@ _CROPS, _SEQ_MASK = "images_spatial_crop", "images_seq_mask"
 @dataclass(frozen=True, kw_only=True)
 class _Mosaics(Slots):
     """Tiles in slots. An item is an image: its crop (across, down) says how many local tiles follow its global one."""
+
+    exact_needs = True
 
     key: str = "images"
     mask: str = "tile_mask"
@@ -65,9 +67,8 @@ class _Mosaics(Slots):
 
     def write(self, row: Batch, examples: Sequence[Example]) -> None:
         super().write(row, examples)
-        crops = np.concatenate([example[_CROPS] for example in examples])
-        row[_CROPS][: len(crops)] = crops
-        row["image_mask"][: len(crops)] = True
+        write_items(row, [_CROPS], examples)
+        row["image_mask"][...] = row[_CROPS].all(axis=1)
 
     def features(self, example: Example) -> list[int]:
         side = self.side
@@ -138,13 +139,14 @@ class DeepseekVL2(PixelOptions, Composite):
 
     name: ClassVar[str] = "deepseekvl2"
     _usual_normalization: ClassVar[Normalization] = Normalization((0.5, 0.5, 0.5), (0.5, 0.5, 0.5))
+    exact_needs = True
 
-    max_tiles: Positive | None = None
-    max_images: Positive = 32
+    max_tiles: Limit | None = None
+    max_images: Limit = 32
     image_size: Positive = 384
     patch_size: Positive = 14
     downsample_ratio: Positive = 2
-    max_crops: Positive = 9
+    max_crops: Limit = 9
     global_view_pos: Literal["head", "tail"] = "head"
 
     def __post_init__(self) -> None:
@@ -158,13 +160,8 @@ class DeepseekVL2(PixelOptions, Composite):
 
     @property
     def needs(self) -> Needs:
-        return prepared(
-            super().needs,
-            "oneshape.encoders.families.deepseekvl2:MosaicEncoder",
-            image_size=self.image_size,
-            side=self._side,
-            max_crops=self.max_crops,
-        )
+        sizes = {"image_size": self.image_size, "side": self._side, "max_crops": self.max_crops}
+        return prepared(super().needs, "oneshape.encoders.families.deepseekvl2:DeepseekVL2Encoder", **sizes)
 
     @property
     def parts(self) -> Sequence[Part]:

@@ -7,15 +7,16 @@ from typing import ClassVar, Literal
 import numpy as np
 
 from oneshape.collators.inputs import as_array, exactly, require
+from oneshape.collators.needs import Limit, LimitOrZero
 from oneshape.collators.parts import Composite, Part, Placeholders, Slots
 from oneshape.collators.parts.part import Fields
 from oneshape.collators.parts.pixel_format import Bytes, PixelOptions
-from oneshape.collators.parts.placeholders import Unused
-from oneshape.collators.parts.token_types import TokenTypes
+from oneshape.collators.parts.placeholders import TokenTypes, Unused
+from oneshape.collators.parts.slots import write_items
 from oneshape.collators.parts.tokens import token_spans
 from oneshape.core.errors import DataError
 from oneshape.core.examples import Example
-from oneshape.core.options import NonNegative, Positive, TokenId
+from oneshape.core.options import Positive, TokenId
 from oneshape.core.spec import ArraySpec, Batch
 
 _FRAMES = "num_frames_per_video"
@@ -24,6 +25,8 @@ _FRAMES = "num_frames_per_video"
 @dataclass(frozen=True, kw_only=True)
 class _Pictures(Slots):
     """Images or frames as `[patches, values]`, with each patch's column and row, or -1. An item is a whole video."""
+
+    exact_needs = True
 
     modality: Literal["image", "video"]
     pooled: int
@@ -54,9 +57,7 @@ class _Pictures(Slots):
 
     def write(self, row: Batch, examples: Sequence[Example]) -> None:
         super().write(row, examples)
-        for key in [self._positions, *[_FRAMES] * (self.modality == "video")]:
-            values = np.concatenate([example[key] for example in examples])
-            row[key][: len(values)] = values
+        write_items(row, [self._positions, *[_FRAMES] * (self.modality == "video")], examples)
 
     def tokens(self, example: Example) -> np.ndarray:
         """The tokens of each of the example's slots."""
@@ -121,11 +122,12 @@ class Gemma4(PixelOptions, Composite):
     """
 
     name: ClassVar[str] = "gemma4"
+    media_layout = "positions"
 
-    max_images: NonNegative | None = None
-    max_frames: NonNegative = 0
-    max_soft_tokens: Positive = 280
-    max_video_soft_tokens: Positive = 70
+    max_images: LimitOrZero | None = None
+    max_frames: LimitOrZero = 0
+    max_soft_tokens: Limit = 280
+    max_video_soft_tokens: Limit = 70
     patch_size: Positive = 16
     pooling_kernel_size: Positive = 3
     image_token_id: TokenId = 258880

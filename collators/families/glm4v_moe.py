@@ -6,8 +6,8 @@ from typing import ClassVar
 import numpy as np
 
 from oneshape.collators.parts import MRope, Patches, Placeholders
+from oneshape.collators.parts.composite import item_spans
 from oneshape.collators.parts.grid_family import GridFamily
-from oneshape.collators.parts.truncation import item_spans
 from oneshape.core.examples import Example
 from oneshape.core.options import TokenId
 

@@ -1,15 +1,14 @@
 """InternVL: each image or frame is tiles of one size, and each tile a fixed number of tokens."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import ClassVar, Literal
 
 from oneshape.collators.inputs import IGNORE, require
 from oneshape.collators.needs import Needs
-from oneshape.collators.parts import Composite, Part, Placeholders, Tiles
 from oneshape.collators.parts.fields import Carried
-from oneshape.collators.parts.pixel_format import PixelOptions
+from oneshape.collators.parts.tiles import TileFamily
 from oneshape.core.errors import ConfigError
 from oneshape.core.examples import Example
 from oneshape.core.options import Positive, TokenId
@@ -17,13 +16,10 @@ from oneshape.core.spec import ArraySpec
 
 
 @dataclass(frozen=True, kw_only=True)
-class InternVL(PixelOptions, Composite):
+class InternVL(TileFamily):
     """Text with `pixel_values [k, 3, S, S]`, and optionally `image_flags [k]`.
 
     Args:
-        max_tiles: Tiles in a row. None is as many as its tokens can stand for.
-        image_size: The side of a tile.
-        image_seq_length: Placeholders for each tile.
         image_token_id: The placeholder, `<IMG_CONTEXT>`.
         image_start_token_id: `<img>`, which `truncate` removes with its image.
         image_end_token_id: `</img>`, likewise.
@@ -32,10 +28,10 @@ class InternVL(PixelOptions, Composite):
     """
 
     name: ClassVar[str] = "internvl"
+    _flags = True
+    exact_needs = True
 
-    max_tiles: Positive | None = None
     image_size: Positive = 448
-    image_seq_length: Positive = 256
     image_token_id: TokenId = 151667
     image_start_token_id: TokenId = 151665
     image_end_token_id: TokenId = 151666
@@ -52,18 +48,6 @@ class InternVL(PixelOptions, Composite):
     @property
     def needs(self) -> Needs:
         return replace(super().needs, columns=("label", "label_ids")) if self.label_dtype else super().needs
-
-    @property
-    def parts(self) -> Sequence[Part]:
-        tiles = Tiles(
-            count=self.max_tiles or max(1, self.length // self.image_seq_length),
-            shape=(3, self.image_size, self.image_size),
-            dtype=self.pixel_dtype,
-            normalization=self.normalization,
-            features_per_item=self.image_seq_length,
-        )
-        index = Placeholders(key="image_index", media=tiles, token_id=self.image_token_id, length=self.length)
-        return [tiles, index]
 
     @property
     def markers(self) -> list[tuple[int, int]]:

@@ -1,26 +1,24 @@
 """Left-padded rows, so that every prompt ends in the last column and generation can go on from there."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, Literal
 
 import numpy as np
 
-from oneshape.collators.base import require_room, write_row
-from oneshape.collators.inputs import IGNORE, real_tokens, require, token_fields
+from oneshape.collators.inputs import IGNORE, prompt_and_target, real_tokens, require, token_fields
 from oneshape.collators.layouts import LOSS_WEIGHTS
-from oneshape.collators.needs import Needs, is_stock
+from oneshape.collators.needs import Limit, Needs
 from oneshape.collators.parts.composite import refuse_unread_media, side_data
 from oneshape.collators.parts.fields import WithFields, loss_weights
-from oneshape.collators.parts.targets import prompt_and_target
 from oneshape.collators.parts.tokens import PLANES, at_tokens, write_tokens
+from oneshape.collators.writing import InColumns, require_room
 from oneshape.core.examples import Example, Rows
-from oneshape.core.options import Positive, TokenId
+from oneshape.core.options import TokenId
 from oneshape.core.spec import ArraySpec, Batch
 
 
 @dataclass(frozen=True, kw_only=True)
-class Llama(WithFields):
+class Llama(InColumns, WithFields):
     """One example of `input_ids` a row, with optional `labels` and `attention_mask`. For `a b c`:
 
         input_ids        pad  pad    a    b    c
@@ -39,11 +37,12 @@ class Llama(WithFields):
     """
 
     name: ClassVar[str] = "llama"
-    _text_only: ClassVar[bool] = True
+    media_layout = "none"
+    exact_needs = True
 
-    length: Positive
+    length: Limit
     pad_id: TokenId = 0
-    target_length: Positive | None = None
+    target_length: Limit | None = None
     target_padding_side: Literal["left", "right"] = "left"
     truncation_side: Literal["left", "right"] = "right"
 
@@ -67,7 +66,7 @@ class Llama(WithFields):
 
     @property
     def needs(self) -> Needs:
-        return replace(super().needs, columnar=is_stock(self, "convert", "size", "write", "fill", "row_spec"))
+        return replace(super().needs, columnar=True)
 
     def convert(self, example: Example) -> Example:
         require(example, "input_ids")
@@ -97,13 +96,7 @@ class Llama(WithFields):
         lost_its_answer = self.loss_tokens(example) and not self.loss_tokens(shorter)
         return None if lost_its_answer else shorter
 
-    def write(self, row: Batch, examples: Sequence[Example]) -> None:
-        write_row(row, self._arrays(Rows.of([examples])))
-
-    def fill_batch(self, rows: Rows) -> Batch:
-        return self._arrays(rows) if is_stock(self, "write", "row_spec") else super().fill_batch(rows)
-
-    def _arrays(self, rows: Rows) -> Batch:
+    def fill_batch(self, rows: Rows, batch: Batch) -> Batch:
         planes = write_tokens(
             rows, self.length, 1, self.pad_id, left=True, numbering=None, labelled=not self.target_length
         )
@@ -123,10 +116,6 @@ class Llama(WithFields):
         if self.loss_weights:
             batch[LOSS_WEIGHTS] = loss_weights(rows.examples, "labels", real, batch["labels"])
         return batch
-
-    @property
-    def _slots(self) -> int:
-        return 1
 
     def _labels(self, example: Example) -> np.ndarray:
         if self.target_length:

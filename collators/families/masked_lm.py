@@ -30,9 +30,6 @@ class MaskedLM(Documents):
         segment_ids       1    1    1    1    2    2    2    0
 
     Args:
-        length: Tokens in a row.
-        max_segments: The most examples in a row.
-        pad_id: The id of unused places. No mask depends on it, so it may be a real token.
         rate: The chance that a token is chosen, and so has a loss. With 0, the text stays as it is.
         mask_share: The share of the chosen tokens that become `mask_id`.
         replace_share: The share of them that become a random token. The rest are kept.
@@ -42,11 +39,8 @@ class MaskedLM(Documents):
     """
 
     name: ClassVar[str] = "masked_lm"
-    _text_only: ClassVar[bool] = True
+    exact_needs = True
 
-    length: Positive
-    max_segments: Positive | None = None
-    pad_id: TokenId = 0
     rate: Probability = 0.15
     mask_share: Probability = 0.8
     replace_share: Probability = 0.1
@@ -90,10 +84,6 @@ class MaskedLM(Documents):
         chosen = {MLM_MASK: ArraySpec((self.length,), bool, sequence_axis=0)}
         return Tokens(length=self.length, pad_id=self.pad_id).row_spec | chosen | self._carried.row_spec
 
-    @property
-    def budget(self) -> dict[str, int]:
-        return {"tokens": self.length} | ({"segments": self.max_segments} if self.max_segments else {})
-
     def convert(self, example: Example) -> Example:
         converted = super().convert(example)
         if (types := example.get(_TYPES)) is not None and _TYPES not in converted and as_array(types, _TYPES).any():
@@ -106,7 +96,7 @@ class MaskedLM(Documents):
         columns = super().convert_batch(examples)
         return None if columns and any(_TYPES in example for example in examples) else columns
 
-    def fill_batch(self, rows: Rows) -> Batch:
+    def fill_batch(self, rows: Rows, batch: Batch) -> Batch:
         noised = self._noised(rows)
         planes = write_tokens(noised, self.length, self.max_segments, self.pad_id, label_first=True, numbering=None)
         batch = dict(zip(PLANES, planes, strict=True)) | {MLM_MASK: planes[1] != IGNORE}

@@ -7,12 +7,13 @@ from typing import ClassVar
 
 import numpy as np
 
-from oneshape.collators.base import Example
 from oneshape.collators.families.preference import Preference
 from oneshape.collators.inputs import IGNORE
+from oneshape.collators.needs import Limit
 from oneshape.collators.parts.fields import WithFields
 from oneshape.core.errors import DataError
-from oneshape.core.options import Positive, TokenId
+from oneshape.core.examples import Example
+from oneshape.core.options import TokenId
 from oneshape.core.spec import ArraySpec, Batch
 
 _SIDES = ("chosen", "rejected")
@@ -35,11 +36,12 @@ class PaddedPairs(WithFields):
     """
 
     name: ClassVar[str] = "padded_pairs"
-    _text_only: ClassVar[bool] = True
+    media_layout = "none"
     _examples_only: ClassVar[bool] = True
+    exact_needs = True
 
-    max_prompt_length: Positive
-    max_response_length: Positive
+    max_prompt_length: Limit
+    max_response_length: Limit
     pad_id: TokenId = 0
 
     @property
@@ -97,10 +99,6 @@ class PaddedPairs(WithFields):
     def length(self) -> int:
         """Tokens on each side of a row."""
         return self.max_prompt_length + self.max_response_length
-
-    @property
-    def _slots(self) -> int:
-        return 1
 
     @cached_property
     def _pairs(self) -> Preference:

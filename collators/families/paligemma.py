@@ -5,10 +5,10 @@ from typing import ClassVar
 
 import numpy as np
 
-from oneshape.collators.families.gemma3 import SiglipFamily
 from oneshape.collators.inputs import IGNORE, cell_array, require, unbatched
 from oneshape.collators.needs import Needs
 from oneshape.collators.parts import Tokens
+from oneshape.collators.parts.tiles import TileFamily
 from oneshape.collators.parts.tokens import documents
 from oneshape.core.errors import DataError
 from oneshape.core.examples import Example
@@ -19,7 +19,7 @@ _TYPES = "token_type_ids"
 
 
 @dataclass(frozen=True, kw_only=True)
-class PaliGemma(SiglipFamily):
+class PaliGemma(TileFamily):
     """What `PaliGemmaProcessor` gives with a `suffix`. Either of `labels` and `token_type_ids` tells the other.
 
     input_ids         <i>  <i>  BOS    a   \\n    b  EOS
@@ -28,6 +28,7 @@ class PaliGemma(SiglipFamily):
     """
 
     name: ClassVar[str] = "paligemma"
+    exact_needs = True
 
     image_size: Positive = 224
     image_token_id: TokenId = 257152
@@ -41,7 +42,7 @@ class PaliGemma(SiglipFamily):
         usual = super().needs
         fields = {key: field for key, field in usual.fields.items() if key != _TYPES}
         return replace(
-            usual, encoder="oneshape.encoders.families.paligemma:PrefixEncoder", text_alone=False, fields=fields
+            usual, encoder="oneshape.encoders.families.paligemma:PaliGemmaEncoder", text_alone=False, fields=fields
         )
 
     def convert(self, example: Example) -> Example:

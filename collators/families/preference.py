@@ -34,7 +34,8 @@ class Preference(PreferencePairs):
     """
 
     name: ClassVar[str] = "preference"
-    _text_only: ClassVar[bool] = True
+    media_layout = "none"
+    exact_needs = True
 
     @cached_property
     def side(self) -> Composite:
@@ -60,12 +61,9 @@ class Preference(PreferencePairs):
     def _side_spec(self) -> dict[str, ArraySpec]:
         return self.side.row_spec
 
-    def _write_sides(self, row: Batch, pairs: Sequence[Sequence[Example]]) -> None:
-        self.side.write(row, [side for sides in pairs for side in sides])
-
-    def _fill_sides(self, sides: Sequence[Examples], offsets: np.ndarray) -> Batch:
+    def _fill_sides(self, sides: Sequence[Examples], offsets: np.ndarray, batch: Batch) -> Batch:
         in_turn = np.arange(2 * sides[0].count).reshape(2, -1).T.ravel()
-        return self.side.fill_batch(Rows(Examples.joined(sides, in_turn), 2 * offsets))
+        return self.side.fill(Rows(Examples.joined(sides, in_turn), 2 * offsets))
 
     def _upstream_sides(self, batch: Batch) -> Fields:
         rows = {key: np.concatenate([rows[::2], rows[1::2]]) for key, rows in self.side.to_upstream(batch).items()}

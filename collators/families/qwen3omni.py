@@ -6,8 +6,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from oneshape.collators.families.qwen2vl import Qwen2VL
+from oneshape.collators.families.qwen_vl import Qwen2VL
 from oneshape.collators.inputs import as_array
+from oneshape.collators.needs import Limit, LimitOrZero, Needs
 from oneshape.collators.parts import MRope, Part, Patches, Placeholders, Slots
 from oneshape.collators.parts.mrope import Rate
 from oneshape.collators.parts.part import Fields
@@ -15,7 +16,7 @@ from oneshape.collators.parts.placeholders import Unused
 from oneshape.collators.parts.slots import is_empty
 from oneshape.core.errors import DataError
 from oneshape.core.examples import Example
-from oneshape.core.options import NonNegative, Positive, TokenId
+from oneshape.core.options import Positive, TokenId
 from oneshape.core.spec import ArraySpec, Batch
 
 _FRAME_MASK = "feature_attention_mask"
@@ -24,6 +25,8 @@ _FRAME_MASK = "feature_attention_mask"
 @dataclass(frozen=True, kw_only=True)
 class _MelClips(Slots):
     """Clips of `[mels, frames]`, without the frames that the example's `feature_attention_mask` marks as padding."""
+
+    exact_needs = True
 
     key: str = "input_features"
     mask: str = "audio_mask"
@@ -89,8 +92,8 @@ class Qwen3Omni(Qwen2VL):
     name: ClassVar[str] = "qwen3omni"
 
     patch_size: Positive = 16
-    max_audios: NonNegative = 0
-    max_audio_frames: Positive = 3000
+    max_audios: LimitOrZero = 0
+    max_audio_frames: Limit = 3000
     num_mel_bins: Positive = 128
     n_window: Positive = 50
     position_id_per_seconds: Rate = 13
@@ -98,6 +101,12 @@ class Qwen3Omni(Qwen2VL):
     audio_token_id: TokenId = 151675
     audio_start_token_id: TokenId = 151669
     audio_end_token_id: TokenId = 151670
+
+    @property
+    def needs(self) -> Needs:
+        shared = {"position_id_per_seconds": self.position_id_per_seconds, "n_window": self.n_window}
+        frames, sound = self.max_audio_frames, self.use_audio_in_video
+        return super().needs.with_media(max_audio_frames=frames, sound_in_video=sound, processor_options=shared)
 
     @property
     def videos(self) -> Patches:

@@ -7,21 +7,21 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 
-from oneshape.collators.base import Collator, require_room
-from oneshape.collators.inputs import IGNORE, TOKEN_MASKS, real_tokens, require, token_fields
+from oneshape.collators.base import Collator
+from oneshape.collators.inputs import IGNORE, TOKEN_MASKS, prompt_and_target, real_tokens, require, token_fields
 from oneshape.collators.layouts import LAYOUTS, LOSS_WEIGHTS, Layout
-from oneshape.collators.needs import Needs, is_stock
+from oneshape.collators.needs import Limit, Needs
 from oneshape.collators.objectives.objective import Vocabulary
 from oneshape.collators.objectives.spans import SpanCorruption, SpanOptions, with_sentinels
 from oneshape.collators.parts.composite import refuse_unread_media
 from oneshape.collators.parts.documents import Documents
 from oneshape.collators.parts.fields import loss_weights
-from oneshape.collators.parts.targets import prompt_and_target
 from oneshape.collators.parts.token_kernels import shift_targets_right
 from oneshape.collators.parts.tokens import write_tokens
+from oneshape.collators.writing import require_room
 from oneshape.core.errors import ConfigError, DataError
 from oneshape.core.examples import Example, Examples, Rows, starts_of
-from oneshape.core.options import Positive, TokenId
+from oneshape.core.options import TokenId
 from oneshape.core.spec import ArraySpec, Batch
 
 
@@ -43,8 +43,6 @@ class Seq2Seq(Documents):
     Args:
         length: The encoder's tokens in a row.
         target_length: The decoder's tokens in a row.
-        max_segments: The most examples in a row.
-        pad_id: The id of unused places. No mask depends on it, so it may be a real token.
         decoder_start_token_id: What the decoder gets before each target, as in the model's configuration.
         layout: Whose keys to use.
         span_corruption: Take plain text, and make T5's pre-training examples of it.
@@ -52,12 +50,10 @@ class Seq2Seq(Documents):
     """
 
     name: ClassVar[str] = "seq2seq"
-    _text_only: ClassVar[bool] = True
+    cuttable = True
+    exact_needs = True
 
-    length: Positive
-    target_length: Positive
-    max_segments: Positive | None = None
-    pad_id: TokenId = 0
+    target_length: Limit
     decoder_start_token_id: TokenId = 0
     layout: Literal["transformers", "t5x"] = "transformers"
     span_corruption: SpanOptions | None = None
@@ -107,7 +103,7 @@ class Seq2Seq(Documents):
     def needs(self) -> Needs:
         if self._objective:
             return super().needs
-        return replace(super(Documents, self).needs, columnar=is_stock(self, "convert", "size"))
+        return replace(super(Documents, self).needs, columnar=True)
 
     def convert(self, example: Example) -> Example:
         if self._objective:
@@ -139,7 +135,7 @@ class Seq2Seq(Documents):
         limits |= dict.fromkeys(("labels", *[LOSS_WEIGHTS] * self.loss_weights), self.target_length)
         return {key: value[: limits[key]] if key in limits else value for key, value in example.items()}
 
-    def fill_batch(self, rows: Rows) -> Batch:
+    def fill_batch(self, rows: Rows, batch: Batch) -> Batch:
         keys, noised, most = self._keys, self._noised(rows), self.max_segments
         inputs = write_tokens(noised, self.length, most, self.pad_id, numbering=None, labelled=False)
         targets = noised.examples.tokens("labels")

@@ -1,6 +1,6 @@
 """Supervised text with images of one size, as VITA trains on; also LLaVA-like models and SmolVLM."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Annotated, Any, ClassVar
@@ -9,13 +9,14 @@ import numpy as np
 
 from oneshape.collators.inputs import IGNORE, as_array, require, unbatched
 from oneshape.collators.layouts import LOSS_WEIGHTS
+from oneshape.collators.needs import LimitOrZero, ProcessorFacts
 from oneshape.collators.parts import Composite, Part, Placeholders, Slots, Tiles
 from oneshape.collators.parts.pixel_format import PixelOptions
 from oneshape.collators.parts.placeholders import Unused
 from oneshape.collators.parts.slots import is_empty
 from oneshape.core.errors import ConfigError, DataError
 from oneshape.core.examples import Example
-from oneshape.core.options import Between, NonNegative, Positive
+from oneshape.core.options import Between, Positive
 
 # Stands in for a negative placeholder while the ids are checked.
 _SPARE = 2**31 - 1
@@ -36,10 +37,11 @@ class Supervised(PixelOptions, Composite):
     """
 
     name: ClassVar[str] = "supervised"
+    exact_needs = True
 
-    max_images: NonNegative = 0
-    max_tiles: NonNegative = 0
-    max_doclm_images: NonNegative = 0
+    max_images: LimitOrZero = 0
+    max_tiles: LimitOrZero = 0
+    max_doclm_images: LimitOrZero = 0
     image_size: Positive | tuple[Positive, Positive] = 448
     image_token_id: Annotated[int, Between(-(2**31), _SPARE)] | None = None
     image_seq_length: Positive = 256
@@ -48,6 +50,13 @@ class Supervised(PixelOptions, Composite):
         super().__post_init__()
         if (self.max_images or self.max_tiles) and self.image_token_id is None:
             raise ConfigError("supervised: images need a placeholder, which ties them to the text. Set image_token_id.")
+
+    @classmethod
+    def from_processor(cls, given: Mapping[str, Any], processor: ProcessorFacts | None) -> dict[str, Any]:
+        found = super().from_processor(given, processor)
+        if "image_seq_length" in found and "max_images" not in given and isinstance(given.get("length"), int):
+            found["max_tiles"] = max(1, given["length"] // (found["image_seq_length"] or 1))
+        return found
 
     @property
     def parts(self) -> Sequence[Part]:

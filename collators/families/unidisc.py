@@ -1,21 +1,20 @@
 """UniDisc: text and discrete image codes in one sequence, for masked diffusion."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
 
-from oneshape.collators.base import write_row
 from oneshape.collators.inputs import as_array, exactly, require, token_ids
 from oneshape.collators.layouts import LOSS_WEIGHTS
 from oneshape.collators.needs import Needs, prepared
 from oneshape.collators.parts.composite import refuse_unread_media, side_data
-from oneshape.collators.parts.fields import WithFields
+from oneshape.collators.parts.fields import Packed
 from oneshape.collators.parts.tokens import at_tokens, write_tokens
+from oneshape.collators.writing import InColumns
 from oneshape.core.errors import DataError
 from oneshape.core.examples import Example, Rows
-from oneshape.core.options import NonNegative, Positive, TokenId
+from oneshape.core.options import NonNegative, TokenId
 from oneshape.core.spec import ArraySpec, Batch
 
 _TEXT, _IMAGE = 0, 1
@@ -23,7 +22,7 @@ _PER_TOKEN = ("input_ids", "modality", "sample_ids")
 
 
 @dataclass(frozen=True, kw_only=True)
-class UniDisc(WithFields):
+class UniDisc(InColumns, Packed):
     """Packs `input_ids` and `modality`, with optional `attention_mask` and `sample_ids`. For `a <i> x y` and `b`:
 
         input_ids         a  <i>   x   y   b  pad
@@ -33,9 +32,7 @@ class UniDisc(WithFields):
         attention_mask    1   1    1   1   1    0
 
     Args:
-        length: Tokens in a row.
         max_segments: The most samples in a row. 1 gives each a row of its own.
-        pad_id: The id of unused places. No mask depends on it, so it may be a real token.
         bos_id: A sample that `truncate` would leave with only this token is removed.
         eos_id: Closes a sample whose image `truncate` has removed.
         image_token_id: The marker before an image, which `truncate` removes with it. By default, whatever is there.
@@ -44,10 +41,9 @@ class UniDisc(WithFields):
     """
 
     name: ClassVar[str] = "unidisc"
+    media_layout = "own"
+    exact_needs = True
 
-    length: Positive
-    max_segments: Positive | None = None
-    pad_id: TokenId = 0
     bos_id: TokenId | None = None
     eos_id: TokenId | None = None
     image_token_id: TokenId | None = None
@@ -57,21 +53,14 @@ class UniDisc(WithFields):
     @property
     def needs(self) -> Needs:
         names = ("image_token_id", "image_tokenizer", "image_vocab_offset")
-        return prepared(
-            super().needs,
-            "oneshape.encoders.families.unidisc:CodeEncoder",
-            **{name: getattr(self, name) for name in names},
-        )
+        needs, options = replace(super().needs, text_alone=False), {name: getattr(self, name) for name in names}
+        return prepared(needs, "oneshape.encoders.families.unidisc:UniDiscEncoder", **options)
 
     @property
     def row_spec(self) -> dict[str, ArraySpec]:
         pads = {"input_ids": self.pad_id, "modality": -1, "sample_ids": -1, "position_ids": 0, "segment_ids": 0}
         arrays = {key: ArraySpec((self.length,), np.int32, pad=pad, sequence_axis=0) for key, pad in pads.items()}
         return arrays | {"attention_mask": ArraySpec((self.length,), bool, sequence_axis=0)} | self._carried.row_spec
-
-    @property
-    def budget(self) -> dict[str, int]:
-        return {"tokens": self.length} | ({"segments": self.max_segments} if self.max_segments else {})
 
     def convert(self, example: Example) -> Example:
         ids = token_ids(require(example, "input_ids"), "input_ids")
@@ -124,16 +113,16 @@ class UniDisc(WithFields):
             shorter = {key: np.insert(array, stop, closing.get(key, 0), axis=0) for key, array in shorter.items()}
         return {**example, **shorter}
 
-    def write(self, row: Batch, examples: Sequence[Example]) -> None:
+    def fill_batch(self, rows: Rows, batch: Batch) -> Batch:
         # Under this name, an example's samples are segments for the fields too.
-        rows = Rows.of([[{**example, "segment_ids": example["sample_ids"]} for example in examples]])
+        rows = Rows.of([[{**example, "segment_ids": example["sample_ids"]} for example in row] for row in rows])
         ids, labels, positions, segments = write_tokens(
             rows, self.length, self.max_segments, self.pad_id, label_first=True, labelled=False
         )
         batch = {"input_ids": ids, "labels": labels, "position_ids": positions, "segment_ids": segments}
         batch |= {"sample_ids": segments - 1, "attention_mask": segments > 0}
         batch["modality"] = at_tokens(rows.examples.ragged("modality"), segments > 0, ArraySpec((), np.int32, pad=-1))
-        write_row(row, batch | self._carried.fill_batch(rows, batch))
+        return batch | self._carried.fill_batch(rows, batch)
 
 
 def _per_token(example: Example, key: str, count: int, default: int) -> np.ndarray:

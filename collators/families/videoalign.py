@@ -7,16 +7,16 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from oneshape.collators.families.qwen2vl import Qwen2VL, QwenTokenIds
+from oneshape.collators.families.qwen_vl import Qwen2VL, QwenTokenIds
 from oneshape.collators.inputs import as_array
 from oneshape.collators.layouts import LOSS_WEIGHTS
-from oneshape.collators.needs import Needs
+from oneshape.collators.needs import Limit, Needs
 from oneshape.collators.parts import Composite, Pairs, Part, Values
 from oneshape.collators.parts.grid_family import PatchOptions
 from oneshape.collators.parts.part import Fields
 from oneshape.collators.parts.tokens import token_spans
 from oneshape.core.errors import DataError
-from oneshape.core.examples import Example
+from oneshape.core.examples import Example, Rows
 from oneshape.core.options import Positive, TokenId
 from oneshape.core.spec import ArraySpec, Batch
 
@@ -29,6 +29,8 @@ _UPSTREAM_NAMES = {"pixel_values_videos": "pixel_values", "video_grid_thw": "ima
 @dataclass(frozen=True, kw_only=True)
 class _Ratings(Values):
     """`chosen_label` and the sides' scores, each with a mask. In a converted example a missing score is NaN."""
+
+    exact_needs = True
 
     @property
     def row_spec(self) -> dict[str, ArraySpec]:
@@ -84,9 +86,10 @@ class VideoAlign(QwenTokenIds, PatchOptions, Pairs):
 
     name: ClassVar[str] = "videoalign"
     side_keys: ClassVar[tuple[str, str]] = ("{}_A", "{}_B")
+    exact_needs = True
 
-    max_pairs: Positive = 8
-    max_video_patches: Positive | None = None
+    max_pairs: Limit = 8
+    max_video_patches: Limit | None = None
     num_aspects: Positive = 3
     reward_token_ids: tuple[TokenId, ...] = ()
 
@@ -106,7 +109,7 @@ class VideoAlign(QwenTokenIds, PatchOptions, Pairs):
 
     @property
     def needs(self) -> Needs:
-        return replace(super().needs, encoder="oneshape.encoders.families.videoalign:RatingEncoder")
+        return replace(super().needs, encoder="oneshape.encoders.families.videoalign:VideoAlignEncoder")
 
     def convert(self, example: Example) -> Example:
         converted = super().convert(_flattened(example) if isinstance(example, Mapping) else example)
@@ -114,11 +117,13 @@ class VideoAlign(QwenTokenIds, PatchOptions, Pairs):
             self._reward_places(side)
         return converted
 
-    def write(self, row: Batch, examples: Sequence[Example]) -> None:
-        super().write(row, examples)
-        for index, sides in enumerate(zip(*map(self.sides, examples), strict=True)):
-            for slot, (side, span) in enumerate(token_spans(sides)):
-                row["reward_positions"][index, slot] = span.start + self._reward_places(side)
+    def fill_batch(self, rows: Rows, batch: Batch) -> Batch:
+        batch = super().fill_batch(rows, batch)
+        for positions, examples in zip(batch["reward_positions"], rows, strict=True):
+            for index, sides in enumerate(zip(*map(self.sides, examples), strict=True)):
+                for slot, (side, span) in enumerate(token_spans(sides)):
+                    positions[index, slot] = span.start + self._reward_places(side)
+        return batch
 
     def truncate(self, example: Example) -> Example | None:
         """Cuts both sides by the same count, if that takes only text after the last reward token."""

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from oneshape.collators.inputs import IGNORE, as_array, exactly, require, token_ids, unbatched
-from oneshape.collators.needs import Needs, prepared
+from oneshape.collators.needs import Limit, LimitOrZero, Needs, prepared
 from oneshape.collators.parts import Composite, Part, Placeholders, Slots, Tokens
 from oneshape.collators.parts.composite import host_arrays, like
 from oneshape.collators.parts.part import Fields
@@ -26,6 +26,8 @@ from oneshape.core.spec import ArraySpec, Batch
 @dataclass(frozen=True, kw_only=True)
 class _Clips(Slots):
     """Clips of `[frames, values]`. Each stands for its frames and `extra` more tokens."""
+
+    exact_needs = True
 
     key: str = "audios"
     mask: str = "audio_mask"
@@ -86,6 +88,8 @@ class _Scattered(Placeholders):
 class _Text(Tokens):
     """VITA's `loss_mask` may hold weights, and is shifted with the labels. So it is a field, and no mask of theirs."""
 
+    exact_needs = True
+
     def convert(self, example: Example) -> Fields:
         def swapped(fields: Mapping[str, Any]) -> Fields:
             names = {"loss_mask": "loss_mask values", "loss_mask values": "loss_mask"}
@@ -132,14 +136,15 @@ class Vita(PixelOptions, Composite):
 
     name: ClassVar[str] = "vita"
     _usual_normalization: ClassVar[Normalization] = Normalization((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+    exact_needs = True
 
-    max_segments: Positive = 64
-    max_images: NonNegative | None = None
+    max_segments: Limit = 64
+    max_images: LimitOrZero | None = None
     image_size: Positive = 448
     image_seq_length: Positive = 256
-    max_patch_grid: Positive = 12
-    max_audios: NonNegative = 0
-    max_audio_frames: Positive = 500
+    max_patch_grid: Limit = 12
+    max_audios: LimitOrZero = 0
+    max_audio_frames: Limit = 500
     audio_feature_size: Positive = 560
     audio_extra_tokens: NonNegative = 4
     shifted_labels: bool = False
@@ -162,11 +167,8 @@ class Vita(PixelOptions, Composite):
     @property
     def needs(self) -> Needs:
         names = ("image_size", "image_seq_length", "max_patch_grid", "audio_extra_tokens", "shifted_labels")
-        return prepared(
-            super().needs,
-            "oneshape.encoders.families.vita:TileGridEncoder",
-            **{name: getattr(self, name) for name in names},
-        )
+        needs = super().needs.with_media(max_audio_frames=self.max_audio_frames)
+        return prepared(needs, "oneshape.encoders.families.vita:VitaEncoder", **{n: getattr(self, n) for n in names})
 
     def convert(self, example: Example) -> Example:
         if isinstance(example, Mapping) and example.get("input_ids") is None:

@@ -8,7 +8,7 @@ from typing import ClassVar
 import numpy as np
 
 from oneshape.collators.inputs import IGNORE, as_array, require, token_ids
-from oneshape.collators.needs import Needs
+from oneshape.collators.needs import Limit, Needs
 from oneshape.collators.parts.composite import side_data
 from oneshape.collators.parts.fields import WithFields
 from oneshape.collators.signals import finite_floats
@@ -46,14 +46,16 @@ class Whisper(WithFields):
     """
 
     name: ClassVar[str] = "whisper"
+    media_layout = "own"
     _examples_only: ClassVar[bool] = True
+    exact_needs = True
 
-    length: Positive = 448
+    length: Limit = 448
     pad_id: TokenId = 0
     decoder_start_token_id: TokenId = _MULTILINGUAL_START
     num_mel_bins: Positive = 80
-    max_source_positions: Positive = 1500
-    max_target_positions: Positive = 448
+    max_source_positions: Limit = 1500
+    max_target_positions: Limit = 448
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -84,7 +86,7 @@ class Whisper(WithFields):
 
     @property
     def needs(self) -> Needs:
-        return replace(super().needs, encoder="oneshape.encoders.families.whisper:SpeechEncoder", text_alone=False)
+        return replace(super().needs, encoder="oneshape.encoders.families.whisper:WhisperEncoder", text_alone=False)
 
     def convert(self, example: Example) -> Example:
         fields = {"input_features": self._features(example), "labels": self._transcript(example)}
@@ -115,10 +117,6 @@ class Whisper(WithFields):
         row["decoder_attention_mask"][: len(inputs)] = True
         row["labels"][: len(inputs)] = self._targets(example["labels"])
         self._carried.write(row, examples)
-
-    @property
-    def _slots(self) -> int:
-        return 1
 
     def _targets(self, transcript: np.ndarray) -> np.ndarray:
         start = np.argmax(transcript == self.decoder_start_token_id)

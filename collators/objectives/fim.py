@@ -7,8 +7,7 @@ from typing import Any, ClassVar
 import numba
 import numpy as np
 
-from oneshape.collators.objectives.kernels import put, uniform
-from oneshape.collators.objectives.objective import Objective, Vocabulary
+from oneshape.collators.objectives.objective import Objective, Vocabulary, put, uniform
 from oneshape.core.examples import Examples, Ragged
 from oneshape.core.options import Probability, TokenId
 

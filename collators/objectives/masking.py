@@ -8,8 +8,7 @@ import numba
 import numpy as np
 
 from oneshape.collators.inputs import IGNORE
-from oneshape.collators.objectives.kernels import uniform
-from oneshape.collators.objectives.objective import SEED, Objective
+from oneshape.collators.objectives.objective import SEED, Objective, uniform
 from oneshape.core.examples import Examples, Ragged
 
 

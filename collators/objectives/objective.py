@@ -1,10 +1,11 @@
-"""What an objective tells the planner, and what it may ask of a tokenizer."""
+"""What an objective tells the planner, what it may ask of a tokenizer, and what the objectives' loops share."""
 
 import bisect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, NamedTuple
 
+import numba
 import numpy as np
 
 from oneshape.collators.inputs import IGNORE
@@ -13,6 +14,11 @@ from oneshape.core.examples import Example, Examples, starts_of
 
 SEED = "seed"
 """The column from which an example's noise is drawn."""
+
+# A resumed run must see the same noise, so none of these may change.
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_MIX_1 = np.uint64(0xBF58476D1CE4E5B9)
+_MIX_2 = np.uint64(0x94D049BB133111EB)
 
 
 class Vocabulary(NamedTuple):
@@ -127,3 +133,20 @@ def sizes_after(objective: Objective | None, budget: Mapping[str, int], sizes: n
         return sizes
     room = objective.room(sizes[:, 0])
     return np.stack([room.get(name, sizes[:, axis]) for axis, name in enumerate(budget)], axis=1)
+
+
+@numba.njit(cache=True, nogil=True, inline="always")
+def uniform(seed: int, index: int) -> float:
+    """The number at this index of a seed's sequence, from 0 up to 1. The sequence is SplitMix64's."""
+    x = np.uint64(seed) * _MIX_2 + (np.uint64(index) + np.uint64(1)) * _GOLDEN
+    x = (x ^ (x >> np.uint64(30))) * _MIX_1
+    x = (x ^ (x >> np.uint64(27))) * _MIX_2
+    return np.int64((x ^ (x >> np.uint64(31))) >> np.uint64(11)) * 2.0**-53
+
+
+@numba.njit(cache=True, nogil=True, inline="always")
+def put(values: np.ndarray, out: np.ndarray, at: int) -> int:
+    """Copies values to a place, and gives the place after them."""
+    for index in range(np.uint64(len(values))):
+        out[np.uint64(at) + index] = values[index]
+    return at + len(values)

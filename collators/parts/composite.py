@@ -10,16 +10,15 @@ from typing import Any
 import numpy as np
 
 from oneshape.collators.inputs import IGNORE, real_tokens, require
-from oneshape.collators.needs import Needs, is_stock
-from oneshape.collators.parts.fields import WithFields
-from oneshape.collators.parts.part import ColumnPart, Fields, Part
+from oneshape.collators.needs import Needs
+from oneshape.collators.parts.fields import Packed
+from oneshape.collators.parts.part import ColumnPart, Fields, Part, fill_parts
 from oneshape.collators.parts.slots import float_dtype, is_empty
 from oneshape.collators.parts.tokens import Tokens
-from oneshape.collators.parts.truncation import item_spans, shorten
 from oneshape.collators.pixels import normalized
+from oneshape.collators.writing import InColumns
 from oneshape.core.errors import DataError
 from oneshape.core.examples import Example, Rows
-from oneshape.core.options import Positive, TokenId
 from oneshape.core.spec import ArraySpec, Batch
 
 # The fields under which examples bring media, each with the field that its files become once they are processed.
@@ -35,18 +34,10 @@ _MEDIA_FIELDS = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Composite(WithFields):
-    """A family made of `tokens` and further `parts`. A subclass adds its options and lists the parts.
+class Composite(InColumns, Packed):
+    """A family made of `tokens` and further `parts`. A subclass adds its options and lists the parts."""
 
-    Args:
-        length: Tokens in a row.
-        max_segments: The most examples in a row.
-        pad_id: The id of unused places. No mask depends on it, so it may be a real token.
-    """
-
-    length: Positive
-    max_segments: Positive | None = None
-    pad_id: TokenId = 0
+    exact_needs = True
 
     @property
     def tokens(self) -> Tokens:
@@ -73,12 +64,16 @@ class Composite(WithFields):
 
     @property
     def needs(self) -> Needs:
-        usual = super().needs
+        needs = super().needs
+        for part in self._listed:
+            needs = part.declare(needs)
         own = {key: field for part in self._all if isinstance(part, ColumnPart) for key, field in part.columns.items()}
-        if usual.columns is None and all(is_stock(part, "convert") for part in self._all):
-            return replace(usual, fields=own, columnar=self._in_columns and is_stock(self, "size", "fill", "truncate"))
+        columnar = self._all_in_columns
+        if all(writer.exact_needs for writer in (self, *self._all)):
+            return replace(needs, fields=own, columnar=columnar)
         # A user's code may make these of something else, such as a class's name, so it gets them as they are.
-        return replace(usual, columns=tuple(key for key in own if key not in usual.fields))
+        raw = tuple(key for key in own if key not in needs.fields)
+        return replace(needs, fields=own if columnar else needs.fields, columns=raw, columnar=columnar)
 
     def convert(self, example: Example) -> Example:
         require(example, "input_ids")
@@ -99,17 +94,8 @@ class Composite(WithFields):
     def size(self, example: Example) -> dict[str, int]:
         return {name: size for part in self._all for name, size in part.size(example).items()}
 
-    def write(self, row: Batch, examples: Sequence[Example]) -> None:
-        for part in self._all:
-            part.write(row, examples)
-
-    def fill_batch(self, rows: Rows) -> Batch:
-        if not self._in_columns:
-            return super().fill_batch(rows)
-        batch: Batch = {}
-        for part in self._all:
-            batch |= part.fill_batch(rows, batch)  # type: ignore[attr-defined]
-        return batch
+    def fill_batch(self, rows: Rows, batch: Batch) -> Batch:
+        return fill_parts(self._all, rows, batch, self._spec)
 
     def loss_tokens(self, example: Example) -> int:
         return int(np.count_nonzero(self.tokens.labels(example) != IGNORE))
@@ -128,7 +114,7 @@ class Composite(WithFields):
 
     def truncate(self, example: Example) -> Example | None:
         """Cuts the tail, never inside a media item. While that is not enough, removes items, but not the last one."""
-        shortened = shorten(self, [example], lambda side: self.loss_tokens(side) > 0)
+        shortened = shorten(self, [example])
         return shortened[0] if shortened else None
 
     def to_upstream(self, batch: Mapping[str, Any]) -> Fields:
@@ -151,11 +137,74 @@ class Composite(WithFields):
         return self.parts
 
     @cached_property
-    def _in_columns(self) -> bool:
-        """Whether its parts can fill a batch at once, with no code of the user's passed over."""
-        members = ("row_spec", "budget", "write")
-        parts = (isinstance(part, ColumnPart) and is_stock(part, *members, "size") for part in self._all)
-        return is_stock(self, *members) and all(parts)
+    def _all_in_columns(self) -> bool:
+        return all(isinstance(part, ColumnPart) for part in self._all)
+
+
+def item_spans(
+    ids: np.ndarray, places: Iterable[np.ndarray], markers: Iterable[tuple[int | None, int | None]]
+) -> list[slice]:
+    """The ranges of media items, widened over their markers. Tiles of one image touch, and so become one range."""
+    bounds: list[list[int]] = []
+    for start, stop in sorted((int(item.min()), int(item.max()) + 1) for item in places if len(item)):
+        if bounds and start <= bounds[-1][1]:
+            bounds[-1][1] = max(bounds[-1][1], stop)
+        else:
+            bounds.append([start, stop])
+    for opening, closing in markers:
+        for bound in bounds:
+            if bound[0] > 0 and ids[bound[0] - 1] == opening:
+                bound[0] -= 1
+            if bound[1] < len(ids) and ids[bound[1]] == closing:
+                bound[1] += 1
+    return [slice(start, stop) for start, stop in bounds]
+
+
+def shorten(family: Composite, sides: Sequence[Example]) -> list[Example] | None:
+    """Sides that each fit a row and have a loss, or None. They share their media, and lose the same items.
+
+    Cutting the tail comes first, since every token that stays then keeps its whole context.
+    """
+    while True:
+        heads = [_head(family, side) for side in sides]
+        real = [head for head in heads if head is not None and family.loss_tokens(head)]
+        if len(real) == len(sides) and not any(_excess(family, head) for head in real):
+            return real
+        spans = family.spans(sides[0])
+        # An answer about media that is all gone would teach the model to make things up.
+        if len(spans) < 2:
+            return None
+        item = _item_to_remove(family, sides[0], spans)
+        sides = [_without(family, side, family.spans(side)[item]) for side in sides]
+
+
+def _head(family: Composite, example: Example) -> Example | None:
+    stop, segments = family.budget["tokens"], family.budget.get("segments")
+    if segments and "segment_ids" in example:
+        stop = min(stop, int(np.count_nonzero(example["segment_ids"] <= segments)))
+    stop = next((span.start for span in family.spans(example) if span.start < stop < span.stop), stop)
+    return family.select(example, np.arange(len(example["input_ids"])) < stop) if stop else None
+
+
+def _item_to_remove(family: Composite, example: Example, spans: Sequence[slice]) -> int:
+    """The last item that counts against an exceeded media budget, or else the last of all."""
+    size, over = family.size(example), _excess(family, example) - {"tokens", "segments"}
+    for index in reversed(range(len(spans)) if over else ()):
+        rest = family.size(_without(family, example, spans[index]))
+        if any(rest[name] < size[name] for name in over):
+            return index
+    return len(spans) - 1
+
+
+def _without(family: Composite, example: Example, span: slice) -> Example:
+    keep = np.ones(len(example["input_ids"]), bool)
+    keep[span] = False
+    return family.select(example, keep)
+
+
+def _excess(family: Composite, example: Example) -> set[str]:
+    size = family.size(example)
+    return {name for name, limit in family.budget.items() if size.get(name, 0) > limit}
 
 
 def side_data(example: Example) -> Fields:

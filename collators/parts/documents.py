@@ -6,22 +6,25 @@ from typing import Any
 
 import numpy as np
 
-from oneshape.collators.base import write_row
 from oneshape.collators.inputs import IGNORE, real_tokens, token_columns, token_fields
-from oneshape.collators.needs import Needs, is_stock
+from oneshape.collators.needs import Needs
 from oneshape.collators.objectives.objective import SEED, Objective, limits_before
-from oneshape.collators.parts.fields import WithFields
+from oneshape.collators.parts.fields import Packed
+from oneshape.collators.writing import InColumns
 from oneshape.core.errors import ConfigError, DataError
 from oneshape.core.examples import Example, Examples, Ragged, Rows, starts_of
-from oneshape.core.spec import Batch
 
 
 @dataclass(frozen=True, kw_only=True)
-class Documents(WithFields):
+class Documents(InColumns, Packed):
     """Takes `input_ids`, with optional `labels` and `attention_mask`, and a `seed` if it has an objective.
 
     An example's size is its length as it is read. The objective says what its noise makes of that.
     """
+
+    media_layout = "none"
+    cuttable = True
+    exact_needs = True
 
     @property
     def predicts_first_token(self) -> bool:
@@ -30,8 +33,8 @@ class Documents(WithFields):
 
     @property
     def needs(self) -> Needs:
-        plain = {"cuttable": True, "columnar": True, "trains_first_token": self.predicts_first_token}
-        return replace(super().needs, columns=None, target=False, objective=self._objective, **plain)  # type: ignore[arg-type]
+        usual = replace(super().needs, cuttable=self.cuttable, columnar=True, objective=self._objective)
+        return replace(usual, target=False, trains_first_token=self.predicts_first_token)
 
     def convert(self, example: Example) -> Example:
         fields: dict[str, Any] = token_fields(example)
@@ -47,7 +50,7 @@ class Documents(WithFields):
         return fields
 
     def convert_batch(self, examples: Sequence[Any]) -> Examples | None:
-        columns = token_columns(examples) if not self._carried and is_stock(self, "convert") else None
+        columns = token_columns(examples) if self.exact_needs and not self._carried else None
         return None if columns and self._objective and columns.has("labels") else columns
 
     def size(self, example: Example) -> dict[str, int]:
@@ -60,7 +63,7 @@ class Documents(WithFields):
         return int(np.count_nonzero(labels[0 if self.predicts_first_token else 1 :] != IGNORE))
 
     def measure(self, examples: Examples) -> dict[str, np.ndarray]:
-        if not is_stock(self, "size", "loss_tokens"):
+        if not self.exact_needs:
             return super().measure(examples)
         ids, labels, skip = examples.tokens("input_ids"), examples.ragged("labels"), not self.predicts_first_token
         if self._objective and examples.has(SEED):
@@ -81,9 +84,6 @@ class Documents(WithFields):
         head = {key: value if key in whole else value[:limit] for key, value in example.items()}
         unseeded = {key: value for key, value in head.items() if key != SEED} if self._objective else head
         return None if "labels" in head and not self.loss_tokens(unseeded) else head
-
-    def write(self, row: Batch, examples: Sequence[Example]) -> None:
-        write_row(row, self.fill_batch(Rows.of([examples])))
 
     @property
     def _objective(self) -> Objective | None:

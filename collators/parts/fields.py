@@ -10,13 +10,13 @@ import numpy as np
 from oneshape.collators.base import Collator
 from oneshape.collators.inputs import IGNORE, cell_array, exactly
 from oneshape.collators.layouts import LAYOUTS, LOSS_WEIGHTS, MLM_MASK, SHIFTED, WEIGHT
-from oneshape.collators.needs import Field, Needs
+from oneshape.collators.needs import Field, Limit, Needs
 from oneshape.collators.parts.part import ColumnPart, Fields
 from oneshape.collators.parts.slots import float_dtype, in_slots
 from oneshape.collators.parts.tokens import at_tokens, segments_of, unpack
 from oneshape.core.errors import ConfigError, DataError, suggest
 from oneshape.core.examples import Example, Examples, Ragged, Rows
-from oneshape.core.options import Positive, build
+from oneshape.core.options import Positive, TokenId, build
 from oneshape.core.spec import ArraySpec, Batch
 
 _DTYPES = ("bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64")
@@ -113,7 +113,7 @@ class Carried(ColumnPart):
         return {"labels": np.where(weights == 0, np.int32(IGNORE), example.get("labels", example["input_ids"]))}
 
     def fill_batch(self, rows: Rows, batch: Batch) -> Batch:
-        arrays = self.example_arrays(rows)
+        arrays = self._example_arrays(rows)
         if self.per_token or self.weighted:
             real = batch["segment_ids"] > 0
             for key, value in self.per_token.items():
@@ -122,7 +122,7 @@ class Carried(ColumnPart):
                 arrays[LOSS_WEIGHTS] = loss_weights(rows.examples, "input_ids", real, batch["labels"])
         return arrays
 
-    def example_arrays(self, rows: Rows) -> Batch:
+    def _example_arrays(self, rows: Rows) -> Batch:
         """The arrays with a value for each example."""
         arrays = {}
         for key, value in self.per_example.items():
@@ -205,13 +205,12 @@ class WithFields(Collator):
 
     @property
     def needs(self) -> Needs:
-        usual = super().needs
-        return replace(usual, fields={**usual.fields, **self._carried.columns})
+        return replace(super().needs, fields=self._carried.columns)
 
     @property
     def _slots(self) -> int | None:
         """The most examples in a row, if there is a limit."""
-        return getattr(self, "max_segments", None)
+        return 1
 
     def _takes_raw_weights(self, key: str) -> bool:
         """Whether `loss_weights` may be a plain token field, which is so where it lines up with the labels."""
@@ -227,6 +226,29 @@ class WithFields(Collator):
             weighted=self.loss_weights,
             mask="example_mask" if self.example_fields else None,
         )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Packed(WithFields):
+    """A family whose rows hold several examples end to end.
+
+    Args:
+        length: Tokens in a row.
+        max_segments: The most examples in a row, for attention kernels that have such a limit.
+        pad_id: The id of unused places. No mask depends on it, so it may be a real token.
+    """
+
+    length: Limit
+    max_segments: Limit | None = None
+    pad_id: TokenId = 0
+
+    @property
+    def budget(self) -> dict[str, int]:
+        return {"tokens": self.length} | ({"segments": self.max_segments} if self.max_segments else {})
+
+    @property
+    def _slots(self) -> int | None:
+        return self.max_segments
 
 
 def array_specs(option: tuple[str, ...] | Mapping[str, FieldSpec]) -> dict[str, ArraySpec]:

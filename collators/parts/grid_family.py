@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from oneshape.collators.needs import Limit, LimitOrZero, Needs
 from oneshape.collators.parts.composite import Composite
 from oneshape.collators.parts.mrope import MRope
 from oneshape.collators.parts.part import Part
@@ -14,7 +15,7 @@ from oneshape.collators.parts.placeholders import Placeholders, Unused
 from oneshape.collators.parts.tokens import Tokens
 from oneshape.collators.pixels import Channels, Normalization
 from oneshape.core.errors import ConfigError
-from oneshape.core.options import NonNegative, Positive
+from oneshape.core.options import Positive
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +31,8 @@ class PatchOptions(PixelOptions):
         text_positions: Give `position_ids` a fourth row in front, of plain positions.
     """
 
+    media_layout = "grids"
+
     patch_size: Positive = 14
     temporal_patch_size: Positive = 2
     spatial_merge_size: Positive = 2
@@ -41,6 +44,11 @@ class PatchOptions(PixelOptions):
     def video_normalization(self) -> Normalization | None:
         """That of its videos, if it is known."""
         return checked(self.video_mean or self.image_mean, self.video_std or self.image_std)
+
+    @property
+    def needs(self) -> Needs:
+        normalization = {"image": self.normalization, "video": self.video_normalization}
+        return super().needs.with_media(frame_multiple=self.temporal_patch_size, normalization=normalization)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,10 +62,10 @@ class GridOptions(PatchOptions):
         max_videos: Videos in a row.
     """
 
-    max_patches: NonNegative | None = None
-    max_images: Positive = 32
-    max_video_patches: NonNegative | None = 0
-    max_videos: Positive = 8
+    max_patches: LimitOrZero | None = None
+    max_images: Limit = 32
+    max_video_patches: LimitOrZero | None = 0
+    max_videos: Limit = 8
 
 
 @dataclass(frozen=True, kw_only=True)

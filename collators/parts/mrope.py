@@ -52,6 +52,8 @@ class MRope(Part):
         audio_in_video: Whether a video's tokens may be interleaved with those of its sound.
     """
 
+    exact_needs = True
+
     length: int
     images: Placeholders | None = None
     videos: Placeholders | None = None

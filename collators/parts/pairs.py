@@ -8,25 +8,25 @@ from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
-from oneshape.collators.base import option_names, require_room
+from oneshape.collators.base import option_names
 from oneshape.collators.inputs import IGNORE, TOKEN_MASKS, real_tokens, require, token_ids
 from oneshape.collators.layouts import LOSS_WEIGHTS, WEIGHT
-from oneshape.collators.needs import Needs, is_stock
-from oneshape.collators.parts.composite import Composite, host_arrays, like, side_data
+from oneshape.collators.needs import Limit, Needs
+from oneshape.collators.parts.composite import Composite, host_arrays, like, shorten, side_data
 from oneshape.collators.parts.fields import Carried, WithFields, array_specs
-from oneshape.collators.parts.part import Fields, Part
+from oneshape.collators.parts.part import Fields, Part, fill_parts
 from oneshape.collators.parts.slots import Media
-from oneshape.collators.parts.truncation import shorten
+from oneshape.collators.writing import InColumns, copy_into, padded, require_room
 from oneshape.core.errors import ConfigError, DataError, located
 from oneshape.core.examples import Example, Examples, Rows
-from oneshape.core.options import Positive, TokenId
+from oneshape.core.options import TokenId
 from oneshape.core.spec import ArraySpec, Batch
 
 Side = TypeVar("Side", bound=Composite)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Pairs(WithFields):
+class Pairs(InColumns, WithFields):
     """Two sequences an example, each packed as the family `side` packs it, along a new axis of 2. For two pairs:
 
         input_ids[0]      p   a   a   q   c  pad
@@ -43,13 +43,15 @@ class Pairs(WithFields):
             They are `example_fields` with no `example_mask`: for a family of pairs, an example is a pair.
     """
 
+    exact_needs = True
+
     side_keys: ClassVar[tuple[str, str]]
     """The names of each side's fields, such as `chosen_{}`."""
     shares_media: ClassVar[bool] = False
     """Whether both sides have the same media, which an example and a row then hold once."""
 
-    length: Positive
-    max_pairs: Positive = 64
+    length: Limit
+    max_pairs: Limit = 64
     pad_id: TokenId = 0
     pair_fields: tuple[str, ...] = ()
 
@@ -94,8 +96,14 @@ class Pairs(WithFields):
             keys.format(key): each for keys in self.side_keys for key, each in side.fields.items() if each.per_token
         }
         fields |= {key: each for key, each in side.fields.items() if key == WEIGHT} | dict(usual.fields)
-        columnar = self._in_columns and side.columnar and fields.keys() >= side.fields.keys() - self._text_keys
-        return replace(usual, fields=fields, columnar=columnar and is_stock(self, "convert", "size", "fill"))
+        return replace(
+            usual,
+            fields=fields,
+            columnar=self._all_in_columns and fields.keys() >= side.fields.keys() - self._text_keys,
+            tokens=tuple(keys.format(key) for keys in self.side_keys for key in side.tokens),
+            columns=usual.columns if side.columns is None else (),
+            media=side.media,
+        )
 
     def convert(self, example: Example) -> Example:
         for keys in self.side_keys:
@@ -141,19 +149,12 @@ class Pairs(WithFields):
         first, second = map(self.side.size, self.sides(example))
         return {name: max(first[name], second[name]) for name in self.side.budget} | {"pairs": 1}
 
-    def write(self, row: Batch, examples: Sequence[Example]) -> None:
-        self._write_sides(row, [self.sides(example) for example in examples])
-        row["pair_mask"][: len(examples)] = True
-        for part in self.pair_parts:
-            part.write(row, examples)
-
-    def fill_batch(self, rows: Rows) -> Batch:
-        if not self._in_columns:
-            return super().fill_batch(rows)
+    def fill_batch(self, rows: Rows, batch: Batch) -> Batch:
         held = np.diff(rows.offsets)
         require_room(held, "pairs", self.max_pairs)
-        batch = self._fill_sides(self._side_examples(rows.examples), rows.offsets)
-        return batch | {"pair_mask": np.arange(self.max_pairs) < held[:, None]} | self._carried.example_arrays(rows)
+        batch = batch | self._fill_sides(self._side_examples(rows.examples), rows.offsets, batch)
+        batch["pair_mask"] = np.arange(self.max_pairs) < held[:, None]
+        return fill_parts(self.pair_parts, rows, batch, self._spec)
 
     def to_upstream(self, batch: Mapping[str, Any]) -> Fields:
         """A batch with one sequence a row, all first sides and then all second ones, and the real media for each.
@@ -173,26 +174,26 @@ class Pairs(WithFields):
 
     def _side_examples(self, examples: Examples) -> list[Examples]:
         if examples.items is None:
-            return [Examples(examples.count, side) for side in self.sides(examples.columns)]
-        sides = [self.sides(example) for example in examples.items]
-        return [Examples.of([both[index] for both in sides]) for index in (0, 1)]
+            sides = [Examples(examples.count, side) for side in self.sides(examples.columns)]
+        else:
+            pairs = [self.sides(example) for example in examples.items]
+            sides = [Examples.of([pair[index] for pair in pairs]) for index in (0, 1)]
+        for index, side in enumerate(sides if examples.whole else ()):
+            side.whole = lambda index=index: [self.sides(example)[index] for example in examples.each]  # type: ignore[misc]
+        return sides
 
-    def _fill_sides(self, sides: Sequence[Examples], offsets: np.ndarray) -> Batch:
-        first, second = (self.side.fill_batch(Rows(side, offsets)) for side in sides)
-        return {key: np.stack([first[key], second[key]], axis=1) for key in first}
+    def _fill_sides(self, sides: Sequence[Examples], offsets: np.ndarray, batch: Batch) -> Batch:
+        """Media is large, so it is written in place, and once if it is shared."""
+        batch, side = padded(batch, self._side_spec(), len(offsets) - 1), self.side
+        for index, (examples, arrays) in enumerate(zip(sides, self._side_batches(batch), strict=True)):
+            rows = Rows(examples, offsets)
+            parts = [part for part in side._all if not (index and self.shares_media and isinstance(part, Media))]
+            copy_into(arrays, fill_parts(parts, rows, arrays, side._spec) if side.in_columns else side.fill(rows))
+        return batch
 
     def _side_spec(self) -> dict[str, ArraySpec]:
         shared = self._shared_arrays
         return {key: array if key in shared else array.stacked(2) for key, array in self.side.row_spec.items()}
-
-    def _write_sides(self, row: Batch, pairs: Sequence[Sequence[Example]]) -> None:
-        for part in self.side._all:
-            if self.shares_media and isinstance(part, Media):
-                part.write(row, [sides[0] for sides in pairs])
-                continue
-            for index in (0, 1):
-                arrays = {key: row[key][index, ...] for key in self._side_arrays if key in row}
-                part.write(arrays, [sides[index] for sides in pairs])
 
     def _upstream_sides(self, batch: Batch) -> Fields:
         first, second = self._side_batches(batch)
@@ -216,16 +217,12 @@ class Pairs(WithFields):
         )
 
     @cached_property
-    def _in_columns(self) -> bool:
-        return self.side._in_columns and is_stock(self, "row_spec", "budget", "write", "pair_parts")
+    def _all_in_columns(self) -> bool:
+        return self.side._all_in_columns and all(part is self._carried for part in self.pair_parts)
 
     @cached_property
     def _text_keys(self) -> set[str]:
         return {*self.side.tokens.row_spec, *self.side._carried.row_spec, "attention_mask"}
-
-    @cached_property
-    def _side_arrays(self) -> set[str]:
-        return self.side.row_spec.keys() - self._shared_arrays
 
     @cached_property
     def _shared_arrays(self) -> set[str]:
@@ -244,6 +241,7 @@ class PreferencePairs(Pairs):
 
     side_keys: ClassVar[tuple[str, str]] = ("chosen_{}", "rejected_{}")
     shares_media: ClassVar[bool] = True
+    exact_needs = True
 
     def convert(self, example: Example) -> Example:
         if isinstance(example, Mapping) and example.get("chosen_ids") is not None:
@@ -261,7 +259,7 @@ class PreferencePairs(Pairs):
 
     def truncate(self, example: Example) -> Example | None:
         """Cuts the answers' tails, and removes the same media items from both prompts. The prompt's text stays."""
-        sides = shorten(self.side, self.sides(example), lambda side: self.side.loss_tokens(side) > 0)
+        sides = shorten(self.side, self.sides(example))
         return self._if_comparable(example, sides) if sides else None
 
     def prompt_length(self, side: Example) -> int:

@@ -1,21 +1,23 @@
 """One concern of a family, such as its tokens or its images."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from abc import abstractmethod
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from oneshape.collators.base import write_row
-from oneshape.collators.needs import Field
+from oneshape.collators.needs import Field, Needs
+from oneshape.collators.writing import InColumns, Writer
 from oneshape.core.examples import Example, Rows
 from oneshape.core.spec import ArraySpec, Batch
 
 Fields = dict[str, Any]
 
 
-class Part:
+class Part(Writer):
     """Some of a row's arrays. The methods mirror `Collator`'s; a part overrides those that concern it."""
+
+    exact_needs = True
 
     @property
     def row_spec(self) -> dict[str, ArraySpec]:
@@ -31,12 +33,9 @@ class Part:
         """Checks the fields that the part reads, and gives them as arrays. Those of earlier parts come converted."""
         return {}
 
-    def size(self, example: Example) -> dict[str, int]:
-        """What a converted example takes of the part's budgets."""
-        return {}
-
-    def write(self, row: Batch, examples: Sequence[Example]) -> None:
-        """Writes converted examples into the part's arrays."""
+    def declare(self, needs: Needs) -> Needs:
+        """The family's needs, with what the part adds to them."""
+        return needs
 
     def places(self, example: Example) -> list[np.ndarray]:
         """For each media item, the indices of its placeholders among the example's tokens."""
@@ -51,7 +50,7 @@ class Part:
         return {}
 
 
-class ColumnPart(Part, ABC):
+class ColumnPart(InColumns, Part):
     """A part that fills a whole batch at a time. A family of nothing but these is filled from a store's columns."""
 
     @property
@@ -59,9 +58,9 @@ class ColumnPart(Part, ABC):
     def columns(self) -> dict[str, Field]:
         """The columns of a record that it reads, beside the tokens."""
 
-    @abstractmethod
-    def fill_batch(self, rows: Rows, batch: Batch) -> Batch:
-        """Its arrays for these rows. `batch` has those of the earlier parts."""
 
-    def write(self, row: Batch, examples: Sequence[Example]) -> None:
-        write_row(row, self.fill_batch(Rows.of([examples]), {key: array[None] for key, array in row.items()}))
+def fill_parts(parts: Iterable[Part], rows: Rows, batch: Batch, spec: Mapping[str, ArraySpec]) -> Batch:
+    """`batch` with the arrays of these parts. One that writes row by row sees all the arrays of the family's `spec`."""
+    for part in parts:
+        batch = part._filled(rows, batch, spec, part.budget)
+    return batch

@@ -9,9 +9,10 @@ from typing import Literal
 import numpy as np
 
 from oneshape.collators.inputs import as_array, exactly, require
+from oneshape.collators.needs import Needs
 from oneshape.collators.parts.part import Fields
-from oneshape.collators.parts.pixel_format import Bytes, PixelDtype, as_bytes
-from oneshape.collators.parts.slots import Media, float_dtype, is_empty
+from oneshape.collators.parts.pixel_format import Bytes, PixelDtype, as_bytes, declare_pixels
+from oneshape.collators.parts.slots import Media, float_dtype, is_empty, write_items
 from oneshape.collators.pixels import Normalization
 from oneshape.core.errors import DataError
 from oneshape.core.examples import Example
@@ -37,6 +38,8 @@ class Patches(Media):
         default_seconds: What an example without that field counts as. None makes it an error.
         normalization: The mean and the standard deviation of each channel, which `uint8` needs.
     """
+
+    exact_needs = True
 
     modality: Literal["image", "video"]
     count: int
@@ -73,6 +76,9 @@ class Patches(Media):
     def budget(self) -> dict[str, int]:
         return {f"{self.modality}s": self.max_items, f"{self._prefix}patches": self.count}
 
+    def declare(self, needs: Needs) -> Needs:
+        return declare_pixels(needs.with_media(merge=self.merge), self.key, self.dtype, self.normalization)
+
     def convert(self, example: Example) -> Fields:
         if is_empty(example.get(self.key)) and is_empty(example.get(self.grids)):
             patches, grids = np.zeros((0, self.width), np.float32), np.zeros((0, 3), np.int32)
@@ -99,9 +105,7 @@ class Patches(Media):
             start += len(example[self.key])
         if self.dtype == "uint8":
             self._bytes.write(row)[0] = start
-        for key in self._item_keys:
-            values = np.concatenate([example[key] for example in examples])
-            row[key][: len(values)] = values
+        write_items(row, self._item_keys, examples)
         start, segment = 0, 1
         for slot, (t, h, w) in enumerate(grid for example in examples for grid in example[self.grids].tolist()):
             span = slice(start, start + t * h * w)

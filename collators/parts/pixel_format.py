@@ -1,10 +1,13 @@
 """How a row holds pixels: as floats, or as bytes with the arrays that normalise them on the device."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
+from oneshape.collators.base import Collator
+from oneshape.collators.needs import Needs, ProcessorFacts
 from oneshape.collators.pixels import SUFFIXES, Channels, Normalization
 from oneshape.core.errors import ConfigError, DataError
 from oneshape.core.spec import ArraySpec, Batch
@@ -14,7 +17,7 @@ PixelDtype = Literal["float32", "bfloat16", "float16", "uint8"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class PixelOptions:
+class PixelOptions(Collator):
     """The options of every family that has pixels.
 
     Args:
@@ -23,6 +26,7 @@ class PixelOptions:
         image_std: Likewise.
     """
 
+    media_layout = "tiles"
     _usual_normalization: ClassVar[Normalization | None] = None
 
     pixel_dtype: PixelDtype = "float32"
@@ -35,6 +39,21 @@ class PixelOptions:
         usual = self._usual_normalization
         mean, std = self.image_mean or (usual and usual.mean), self.image_std or (usual and usual.std)
         return checked(mean, std)
+
+    @property
+    def needs(self) -> Needs:
+        normalization = dict.fromkeys(("image", "video"), self.normalization)
+        return super().needs.with_media(as_bytes=self.pixel_dtype == "uint8", normalization=normalization)
+
+    @classmethod
+    def from_processor(cls, given: Mapping[str, Any], processor: ProcessorFacts | None) -> dict[str, Any]:
+        found = super().from_processor(given, processor)
+        if processor and given.get("pixel_dtype") != "uint8" and (keys := processor.pixels.keys() & given.keys()):
+            raise ConfigError(
+                f"collator.{min(keys)}: it normalises bytes, but with floats the processor does that. Set it in "
+                "processor.images_kwargs, or set pixel_dtype: uint8."
+            )
+        return found
 
 
 def checked(mean: Channels | None, std: Channels | None) -> Normalization | None:
@@ -85,6 +104,14 @@ class Bytes:
                 "configuration's `processor`, or the collator's image_mean and image_std."
             )
         return [values[self.channels] for values in self.normalization.of_bytes()]
+
+
+def declare_pixels(needs: Needs, key: str, dtype: PixelDtype, normalization: Normalization | None) -> Needs:
+    """`needs` with the bytes that a part holds under this key, if it does."""
+    if dtype != "uint8":
+        return needs
+    own = {"video" if key == "pixel_values_videos" else "image": normalization}
+    return needs.with_media(as_bytes=True, normalization={"video": normalization, **needs.media.normalization, **own})
 
 
 def channels_at(axis: int, ndim: int) -> np.ndarray:

@@ -1,14 +1,14 @@
 """Ties media items to the tokens that stand for them."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from oneshape.collators.parts.part import Fields, Part
 from oneshape.collators.parts.slots import Media, is_empty
-from oneshape.collators.parts.tokens import token_spans
+from oneshape.collators.parts.tokens import token_spans, unpack
 from oneshape.core.errors import DataError
 from oneshape.core.examples import Example
 from oneshape.core.spec import ArraySpec, Batch
@@ -27,6 +27,8 @@ class Placeholders(Part):
         token_id: The placeholder.
         length: Tokens in a row.
     """
+
+    exact_needs = True
 
     key: str
     media: Media
@@ -74,6 +76,8 @@ class Placeholders(Part):
 class Unused(Part):
     """Stands in for a kind of media whose budget is 0, and refuses an example that brings it or its placeholders."""
 
+    exact_needs = True
+
     option: str
     key: str
     placeholders: Placeholders | None = None
@@ -84,3 +88,24 @@ class Unused(Part):
         if self.placeholders and (count := len(self.placeholders.find(example))):
             raise DataError(f"found {count} placeholders but no {self.key!r}. Add that field, and set {self.option}.")
         return {}
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenTypes(Part):
+    """`key [length]` has the type of each id in `types`, and 0 for any other token and for padding."""
+
+    key: str
+    length: int
+    types: Mapping[int, int]
+
+    @property
+    def row_spec(self) -> dict[str, ArraySpec]:
+        return {self.key: ArraySpec((self.length,), np.int32, sequence_axis=0)}
+
+    def write(self, row: Batch, examples: Sequence[Example]) -> None:
+        for example, span in token_spans(examples):
+            for token, kind in self.types.items():
+                row[self.key][span][example["input_ids"] == token] = kind
+
+    def to_upstream(self, batch: Batch) -> Fields:
+        return {self.key: unpack(batch[self.key], batch["segment_ids"])}

@@ -1,19 +1,19 @@
 """A fixed number of slots a row, for media items or for one value of each example."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from oneshape.collators.base import require_room
 from oneshape.collators.inputs import as_array, cell_array, exactly, require, unbatched
-from oneshape.collators.needs import Field
+from oneshape.collators.needs import Field, Needs
 from oneshape.collators.parts.part import ColumnPart, Fields, Part
-from oneshape.collators.parts.pixel_format import Bytes, PixelDtype, as_bytes, channels_at
+from oneshape.collators.parts.pixel_format import Bytes, PixelDtype, as_bytes, channels_at, declare_pixels
 from oneshape.collators.pixels import Normalization
+from oneshape.collators.writing import require_room
 from oneshape.core.errors import DataError
 from oneshape.core.examples import Example, Rows
 from oneshape.core.spec import ArraySpec, Batch
@@ -70,6 +70,8 @@ class Slots(Media):
         normalization: The mean and the standard deviation of each channel, which `uint8` needs.
     """
 
+    exact_needs = True
+
     key: str
     mask: str
     unit: str
@@ -94,6 +96,9 @@ class Slots(Media):
     @property
     def stride(self) -> int | None:
         return self.features_per_item
+
+    def declare(self, needs: Needs) -> Needs:
+        return declare_pixels(needs, self.key, self.dtype, self.normalization)
 
     def convert(self, example: Example) -> Fields:
         value = example.get(self.key)
@@ -158,6 +163,8 @@ class Values(ColumnPart):
         mask: The name of a bool array `[count]` that marks the real values, if one is wanted.
     """
 
+    exact_needs = True
+
     key: str
     count: int
     value: ArraySpec
@@ -182,6 +189,13 @@ class Values(ColumnPart):
 
     def to_upstream(self, batch: Batch) -> Fields:
         return {self.key: batch[self.key][batch[self.mask]]} if self.mask else {}
+
+
+def write_items(row: Batch, keys: Iterable[str], examples: Sequence[Example]) -> None:
+    """Writes the examples' values for each media item end to end."""
+    for key in keys:
+        values = np.concatenate([example[key] for example in examples])
+        row[key][: len(values)] = values
 
 
 def in_slots(values: np.ndarray, offsets: np.ndarray, count: int, value: ArraySpec) -> tuple[np.ndarray, np.ndarray]:

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from oneshape.collators.base import require_room
 from oneshape.collators.inputs import (
     IGNORE,
     TOKEN_MASKS,
@@ -21,6 +20,7 @@ from oneshape.collators.layouts import SHIFTED
 from oneshape.collators.needs import Field
 from oneshape.collators.parts.part import ColumnPart, Fields
 from oneshape.collators.parts.token_kernels import fill_segments
+from oneshape.collators.writing import require_room
 from oneshape.core.errors import DataError
 from oneshape.core.examples import Example, Examples, Ragged, Rows, ranges, starts_of
 from oneshape.core.spec import ArraySpec, Batch
@@ -51,6 +51,8 @@ class Tokens(ColumnPart):
         mark_shifted: Has no effect.
         fields: More fields with a value for each token, and the spec of one such value.
     """
+
+    exact_needs = True
 
     length: int
     max_segments: int | None = None

@@ -1,7 +1,7 @@
 """Many examples at once, in the form in which they travel from an encoder to a store and from there to a collator."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -56,11 +56,15 @@ Column = Ragged | np.ndarray
 
 @dataclass(eq=False)
 class Examples:
-    """Either `columns`, or `items`, which has a mapping for each example. Both can be read in either way."""
+    """Either `columns`, or `items`, which has a mapping for each example. Both can be read in either way.
+
+    They may hold no more than it takes to fill a batch. `whole` then reads all that each example keeps, for `each`.
+    """
 
     count: int
     columns: Mapping[str, Column] = field(default_factory=dict)
     items: Sequence[Any] | None = None
+    whole: Callable[[], Sequence[Any]] | None = None
 
     @classmethod
     def of(cls, items: Sequence[Example | None]) -> "Examples":
@@ -70,9 +74,16 @@ class Examples:
     @classmethod
     def joined(cls, parts: Sequence["Examples"], order: np.ndarray) -> "Examples":
         """The examples of all parts, counted through, in this order."""
+
+        def picked(each: Sequence[Sequence[Any]]) -> list[Any]:
+            items = list(itertools.chain(*each))
+            return [items[index] for index in order.tolist()]
+
+        def whole() -> list[Any]:
+            return picked([part.each for part in parts])
+
         if any(part.items is not None for part in parts):
-            items = [item for part in parts for item in part.each]
-            return cls.of([items[index] for index in order.tolist()])
+            return cls(len(order), items=picked([part._held() for part in parts]), whole=whole)
         columns: dict[str, Column] = {}
         for key in dict.fromkeys(key for part in parts for key in part.columns):
             found: list[Any] = [part.columns.get(key) for part in parts]
@@ -80,9 +91,9 @@ class Examples:
                 columns[key] = np.concatenate(found)[order]
                 continue
             lengths = np.concatenate([part.lengths(key) for part in parts])
-            whole = Ragged(np.concatenate([column.values for column in found if column]), lengths)
-            columns[key] = whole.pieces(order, 0, lengths[order])
-        return cls(len(order), columns)
+            ragged = Ragged(np.concatenate([column.values for column in found if column]), lengths)
+            columns[key] = ragged.pieces(order, 0, lengths[order])
+        return cls(len(order), columns, whole=whole)
 
     def pieces(self, start: np.ndarray, count: np.ndarray) -> "Examples":
         """`count` tokens of each example, from `start` on. Every example must have every column, each of tokens."""
@@ -91,6 +102,9 @@ class Examples:
     @cached_property
     def each(self) -> Sequence[Any]:
         """A mapping for each example."""
+        return self.whole() if self.whole else self._held()
+
+    def _held(self) -> Sequence[Any]:
         if self.items is not None:
             return self.items
         items: list[dict[str, Any]] = [{} for _ in range(self.count)]
@@ -106,10 +120,14 @@ class Examples:
 
     def with_values(self, key: str, values: np.ndarray) -> "Examples":
         """The same examples, each with one of these numbers under a key."""
+
+        def added(items: Sequence[Any]) -> list[Any]:
+            return [item and {**item, key: value} for item, value in zip(items, values.tolist(), strict=True)]
+
+        whole = self.whole and (lambda: added(self.each))
         if self.items is None:
-            return Examples(self.count, {**self.columns, key: values})
-        pairs = zip(self.items, values.tolist(), strict=True)
-        return Examples.of([item and {**item, key: value} for item, value in pairs])
+            return Examples(self.count, {**self.columns, key: values}, whole=whole)
+        return Examples(self.count, items=added(self.items), whole=whole)
 
     def ragged(self, key: str) -> Ragged | None:
         """The examples' arrays under a key, or None if none has one."""

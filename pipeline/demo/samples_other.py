@@ -1,12 +1,20 @@
 """Made-up examples for the text, speech and generation families."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from oneshape.demo.sample import Sample
+_BOS, _EOS, _IMAGE_START, _IMAGE_END, _MASK = range(1, 6)
 
-_BOS, _EOS, _IMAGE_START, _IMAGE_END = 1, 2, 3, 4
+
+@dataclass(frozen=True)
+class Sample:
+    """Small options for `collators.get`, and a maker of varied examples that each fit a row under them."""
+
+    options: dict[str, Any]
+    example: Callable[[np.random.Generator], dict[str, Any]]
 
 
 def _words(rng: np.random.Generator, fewest: int, most: int) -> list[int]:
@@ -24,6 +32,10 @@ def _document(rng: np.random.Generator) -> dict[str, Any]:
 def _instruction(rng: np.random.Generator) -> dict[str, Any]:
     prompt, answer = [_BOS, *_words(rng, 2, 16)], [*_words(rng, 1, 12), _EOS]
     return {"input_ids": prompt + answer, "labels": [-100] * len(prompt) + answer}
+
+
+def _translation(rng: np.random.Generator) -> dict[str, Any]:
+    return _document(rng) | {"labels": [*_words(rng, 2, 16), _EOS]}
 
 
 def _speech(rng: np.random.Generator) -> dict[str, Any]:
@@ -79,6 +91,8 @@ def _unified(rng: np.random.Generator) -> dict[str, Any]:
 SAMPLES: dict[str, Sample] = {
     "causal_lm": Sample({"length": 64}, _document),
     "llama": Sample({"length": 32}, _instruction),
+    "masked_lm": Sample({"length": 64, "mask_id": _MASK, "vocab_size": 100, "special_ids": [0, _EOS]}, _document),
+    "seq2seq": Sample({"length": 64, "target_length": 32}, _translation),
     "whisper": Sample(
         {"length": 16, "decoder_start_token_id": _BOS, "num_mel_bins": 8, "max_source_positions": 20}, _speech
     ),

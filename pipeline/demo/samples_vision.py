@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from oneshape.collators.inputs import IGNORE
-from oneshape.demo.sample import Sample
+from oneshape.demo.samples_other import Sample
 
 IMAGE, VIDEO, AUDIO, START, END, OUTER_START, OUTER_END, REWARD = range(1, 9)
 _WORDS = (16, 64)
@@ -31,6 +31,10 @@ class _Draft:
 
     def words(self, most: int = 4) -> None:
         self.ids += self.rng.integers(*_WORDS, self.count(1, most)).tolist()
+
+    def add(self, **media: Any) -> None:
+        for key, values in media.items():
+            self.media[key].append(np.array(values))
 
     def noise(self, key: str, *shape: int) -> None:
         self.media[key].append(self.rng.standard_normal(shape, np.float32))
@@ -89,6 +93,30 @@ def _tiles(key: str, draft: _Draft) -> np.ndarray:
     count = draft.count(1, 3)
     draft.noise(key, count, *_TILE)
     return draft.item(IMAGE, 4 * count).reshape(count, 4)
+
+
+def _square(draft: _Draft) -> None:
+    draft.noise("pixel_values", 1, *_TILE)
+    draft.item(IMAGE, 4)
+
+
+def _tiled(draft: _Draft) -> None:
+    tiles = draft.count(1, 3)
+    draft.noise("pixel_values", tiles, *_TILE)
+    draft.add(tiles_per_image=[tiles], tokens_per_image=[3 * tiles + 1], image_sizes=[[4, 4 * tiles]])
+    draft.ids += [IMAGE] * (3 * tiles + 1)
+
+
+def _patched(token: int, draft: _Draft) -> None:
+    down, across, slots = draft.count(1, 2), draft.count(1, 2), draft.count(1, 2) if token == VIDEO else 1
+    pixels, positions = np.zeros((slots, 16, 12), np.float32), np.full((slots, 16, 2), -1)
+    pixels[:, : 4 * down * across] = draft.rng.random((slots, 4 * down * across, 12))
+    positions[:, : 4 * down * across] = np.indices((2 * down, 2 * across)).reshape(2, -1).T[:, ::-1]
+    draft.ids += [START, *[token] * (down * across), END] * slots
+    if token == VIDEO:
+        draft.add(pixel_values_videos=pixels, video_position_ids=positions, num_frames_per_video=[slots])
+    else:
+        draft.add(pixel_values=pixels, image_position_ids=positions)
 
 
 def _image(draft: _Draft) -> None:
@@ -182,6 +210,9 @@ _GRID = {"length": 96, "patch_size": 2, "image_token_id": IMAGE, "max_video_patc
 _BUDGETS = {"max_patches": 96, "max_images": 4, "max_videos": 3}
 _MARKERS = {"image_start_token_id": START, "image_end_token_id": END}
 _QWEN = _GRID | {"video_token_id": VIDEO, "vision_start_token_id": START, "vision_end_token_id": END}
+_TILES = {"length": 64, "max_tiles": 8, "image_size": 4, "image_token_id": IMAGE}
+_PATCHES = {"patch_size": 2, "pooling_kernel_size": 2, "max_soft_tokens": 4, "max_video_soft_tokens": 4}
+_GEMMA4 = {"length": 64, "max_images": 4, "max_frames": 6, "image_token_id": IMAGE, "video_token_id": VIDEO}
 _OMNI = {
     "max_audios": 3,
     "max_audio_frames": 110,
@@ -203,9 +234,13 @@ SAMPLES: dict[str, Sample] = {
         _TILED | {"max_segments": 8, "max_images": 8, "max_audios": 3, "max_audio_frames": 6, "audio_feature_size": 4},
         _vita,
     ),
-    "internvl": Sample(
-        _TILED | _MARKERS | {"max_tiles": 8, "image_token_id": IMAGE}, partial(_chat, [partial(_tiles, "pixel_values")])
+    "internvl": Sample(_TILED | _TILES | _MARKERS, partial(_chat, [partial(_tiles, "pixel_values")])),
+    "auto": Sample(_TILES | {"image_fields": {"image_sizes": [2]}}, partial(_chat, [_tiled])),
+    "gemma3": Sample(_TILED | _TILES | _MARKERS, partial(_chat, [_square])),
+    "gemma4": Sample(
+        _GEMMA4 | _PATCHES | _MARKERS, partial(_chat, [partial(_patched, IMAGE), partial(_patched, VIDEO)])
     ),
+    "paligemma": Sample(_TILED | _TILES, partial(_chat, [_square])),
     "deepseekvl2": Sample(
         {"length": 96, "max_tiles": 12, "max_images": 4, "image_size": 4, "patch_size": 1}, _deepseek
     ),
