@@ -56,7 +56,7 @@ class Collator(Writer, ABC):
     @property
     def needs(self) -> Needs:
         """What the rest of oneshape may know of the family. A subclass refines what follows from its declarations."""
-        return self._declared
+        return self._declared_needs
 
     @classmethod
     def with_vocabulary(cls, options: Mapping[str, Any], vocabulary: Vocabulary) -> dict[str, Any]:
@@ -117,8 +117,8 @@ class Collator(Writer, ABC):
     def fill(self, rows: Sequence[Sequence[Example]]) -> Batch:
         """The batch of these rows of converted examples. An empty row is filler, and false in `row_mask`."""
         rows = Rows.of(rows)
-        filled = padded(self._filled(rows, {}, self._spec, self._limits), self._spec, len(rows))
-        batch = {key: filled[key].astype(array.dtype, copy=False) for key, array in self._spec.items()}
+        filled = padded(self._filled(rows, {}, self._row_arrays, self._example_limits), self._row_arrays, len(rows))
+        batch = {key: filled[key].astype(array.dtype, copy=False) for key, array in self._row_arrays.items()}
         batch["row_mask"] = rows.offsets[1:] > rows.offsets[:-1]
         return batch
 
@@ -143,17 +143,17 @@ class Collator(Writer, ABC):
         return partial(_as_tensors, self.batch_fn(batch_size))
 
     @cached_property
-    def _spec(self) -> dict[str, ArraySpec]:
+    def _row_arrays(self) -> dict[str, ArraySpec]:
         return self.row_spec
 
     @cached_property
-    def _limits(self) -> dict[str, int]:
+    def _example_limits(self) -> dict[str, int]:
         return limits_before(self.needs.objective, self.budget)
 
     @cached_property
-    def _declared(self) -> Needs:
+    def _declared_needs(self) -> Needs:
         """What follows from its arrays, its budgets and the types of its options."""
-        hints, arrays = typing.get_type_hints(type(self), include_extras=True), frozenset(self._spec)
+        hints, arrays = typing.get_type_hints(type(self), include_extras=True), frozenset(self._row_arrays)
         types = {name: (hints[name], *typing.get_args(hints[name])) for name in option_names(type(self))}
         ids = {name: getattr(self, name) for name in types if TokenId in types[name]}
         return Needs(

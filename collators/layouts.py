@@ -1,9 +1,8 @@
 """The names and the label convention of each kind of batch, for the losses and the tools."""
 
-from collections.abc import Callable, Container, Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Container, Iterable
+from typing import NamedTuple
 
-from oneshape.collators.inputs import IGNORE
 from oneshape.core.errors import DataError
 
 LOSS_WEIGHTS = "loss_weights"
@@ -26,7 +25,6 @@ class Layout(NamedTuple):
         decoder_mask: The mask of targets that are a sequence of their own, apart from `ids`.
         encoder: The ids, positions and segments of an encoder, where the keys above are those of its decoder.
         masked: Whether a target is the token at its own place, and not the next one.
-        either: Whether the labels are the examples' own, which may be shifted or not, so that only their values tell.
         marks: More keys that a batch of this layout has.
     """
 
@@ -40,7 +38,6 @@ class Layout(NamedTuple):
     decoder_mask: str | None = None
     encoder: tuple[str, ...] = ()
     masked: bool = False
-    either: bool = False
     marks: tuple[str, ...] = ()
 
     @property
@@ -108,17 +105,3 @@ def layout_with_targets(keys: Iterable[str], error: type[Exception] = DataError)
             "or decoder_target_tokens and decoder_loss_weights. Pass the whole batch, as the loader gave it."
         )
     return layout
-
-
-def look_shifted(batch: Mapping[str, Any], following: Callable[[Any, float], Any]) -> Any:
-    """For each row, whether every label is the next token of its document, and some differ from their own token.
-
-    The batches of `vita` have the same arrays with shifted labels as without, so this is all that can tell them apart.
-
-    Args:
-        batch: Arrays of any framework.
-        following: Moves an array one place to the left, and fills the last place with the given value.
-    """
-    ids, labels, segments = batch["input_ids"], batch["labels"], batch["segment_ids"]
-    inner = (labels != IGNORE) & (segments == following(segments, 0))
-    return ~(inner & (labels != following(ids, 0))).any(-1) & (inner & (labels != ids)).any(-1)

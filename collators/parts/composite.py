@@ -95,7 +95,7 @@ class Composite(InColumns, Packed):
         return {name: size for part in self._all for name, size in part.size(example).items()}
 
     def fill_batch(self, rows: Rows, batch: Batch) -> Batch:
-        return fill_parts(self._all, rows, batch, self._spec)
+        return fill_parts(self._all, rows, batch, self._row_arrays)
 
     def loss_tokens(self, example: Example) -> int:
         return int(np.count_nonzero(self.tokens.labels(example) != IGNORE))

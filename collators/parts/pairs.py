@@ -154,7 +154,7 @@ class Pairs(InColumns, WithFields):
         require_room(held, "pairs", self.max_pairs)
         batch = batch | self._fill_sides(self._side_examples(rows.examples), rows.offsets, batch)
         batch["pair_mask"] = np.arange(self.max_pairs) < held[:, None]
-        return fill_parts(self.pair_parts, rows, batch, self._spec)
+        return fill_parts(self.pair_parts, rows, batch, self._row_arrays)
 
     def to_upstream(self, batch: Mapping[str, Any]) -> Fields:
         """A batch with one sequence a row, all first sides and then all second ones, and the real media for each.
@@ -188,7 +188,7 @@ class Pairs(InColumns, WithFields):
         for index, (examples, arrays) in enumerate(zip(sides, self._side_batches(batch), strict=True)):
             rows = Rows(examples, offsets)
             parts = [part for part in side._all if not (index and self.shares_media and isinstance(part, Media))]
-            copy_into(arrays, fill_parts(parts, rows, arrays, side._spec) if side.in_columns else side.fill(rows))
+            copy_into(arrays, fill_parts(parts, rows, arrays, side._row_arrays) if side.in_columns else side.fill(rows))
         return batch
 
     def _side_spec(self) -> dict[str, ArraySpec]:

@@ -14,8 +14,8 @@ from oneshape import Pipeline, collators
 from oneshape.collators.base import to_tensors
 from oneshape.core.errors import ConfigError, DataError
 from oneshape.demo.samples_other import SAMPLES
-from oneshape.sharding.jax.bagel import bagel_attention_mask as jax_mask
-from oneshape.sharding.xla.bagel import bagel_attention_mask as torch_mask
+from oneshape.sharding.jax import bagel_attention_mask as jax_mask
+from oneshape.sharding.xla import bagel_attention_mask as torch_mask
 
 X, BOS, EOS, OPEN, CLOSE = -100, 1, 2, 3, 4
 KEPT = {f"{kind}_cond_dropout_prob": 0 for kind in ("text", "vit", "vae")}

@@ -10,8 +10,7 @@ from xla_process import in_xla_process
 from oneshape import Pipeline, collators
 from oneshape.core.errors import ConfigError, DataError
 from oneshape.demo.samples_other import SAMPLES
-from oneshape.sharding.xla import packed_loss
-from oneshape.sharding.xla.whisper import whisper_inputs
+from oneshape.sharding.xla import packed_loss, whisper_inputs
 
 X, SOT, EOT, EN, TASK, PREVIOUS = -100, 1, 2, 3, 4, 5
 SMALL = {"num_mel_bins": 2, "max_source_positions": 2, "decoder_start_token_id": SOT}
