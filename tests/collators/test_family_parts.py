@@ -17,7 +17,7 @@ from oneshape.core.spec import spec_mismatch
 from oneshape.demo.samples_vision import END, IMAGE, SAMPLES, START
 
 # These are the families that are made of parts.
-FAMILIES = [name for name in SAMPLES if name != "padded_pairs"]
+FAMILIES = [name for name in SAMPLES if name not in ("padded_pairs", "auto", "gemma3", "gemma4", "paligemma")]
 SINGLE = [name for name in FAMILIES if name not in ("preference", "qwen2vl_dpo", "videoalign")]
 PIXELS = ("images", "pixel_values", "pixel_values_videos")
 
