@@ -11,7 +11,7 @@ class EncodeOptions:
 
     Args:
         columns: The column that plays each role, such as `{prompt: question}`, or a dotted path into one. None
-            leaves a role unfilled.
+            leaves out a role, any other column, or as `messages.KEY` a key of messages.
         loss_on: Every answer, the last one, or all tokens.
         as_chat: Whether a prompt given as a string goes through the chat template. By default an `instruction` does,
             and a `prompt` is joined to its completion as it stands.
@@ -20,7 +20,9 @@ class EncodeOptions:
         tool_format: Who writes tools, calls and replies: the `template`, or oneshape as `text` inside the messages.
             `auto` uses text only for what the template ignores.
         allow_unrendered: Accept a chat of which the template leaves something out.
-        special_tokens: Whether a special token that a record's text spells is that `token`, or plain `text`.
+        special_tokens: Whether a special token that a record's text spells is that `token`, or plain `text`. With
+            `auto` it is text, except in a chat that is already rendered and for markup such as `<think>`.
+        split_chats: Whether a chat becomes several examples where its template rewrites earlier turns.
         chat_template_kwargs: Variables for the template, such as `enable_thinking`.
         template_date: What a template gets for today's date, so that all hosts and runs agree.
     """
@@ -32,7 +34,8 @@ class EncodeOptions:
     add_bos: bool | None = None
     tool_format: Literal["auto", "template", "text"] = "auto"
     allow_unrendered: bool = False
-    special_tokens: Literal["token", "text"] = "token"
+    special_tokens: Literal["auto", "token", "text"] = "auto"
+    split_chats: bool = True
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     template_date: str | datetime.date = "2025-01-01"
 

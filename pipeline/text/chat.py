@@ -1,56 +1,33 @@
-"""Renders a conversation and finds what has a loss. It needs no tokenizer, so a processor's template serves as well."""
+"""Renders a conversation and finds what has a loss. It works on text, so a processor's template serves as well."""
 
 import datetime
-import itertools
 import json
-import reprlib
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from oneshape.config.text import EncodeOptions
 from oneshape.core.errors import ConfigError, DataError
 from oneshape.records.conversation import Conversation, Message
 from oneshape.records.marks import DETAILS, MARKS, PIECES, has_loss, weight_of
-from oneshape.records.notes import KEY, Notes
+from oneshape.records.notes import COUNTED, KEY, Notes
 from oneshape.records.tools import read_tools
+from oneshape.text.answers import PreparedChat
+from oneshape.text.codec import Codec, Rendered
 from oneshape.text.dialect import Dialect
-from oneshape.text.lost import all_appear, lost_answers, lost_messages, reasoning_of
+from oneshape.text.lost import left_out, lost_reasoning, reasoning_of, unmatched_replies
 from oneshape.text.outline import STAND_IN, Outline, with_blocks
-from oneshape.text.spans import Span, find_places, find_spans, weighted_spans
 from oneshape.text.template import PLAIN_TEMPLATE, RESERVED, Template
+from oneshape.text.thoughts import with_reasoning_apart
 from oneshape.text.tool_text import list_tools, spell_out_calls
+from oneshape.text.trials import only_appends
 
 _LONGEST_OUTLINE, _OUTLINES = 64, 1024
 _REMEMBERED = 64
-_OF_MESSAGES = {"role", "content", "tool_calls", "reasoning_content", PIECES, *MARKS, *DETAILS}
-_TELLING = {"reasoning", "think", "thinking", "thought", "thoughts", "analysis", "plan", "refusal", "calls", "context"}
-_RENAME = "Move it into content or reasoning_content, or accept that with allow_unrendered: true."
-_EARLIER_REASONING = (
-    "the chat template leaves out the reasoning of earlier answers. To train on it, give each "
-    "answer a record of its own, with loss_on: last."
-)
-_NO_STOP = (
-    "the chat template ends an answer with no token, so the model is not taught to stop. Set tokenizer.chat_template "
-    "to one that writes eos_token after each, or accept it with allow_unrendered: true."
-)
-
-
-class Rendered(NamedTuple):
-    """A text, and the ranges of its characters that have a loss. `weights` has one for each, unless all are 1."""
-
-    text: str
-    spans: list[tuple[int, int]]
-    weights: tuple[float, ...] = ()
-
-
-class _Prepared(NamedTuple):
-    template: Template
-    dialect: Dialect
-    messages: list[Message]
-    tools: list[dict[str, Any]]
-    origins: list[int]
-    """For each message, its number in the conversation as it was given."""
-    notes: Notes
+_OF_MESSAGES = {"role", "content", "tool_calls", PIECES, *MARKS, *DETAILS}
+_OF_ROLE = {"assistant": ("reasoning_content",), "tool": ("name", "tool_call_id", "response")}
+_THINKING_SWITCHES = ("enable_thinking", "thinking")
+_EARLIER_REASONING = COUNTED + "the chat template leaves out the reasoning of earlier answers, and split_chats is off."
 
 
 class _Shortcut(NamedTuple):
@@ -63,7 +40,6 @@ class _Shortcut(NamedTuple):
     """What is added to the template's text."""
     given: tuple[str, ...]
     """If an answer begins with one of these, its span begins later."""
-    notes: Notes
 
 
 class ChatFormat:
@@ -73,14 +49,21 @@ class ChatFormat:
         templates: The `chat_template` of a tokenizer or a processor: Jinja text, or several by name.
         special_tokens: The tokenizer's `special_tokens_map`.
         options: The source's keys.
+        codec: The tokenizer, if a sequence is to be tokenized as a whole.
     """
 
     def __init__(
-        self, templates: str | Mapping[str, str], special_tokens: Mapping[str, Any], options: EncodeOptions
+        self,
+        templates: str | Mapping[str, str],
+        special_tokens: Mapping[str, Any],
+        options: EncodeOptions,
+        codec: Codec | None = None,
     ) -> None:
         self._sources = {"default": templates} if isinstance(templates, str) else dict(templates)
         self._variables = {**special_tokens, **options.chat_template_kwargs}
         self._options = options
+        self._joins = codec.joins if codec and options.split_chats else None
+        self._eos = str(special_tokens.get("eos_token") or special_tokens.get("sep_token") or "")
         if taken := [name for name in RESERVED if name in options.chat_template_kwargs]:
             raise ConfigError(f"chat_template_kwargs: {taken[0]!r} comes from the records. Leave it out.")
         try:
@@ -100,20 +83,28 @@ class ChatFormat:
         """All that decides its output besides the source's keys."""
         return json.dumps([self._sources, self._variables], sort_keys=True, default=str)
 
+    def sequences(
+        self, conversation: Conversation, first_answer: int = 0, notes: Notes | None = None
+    ) -> list[Rendered]:
+        """The chat in as few sequences as give each answer its own generation prompt, or in one without `split_chats`.
+
+        The answers from message `first_answer` on have a loss as `loss_on` says, each in exactly one sequence.
+        """
+        if whole := self._by_outline(conversation, first_answer):
+            return [whole]
+        return self._sequences(conversation, first_answer, set() if notes is None else notes)
+
     def render(self, conversation: Conversation, first_answer: int = 0, notes: Notes | None = None) -> Rendered:
-        """The whole chat, with a loss as `loss_on` says on the answers from message `first_answer` on."""
-        notes = set() if notes is None else notes
-        return self._by_outline(conversation, first_answer, notes) or self._by_tags(conversation, first_answer, notes)
+        return self.sequences(conversation, first_answer, notes)[-1]
 
     def prompt(self, conversation: Conversation, notes: Notes | None = None) -> str:
         """The chat, followed by the opening of an answer."""
         chat = self._prepare(conversation, set() if notes is None else notes, prompt=True)
-        text = chat.template.render(chat.messages, chat.tools, prompt=True)
-        self._refuse(lost_messages(chat.messages, text, None), lost_answers(chat.messages, text))
-        self._require_reasoning(chat, [], text, [])
+        text = chat.text(prompt=True)
+        self._refuse(chat.lost_in(text, prompt=True))
         return text
 
-    def _by_outline(self, conversation: Conversation, first_answer: int, notes: Notes) -> Rendered | None:
+    def _by_outline(self, conversation: Conversation, first_answer: int) -> Rendered | None:
         messages, tools, variables = conversation
         if tools or variables or len(messages) > _LONGEST_OUTLINE or self._options.loss_on == "all":
             return None
@@ -129,7 +120,9 @@ class ChatFormat:
             self._shortcuts[key] = self._shortcut(key[1:], first_answer)
         if (shortcut := self._shortcuts[key]) is None:
             return None
-        template, dialect, outline, stop, given, usual = shortcut
+        template, dialect, outline, stop, given = shortcut
+        if (dialect.thoughts.opener or dialect.knows_reasoning) and any("</think>" in each for each in contents):
+            return None
         shaped = messages if dialect.takes_strings else list(map(dialect.shaped, messages))
         text, blocks = (
             with_blocks(template, shaped) if template.has_generation_tags else (template.render(shaped), None)
@@ -139,58 +132,88 @@ class ChatFormat:
             return None
         if given and any(text.startswith(given, start) for start, _ in spans):
             return None
-        notes |= usual
+        if self._joins and not template.has_generation_tags and any(self._joins(text, start) for start, _ in spans):
+            return None
         return Rendered(text, spans)
 
     def _shortcut(self, roles: tuple[str, ...], first_answer: int) -> _Shortcut | None:
         if not {"system", "user", "assistant"}.issuperset(roles):
             return None
         messages = [{"role": role, "content": STAND_IN.format(index)} for index, role in enumerate(roles)]
-        notes: Notes = set()
         try:
-            text, spans, _ = self._by_tags(Conversation(messages, [], {}), first_answer, notes)
+            (text, spans, *_), *others = self._sequences(Conversation(messages, [], {}), first_answer, set())
         except DataError:
             return None
         template, dialect = self._learn(False, {})
-        stop = text[len(template.render(list(map(dialect.shaped, messages)))) :]
+        if others or not text.startswith(whole := template.render(dialect.all_shaped(messages))):
+            return None
         given = () if template.has_generation_tags else tuple(filter(None, dialect.openings["user"].given))
         outline = Outline.of(text, spans, len(roles))
-        return outline and _Shortcut(template, dialect, outline, stop, given, notes)
+        return outline and _Shortcut(template, dialect, outline, text[len(whole) :], given)
 
-    def _by_tags(self, conversation: Conversation, first_answer: int, notes: Notes) -> Rendered:
+    def _sequences(self, conversation: Conversation, first_answer: int, notes: Notes) -> list[Rendered]:
+        self._require_marks_on_answers(conversation.messages)
         chat = self._prepare(conversation, notes)
-        messages, text = chat.messages, chat.template.render(chat.messages, chat.tools)
+        if chat.dialect.never_stops and not (chat.eos or self._options.allow_unrendered):
+            raise ConfigError(
+                "the chat template ends an answer with no token, and the tokenizer has no EOS, so the model would not "
+                "learn to stop. Name one in tokenizer.eos_token."
+            )
         if self._options.loss_on == "all":
-            if any(weight_of(message) != 1 or PIECES in message for message in conversation.messages):
-                raise DataError("found a message with a weight, but loss_on: all treats all alike. Leave one out.")
-            self._refuse(lost_messages(messages, text, None), lost_answers(messages, text))
-            answers = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
-            self._require_reasoning(chat, answers, text, [])
-            text += _missing_stop(chat, text)
-            return Rendered(text, [(0, len(text))])
+            return self._with_every_token(chat, notes)
         wanted = self._wanted(chat, first_answer)
-        for message in conversation.messages:
-            if message["role"] != "assistant" and (weight_of(message, 0) or (PIECES in message and has_loss(message))):
-                notes.add(f"a {message['role']} message is marked to be learned, but only answers have a loss.")
-        places = find_places(chat.template, messages, chat.tools, text)
-        self._refuse(lost_messages(messages, text, places))
-        tagged = chat.template.has_generation_tags
-        spans = find_spans(chat.dialect, messages, text, places, tagged=tagged)
-        # This also proves that no span stops short of its answer. Generation blocks may leave out what they like.
-        written = text if tagged else "\n".join(text[start:stop] for start, stop, _ in spans)
-        self._refuse(lost_answers(messages, written))
-        self._require_reasoning(chat, wanted, written, [(span, text[span.start : span.stop]) for span in spans])
-        ends_open = wanted[-1] == len(messages) - 1 and not text[spans[-1].stop :].strip()
-        if ends_open and (stop := _missing_stop(chat, text)):
-            text += stop
-            spans[-1] = spans[-1]._replace(stop=len(text))
-        if not tagged and not chat.dialect.closings[0].stop.strip():
-            self._warn(notes, _NO_STOP)
-        chosen = weighted_spans(text, spans, messages, wanted)
-        weights = tuple(float(weight) for *_, weight in chosen)
-        return Rendered(text, [span[:2] for span in chosen], () if set(weights) == {1} else weights)
+        if not self._options.split_chats:
+            whole, lost, stripped = chat.whole(wanted)
+            self._refuse(lost)
+            self._accept_stripped(chat, stripped, wanted[-1], notes)
+            return [chat.rendered(whole, wanted)]
+        if only_appends(chat):
+            # A template may yet treat this chat's own words in a way that no trial has shown.
+            with suppress(DataError):
+                whole, lost, stripped = chat.whole(wanted)
+                if not stripped and not any(lost) and chat.follows_prompts(whole, self._joins):
+                    return [chat.rendered(whole, wanted)]
+        found, lacking = chat.split(wanted, self._joins)
+        self._refuse(lacking)
+        return [chat.rendered(each, wanted) for each in found]
 
-    def _wanted(self, chat: _Prepared, first_answer: int) -> list[int]:
+    def _with_every_token(self, chat: PreparedChat, notes: Notes) -> list[Rendered]:
+        answers = [index for index, message in enumerate(chat.messages) if message["role"] == "assistant"]
+        text, split = chat.text(), self._options.split_chats
+        lost = list(chat.lost_in(text))
+        stripped = [index for index in answers if any(lost_reasoning(chat.messages[index], text))]
+        if split and answers and (lost or stripped or not only_appends(chat)):
+            # This setting also serves templates in whose text the answers cannot be found.
+            with suppress(DataError):
+                found, lacking = chat.split(answers, None, every_token=True)
+                self._refuse(lacking)
+                found[-1].spans[-1] = found[-1].spans[-1]._replace(stop=len(found[-1].text))
+                return [Rendered(each.text, [span[:2] for span in each.spans], (), chat.held(each)) for each in found]
+        self._refuse(lost)
+        if stripped:
+            self._accept_stripped(chat, stripped, stripped[0] if split else answers[-1], notes)
+        text += chat.ending(text)
+        return [Rendered(text, [(0, len(text))])]
+
+    def _accept_stripped(self, chat: PreparedChat, stripped: list[int], needed: int, notes: Notes) -> None:
+        """Counts a whole chat that lacks the reasoning of these answers, unless the `needed` one is among them."""
+        if needed in stripped:
+            self._refuse(lost_reasoning(chat.messages[needed], ""))
+        elif stripped:
+            notes.add(_EARLIER_REASONING)
+
+    def _require_marks_on_answers(self, messages: list[Message]) -> None:
+        for message in (message for message in messages if len(message) > 2):
+            if self._options.loss_on == "all":
+                if weight_of(message) != 1 or PIECES in message:
+                    raise DataError("found a message with a weight, but loss_on: all treats all alike. Leave one out.")
+            elif message["role"] != "assistant" and (has_loss(message) if PIECES in message else weight_of(message, 0)):
+                raise DataError(
+                    f"found a {message['role']} message that is marked to be learned, but only answers have a loss. "
+                    "Remove its mark; or to learn every message, set loss_on: all."
+                )
+
+    def _wanted(self, chat: PreparedChat, first_answer: int) -> list[int]:
         """The answers that have a loss."""
         wanted = [
             index
@@ -204,9 +227,19 @@ class ChatFormat:
             )
         return wanted[-1:] if self._options.loss_on == "last" else wanted
 
-    def _prepare(self, conversation: Conversation, notes: Notes, *, prompt: bool = False) -> _Prepared:
+    def _prepare(self, conversation: Conversation, notes: Notes, *, prompt: bool = False) -> PreparedChat:
         messages, tools, variables = conversation
+        # They differ from record to record, and have no bearing on what is learned about the template.
+        documents = variables.get("documents")
+        variables = {name: value for name, value in variables.items() if name != "documents"}
         template, dialect = self._learn(bool(tools), variables)
+        reasons = any(message["role"] == "assistant" and reasoning_of(message) for message in messages)
+        exact = self._options.split_chats
+        if reasons and exact and not prompt and dialect.thinking_is_off:
+            # A model only writes reasoning with thinking on, so that is meant unless the user has said otherwise.
+            unset = [name for name in _THINKING_SWITCHES if name not in self._variables | variables]
+            variables |= dict.fromkeys(unset if len(unset) == len(_THINKING_SWITCHES) else (), True)
+            template, dialect = self._learn(bool(tools), variables)
         used = set(_OF_MESSAGES)
         for key in ("tools", "functions"):
             if listing := [each for each in messages if each.get(key) and not dialect.reads(each["role"], key)]:
@@ -215,26 +248,36 @@ class ChatFormat:
                 template, dialect = self._learn(bool(tools), variables)
                 used.add(key)
         for message in messages:
-            for key in message.keys() - used:
+            for key in (message.keys() - used).difference(_OF_ROLE.get(message["role"], ())):
                 if message[key] not in ("", []) and not dialect.reads(message["role"], key):
                     notes.add(KEY + key)
-                    if not _TELLING.isdisjoint(key.split("_")):
-                        self._warn(notes, f"the chat template does not write the key {key!r} of a message. {_RENAME}")
+        if reasons and not (dialect.knows_reasoning or dialect.thoughts.opener):
+            self._refuse(what for each in messages for what in lost_reasoning(each | {"content": ""}, ""))
+        elif reasons and exact and dialect.wants_reasoning_apart:
+            messages = [
+                with_reasoning_apart(each) if each["role"] == "assistant" and PIECES not in each else each
+                for each in messages
+            ]
+        if not (exact and template.mentions("tool_responses")) and any("response" in each for each in messages):
+            messages = [{key: value for key, value in each.items() if key != "response"} for each in messages]
         origins = list(range(len(messages)))
         if any(message["role"] == "developer" for message in messages) and not self._mentions("developer"):
             messages = [each | {"role": "system"} if each["role"] == "developer" else each for each in messages]
         calls = any("tool_calls" in message or message["role"] == "tool" for message in messages)
-        if calls and self._as_text("tool calls and their replies", dialect.knows_calls, notes):
-            (messages, origins), calls = spell_out_calls(messages), False
+        as_text = calls and self._as_text("tool calls and their replies", dialect.knows_calls, notes)
+        if calls and (as_text or not dialect.reads("tool", "tool_call_id")):
+            self._refuse(unmatched_replies(messages))
+        if as_text:
+            messages, origins = spell_out_calls(messages)
         if tools and self._as_text("the list of tools", dialect.knows_tools, notes):
             messages, tools = (
                 list_tools(messages, tools, system=dialect.knows_system if prompt else dialect.keeps_system),
                 [],
             )
             origins = [-1] * (len(messages) - len(origins)) + origins
-        as_strings = calls and dialect.string_arguments
-        messages = [dialect.shaped(message, string_arguments=as_strings) for message in messages]
-        return _Prepared(template, dialect, messages, tools, origins, notes)
+        template = template.with_documents(documents) if documents else template
+        eos = "" if self._options.allow_unrendered and not exact else self._eos
+        return PreparedChat(template, dialect, dialect.all_shaped(messages), tools, origins, eos)
 
     def _learn(self, tools: bool, variables: dict[str, Any]) -> tuple[Template, Dialect]:
         name = "tool_use" if tools and "tool_use" in self._sources else "default"
@@ -264,51 +307,15 @@ class ChatFormat:
         if self._options.tool_format == "template":
             self._refuse([what])
             return False
-        self._warn(
-            notes,
-            f"the chat template has no place for {what}, so oneshape writes that into the messages as text. "
-            "Set tool_format: text to say that this is what you want.",
+        notes.add(
+            f"{COUNTED}the chat template has no place for {what}, so oneshape writes that into the messages as text."
         )
         return True
 
-    def _require_reasoning(
-        self, chat: _Prepared, wanted: list[int], written: str, spans: list[tuple[Span, str]]
-    ) -> None:
-        """The reasoning of the `wanted` answers must be `written`, unless a later message outdates it."""
-        own = {index: words for span, words in spans for index in span.messages}
-        learned, warned = set(wanted), False
-        for index, message in enumerate(chat.messages):
-            if message["role"] != "assistant" or not (reasoning := reasoning_of(message)):
-                continue
-            unknown = message.get("reasoning_content", "").strip() and not chat.dialect.knows_reasoning
-            needed = unknown or index in wanted[-1:]
-            if not (needed or (index in learned and not warned)):
-                continue
-            if all_appear(reasoning, own.get(index, "")) or all_appear(reasoning, written):
-                continue
-            if needed or not all_appear(reasoning, chat.template.render(chat.messages[: index + 1], chat.tools)):
-                self._refuse([f"the reasoning {reprlib.repr(reasoning[0].strip())}"])
-            warned = True
-            self._warn(chat.notes, _EARLIER_REASONING)
-
-    def _refuse(self, *lost: Iterable[str]) -> None:
+    def _refuse(self, lost: Iterable[str]) -> None:
         """Raises for the first thing that the template leaves out, unless the source allows that."""
-        for what in () if self._options.allow_unrendered else itertools.chain(*lost):
-            raise DataError(
-                f"the chat template leaves out {what}. Set tokenizer.chat_template to one that writes it; or for "
-                "tool use, tool_format: text; or accept the loss with allow_unrendered: true."
-            )
-
-    def _warn(self, notes: Notes, message: str) -> None:
-        if not self._options.allow_unrendered:
-            notes.add(message)
-
-
-def _missing_stop(chat: _Prepared, text: str) -> str:
-    """The end-of-turn token of the last message, if that is an answer and the template leaves it off."""
-    last, closings = chat.messages[-1], chat.dialect.closings
-    closing = closings[-1] if "tool_calls" in last else closings[0]
-    return closing.missing if last["role"] == "assistant" and not text.rstrip().endswith(closing.stop) else ""
+        for what in () if self._options.allow_unrendered else lost:
+            raise left_out(what)
 
 
 def _with_stand_ins(tokens: dict[str, Any]) -> dict[str, Any]:

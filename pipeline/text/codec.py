@@ -1,24 +1,43 @@
 """Text to ids, and characters to tokens, for each kind of tokenizer."""
 
+import copy
 import json
 import pathlib
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import orjson
 import tokenizers
 import xxhash
 
 from oneshape.text.builtin import BuiltinTokenizer
-from oneshape.text.chat import Rendered
 from oneshape.text.engine import Engine, Trial
-from oneshape.text.model_files import sentencepiece_as_json
+from oneshape.text.model_files import is_bpe, sentencepiece_as_json
 from oneshape.text.pieces import in_pieces
 from oneshape.text.ranges import Landmarks, Ranges, range_by_offsets, ranges_after, ranges_by_heads
 from oneshape.text.tokenizer import token_options
+
+BREAK = "\udffe"
+"""Marks a place in a text that no token may reach across. It is half of a character, which no record may hold."""
+_REACH, _REMEMBERED = 48, 2**14
+
+
+class Rendered(NamedTuple):
+    """A text, and the ranges of its characters that have a loss.
+
+    Attributes:
+        weights: One for each range, unless all are 1.
+        messages: How many messages of its chat it holds, or 0 for all.
+    """
+
+    text: str
+    spans: Ranges
+    weights: tuple[float, ...] = ()
+    messages: int = 0
 
 
 class Codec(ABC):
@@ -43,6 +62,7 @@ class Codec(ABC):
             self.target_prefix, self.target_suffix = _around(bare, tokenizer(text_target="a")["input_ids"])
         added = [self.bos_id, self.eos_id, self.prefix, self.suffix, self.target_prefix, self.target_suffix]
         self.fingerprint = xxhash.xxh3_64_hexdigest(f"{description}{added}".encode())
+        self._joined: dict[tuple[str, str], bool] = {}
 
     @abstractmethod
     def encode(self, texts: list[str], trial: Trial | None = None) -> list[np.ndarray]:
@@ -57,8 +77,26 @@ class Codec(ABC):
         wholes = self.encode([each.text for each in rendered], trial) if rendered else []
         return [
             (ids, ranges_by_heads(partial(self.encode, trial=trial), text, ids, spans))
-            for ids, (text, spans, _) in zip(wholes, rendered, strict=True)
+            for ids, (text, spans, *_) in zip(wholes, rendered, strict=True)
         ]
+
+    def joins(self, text: str, at: int) -> bool:
+        """Whether what follows this place changes the tokens before it."""
+        if text[at - 1 : at] == "\n" and text[at : at + 1].isalnum() and not text[at - 2 : at - 1].isspace():
+            return False
+        reach = max(at - _REACH, 0)
+        marker = max(text.rfind("<", reach, at), text.rfind("[", reach, at))
+        key = before, after = text[marker if marker >= 0 else max(at - 8, 0) : at], text[at : at + 4]
+        if (joined := self._joined.get(key)) is None:
+            if len(self._joined) >= _REMEMBERED:
+                self._joined.clear()
+            alone, both = self.encode([before, before + after])
+            joined = self._joined[key] = not np.array_equal(both[: len(alone)], alone)
+        return joined
+
+    def renamed(self, names: Mapping[str, str]) -> "Codec | None":
+        """A copy that knows these special tokens only by these other names, if the tokenizer allows that."""
+        return None
 
 
 def make_codec(tokenizer: Any) -> Codec:
@@ -82,6 +120,9 @@ class _BuiltinCodec(Codec):
     def encode(self, texts: list[str], trial: Trial | None = None) -> list[np.ndarray]:
         return [self._tokenizer.ids(text) for text in texts]
 
+    def joins(self, text: str, at: int) -> bool:
+        return False
+
 
 class _RustCodec(Codec):
     """Holds nothing of transformers, whose import would cost every worker seconds."""
@@ -104,6 +145,7 @@ class _RustCodec(Codec):
         words = [token.content for token in backend.get_added_tokens_decoder().values()]
         self._engine = Engine(partial(_as_it_is, serialized), words, self._split_special)
         self._landmarks: Landmarks | None = None
+        self._words, self._bpe = words, isinstance(backend.model, tokenizers.models.BPE)
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_own": None, "_landmarks": None}
@@ -118,7 +160,9 @@ class _RustCodec(Codec):
         return own
 
     def encode(self, texts: list[str], trial: Trial | None = None) -> list[np.ndarray]:
-        return in_pieces(partial(self._engine.encode, reference=self._reference, trial=trial), texts)
+        return in_pieces(
+            partial(self._engine.encode, reference=self._reference, trial=trial), texts, within_words=self._bpe
+        )
 
     def _reference(self, texts: list[str]) -> list[np.ndarray]:
         encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
@@ -137,11 +181,18 @@ class _RustCodec(Codec):
         results.update(zip(rest, self._by_offsets([rendered[index] for index in rest]), strict=True))
         return [results[index] for index in range(len(rendered))]
 
+    def renamed(self, names: Mapping[str, str]) -> Codec:
+        twin = copy.copy(self)
+        twin._serialized, twin._split_special, twin._joined = _with_names(self._serialized, names), False, {}
+        words = [names.get(word, word) for word in self._words]
+        twin._engine = Engine(partial(_as_it_is, twin._serialized), words, False)
+        return twin
+
     def _by_offsets(self, rendered: Sequence[Rendered]) -> list[tuple[np.ndarray, Ranges]]:
         encodings = self._backend.encode_batch([each.text for each in rendered], add_special_tokens=False)
         return [
             (np.array(encoding.ids, np.int32), [range_by_offsets(encoding, text, *span) for span in spans])
-            for encoding, (text, spans, _) in zip(encodings, rendered, strict=True)
+            for encoding, (text, spans, *_) in zip(encodings, rendered, strict=True)
         ]
 
 
@@ -153,9 +204,12 @@ class _SentencePieceCodec(Codec):
         serialized, bare = model.serialized_model_proto(), model.encode("a")
         super().__init__(tokenizer, xxhash.xxh3_128_hexdigest(serialized), bare, tokenizer("a")["input_ids"])
         self._engine = Engine(partial(sentencepiece_as_json, serialized), tokenizer.all_special_tokens, False)
+        self._bpe = is_bpe(serialized)
 
     def encode(self, texts: list[str], trial: Trial | None = None) -> list[np.ndarray]:
-        return in_pieces(partial(self._engine.encode, reference=self._reference, trial=trial), texts)
+        return in_pieces(
+            partial(self._engine.encode, reference=self._reference, trial=trial), texts, within_words=self._bpe
+        )
 
     def _reference(self, texts: list[str]) -> list[np.ndarray]:
         return [np.array(self._model.encode(text), np.int32) for text in texts]
@@ -180,6 +234,24 @@ class _PythonCodec(Codec):
 
 def _as_it_is(serialized: str) -> tuple[str, str]:
     return serialized, ""
+
+
+def _with_names(serialized: str, names: Mapping[str, str]) -> str:
+    """The model's own vocabulary may have the tokens too, as those of T5 and GPT-2 do."""
+    described = orjson.loads(serialized)
+    model, described["post_processor"] = described["model"], None
+    for token in described["added_tokens"]:
+        if token["content"] in names:
+            token |= {"content": names[token["content"]], "normalized": False, "single_word": False}
+    if isinstance(model["vocab"], dict):
+        model["vocab"] = {names.get(word, word): index for word, index in model["vocab"].items()}
+    else:
+        model["vocab"] = [(names.get(word, word), score) for word, score in model["vocab"]]
+    if model.get("unk_token") in names:
+        model["unk_token"] = names[model["unk_token"]]
+    if "merges" in model:
+        model["merges"] = [(a, b) for a, b in model["merges"] if not (a in names or b in names or a + b in names)]
+    return orjson.dumps(described).decode()
 
 
 def _around(bare: list[int], full: list[int]) -> tuple[list[int], list[int]]:

@@ -10,11 +10,13 @@ from oneshape.core.errors import DataError
 from oneshape.records.cells import to_json
 from oneshape.records.conversation import Message, texts_of
 from oneshape.text.template import Template
+from oneshape.text.thoughts import Thoughts
 
 _ASK, _ANSWER, _AGAIN, _OTHER, _ARGUMENT, _REPLY, _ABOUT = (f"trial{number}words" for number in range(7))
 _NAME, _ID, _OTHER_ID = "trialname", "trialid00", "otherone1"
 _PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": ["x"]}
-_TOOLS = [{"type": "function", "function": {"name": _NAME, "description": _ABOUT, "parameters": _PARAMETERS}}]
+TRIAL_TOOLS = [{"type": "function", "function": {"name": _NAME, "description": _ABOUT, "parameters": _PARAMETERS}}]
+_REASONING_KEYS = ("thinking", "reasoning", "thought", "tool_plan")
 _MARKER = re.compile(r"<[^<>\n]+>|\[/?[A-Z_]+\]|\[\|\w+\|\]")
 _PIECE = re.compile(rf"{_MARKER.pattern}|\w+|.", re.DOTALL)
 
@@ -42,22 +44,38 @@ class Closing(NamedTuple):
 
 
 class Dialect:
-    """What trials show of one template."""
+    """What trials show of one template.
+
+    Attributes:
+        verdicts: What `trials.py` has found out about kinds of chats.
+    """
 
     def __init__(self, template: Template) -> None:
-        self._template = template
+        self._template, self.thoughts = template, Thoughts(template.source)
+        self.verdicts: dict[Any, bool] = {}
         self._read: dict[tuple[str, str], bool] = {}
         self._usual_tools: list[dict[str, Any]] | None = None
-        if self._raw([_user(_ASK)]) is None and self._raw([_user(_ASK)], _TOOLS):
+        if self._raw([_user(_ASK)]) is None and self._raw([_user(_ASK)], TRIAL_TOOLS):
             # A template for tool use may fail without any.
-            self._usual_tools = _TOOLS
+            self._usual_tools = TRIAL_TOOLS
         self.takes_strings = _ASK in (self._raw([_user(_ASK)]) or "")
         parts = [{"type": "text", "text": _ASK}, {"type": "text", "text": _AGAIN}]
         text = self._raw([{"role": "user", "content": parts}]) or ""
         self.takes_parts = _ASK in text and _AGAIN in text and repr(parts) not in text
+        self._reasoning_as_part = False
+        if self.takes_parts and template.mentions("thinking"):
+            # Mistral's templates read a part of the content, and no key.
+            self._reasoning_as_part = _OTHER not in self._try([_user(_ASK), _THOUGHTFUL])
+            text = self._try([_user(_ASK), _THOUGHTFUL])
+            self._reasoning_as_part &= _OTHER in text and not re.search("[\"']thinking[\"']", text)
+
+    def all_shaped(self, messages: list[Message]) -> list[Message]:
+        """A chat in a form that the template takes."""
+        as_strings = any("tool_calls" in message for message in messages) and self.string_arguments
+        return [self.shaped(message, string_arguments=as_strings) for message in messages]
 
     def shaped(self, message: Message, *, string_arguments: bool = False) -> Message:
-        """The message with its content and its calls' arguments in a form that the template takes."""
+        """The message with its content, its reasoning and its calls' arguments in a form that the template takes."""
         content = message["content"]
         if isinstance(content, str):
             if not self.takes_strings and self.takes_parts:
@@ -68,8 +86,12 @@ class Dialect:
             # A template must not get at the objects that hold media.
             plain = [{key: item if isinstance(item, str) else True for key, item in part.items()} for part in content]
             message = message | {"content": plain}
-        if "reasoning_content" in message:
-            message = message | {"thinking": message["reasoning_content"]}
+        if reasoning := message.get("reasoning_content"):
+            message = dict.fromkeys(filter(self._template.mentions, _REASONING_KEYS), reasoning) | message
+            if self._reasoning_as_part:
+                content = message["content"]
+                parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
+                message["content"] = [{"type": "thinking", "thinking": reasoning}, *parts]
         if string_arguments and "tool_calls" in message:
             message = message | {"tool_calls": [_with_string_arguments(call) for call in message["tool_calls"]]}
         return message
@@ -81,7 +103,7 @@ class Dialect:
         if (role, key) not in self._read:
             chat = [*(_TOOL_USE if self.knows_calls else [_user(_ASK)]), _assistant(_ANSWER)]
             chat = [{"role": role, "content": _OTHER}, *chat] if role in ("system", "developer") else chat
-            values = (None, _ABOUT, _TOOLS)
+            values = (None, _ABOUT, TRIAL_TOOLS)
             trials = [[each | {key: v} if each["role"] == role and v else each for each in chat] for v in values]
             self._read[role, key] = len(set(map(self._try, trials))) > 1
         return self._read[role, key]
@@ -99,12 +121,35 @@ class Dialect:
     @cached_property
     def knows_tools(self) -> bool:
         """Whether the list of tools is rendered."""
-        return _ABOUT in self._try([_user(_ASK)], _TOOLS)
+        return _ABOUT in self._try([_user(_ASK)], TRIAL_TOOLS)
 
     @cached_property
     def knows_reasoning(self) -> bool:
         """Whether the last answer's `reasoning_content` is rendered."""
-        return _OTHER in self._try([_user(_ASK), _assistant(_ANSWER) | {"reasoning_content": _OTHER}])
+        return _OTHER in self._try([_user(_ASK), _THOUGHTFUL])
+
+    @cached_property
+    def wants_reasoning_apart(self) -> bool:
+        """Whether it has a place for reasoning, but would not put a `<think>` block of the content there."""
+        if not self.knows_reasoning:
+            return self.thoughts.opener not in ("", "<think>")
+        inline = _assistant(f"<think>{_OTHER}</think>{_ANSWER}")
+        return len({"".join(self._try([_user(_ASK), answer]).split()) for answer in (inline, _THOUGHTFUL)}) > 1
+
+    @cached_property
+    def thinking_is_off(self) -> bool:
+        """Whether the generation prompt leaves no room for reasoning."""
+        return self.thoughts.closed_by(self._try([_user(_ASK)], prompt=True))
+
+    @cached_property
+    def has_prompt(self) -> bool:
+        """Whether a generation prompt adds anything to a chat."""
+        return self._try([_user(_ASK)]) != self._try([_user(_ASK)], prompt=True)
+
+    @cached_property
+    def never_stops(self) -> bool:
+        """Whether nothing but white space ends an answer."""
+        return not (self.closings[0].stop + self._last_tail).strip()
 
     @cached_property
     def string_arguments(self) -> bool:
@@ -127,7 +172,7 @@ class Dialect:
     def closings(self) -> list[Closing]:
         """The closing of an answer before a user's message and, if the template knows them, of a call."""
         between = _between(self._try([_user(_ASK), _assistant(_ANSWER), _user(_AGAIN)]), _ANSWER, _AGAIN)
-        closer = _common(between, self._unprompted(self._last_tail))
+        closer = common_start(between, self._unprompted(self._last_tail))
         if not closer.strip() and (marker := _MARKER.match(between.lstrip())):
             # The last turn ends in another way than the others, or only the next role's token ends a turn.
             closer = between[: between.index(marker[0]) + len(marker[0])]
@@ -135,7 +180,7 @@ class Dialect:
         if self.knows_calls:
             between = _between(self._try(_TOOL_USE), _ARGUMENT, _REPLY)
             tail = _between(self._try(_TOOL_USE[:2]), _ARGUMENT)
-            closer, stop = _common(between, self._unprompted(tail)), closings[0].stop
+            closer, stop = common_start(between, self._unprompted(tail)), closings[0].stop
             marker = _MARKER.match(between, len(between) - len(between[len(closer) :].lstrip()))
             if marker and not (stop.strip() and stop in closer) and (marker[0] == stop or not self._last_tail.strip()):
                 closer = between[: marker.end()]
@@ -182,22 +227,22 @@ class Dialect:
         last, earlier = (
             _between(self._try(chat), last_words, _ANSWER) for chat in (answered, [*answered, _user(_AGAIN)])
         )
-        always = _common(last, earlier or last)
-        if prompted == unprompted and self._try([_user(_ASK)]) == self._try([_user(_ASK)], prompt=True):
+        always = common_start(last, earlier or last)
+        if prompted == unprompted and not self.has_prompt:
             # With no generation prompt, all before the answer's text is its header, but for a space that joins a word.
             always = prompted = always.removesuffix(" ")
-        shared = _common(always, prompted)
+        shared = common_start(always, prompted)
         rest = always[len(shared) :].strip()
         if rest and unprompted.startswith(shared) and prompted[len(shared) :].rstrip().endswith(rest):
             # The generation prompt comes to the same header by another way.
             prompted = always
-        always = plain = _common(always, prompted)
-        others = [(_assistant(_ANSWER) | {"reasoning_content": _OTHER}, _OTHER)]
-        others += [(_assistant("") | {"tool_calls": [_CALL]}, _ARGUMENT)] if self.knows_calls else []
+        always = plain = common_start(always, prompted)
+        others = [(_THOUGHTFUL, _OTHER)]
+        others += [(_assistant("") | {"tool_calls": [TRIAL_CALL]}, _ARGUMENT)] if self.knows_calls else []
         for answer, words in others:
             if other := _between(self._try([*messages, answer]), last_words, words):
-                always = _common(always, other) or always
-        header = always[len(_common(always, unprompted)) :]
+                always = common_start(always, other) or always
+        header = always[len(common_start(always, unprompted)) :]
         header = header if header.strip() else always
         if last_words == _REPLY:
             # What names the call differs from one reply to the next.
@@ -210,9 +255,7 @@ class Dialect:
         return Opening(always, (plain[len(always) :], prompted[len(plain) :]), header)
 
     def _try(self, messages: list[Message], tools: list[dict[str, Any]] | None = None, *, prompt: bool = False) -> str:
-        as_strings = any("tool_calls" in message for message in messages) and self.string_arguments
-        shaped = [self.shaped(message, string_arguments=as_strings) for message in messages]
-        return self._raw(shaped, tools, prompt) or ""
+        return self._raw(self.all_shaped(messages), tools, prompt) or ""
 
     def _raw(self, messages: list[Message], tools: Any = None, prompt: bool = False) -> str | None:
         try:
@@ -229,10 +272,11 @@ def _assistant(text: str) -> Message:
     return {"role": "assistant", "content": text}
 
 
-_CALL = {"id": _ID, "type": "function", "function": {"name": _NAME, "arguments": {"x": _ARGUMENT}}}
+TRIAL_CALL: dict[str, Any] = {"id": _ID, "type": "function", "function": {"name": _NAME, "arguments": {"x": _ARGUMENT}}}
+_THOUGHTFUL = _assistant(_ANSWER) | {"reasoning_content": _OTHER}
 _TOOL_USE = [
     _user(_ASK),
-    _assistant("") | {"tool_calls": [_CALL]},
+    _assistant("") | {"tool_calls": [TRIAL_CALL]},
     {"role": "tool", "content": _REPLY, "name": _NAME, "tool_call_id": _ID},
 ]
 
@@ -248,7 +292,7 @@ def _between(text: str, first: str, second: str | None = None) -> str:
     return rest if second is None else rest[: max(rest.find(second), 0)]
 
 
-def _common(first: str, second: str) -> str:
+def common_start(first: str, second: str) -> str:
     """What two texts begin with, in whole markers and words: `<think>` and `</think>` have nothing in common."""
     pairs = zip(_PIECE.findall(first), _PIECE.findall(second), strict=False)
     return "".join(piece for piece, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))

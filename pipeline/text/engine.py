@@ -23,6 +23,11 @@ _MODEL = ',"model":{'
 _TO_MARK = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
 _TO_SPACE = {"type": "Replace", "pattern": {"String": "▁"}, "content": " "}
 
+_SPACES = [chr(code) for code in range(0x3001) if chr(code).isspace()] + list("\u180e\u200b\u2060\ufeff")
+"""What any version of Unicode or any library takes for white space. The engine has PCRE2, the reference Oniguruma."""
+_VOWEL_SEPARATOR = "\u180e"
+"""Only PCRE2 takes it for white space. A probe shows that only if the vocabulary happens to have the right merges."""
+
 _PROBE = (
     "",
     " ",
@@ -67,7 +72,7 @@ class Engine:
     def __init__(self, describe: Callable[[], tuple[str, str]], words: Sequence[str], split_special: bool) -> None:
         self._arguments = self._describe, self._words, self._split_special = describe, words, split_special
         self._loaded: Any = None
-        self._lead = ""
+        self._lead, self._avoided = "", [_VOWEL_SEPARATOR]
         self._refusal: str | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -82,6 +87,9 @@ class Engine:
         if self._refusal:
             trial.refusal = self._refusal
             return reference(texts)
+        if avoided := {at for each in self._avoided for at, text in enumerate(texts) if each in text}:
+            rest = iter(self.encode([text for at, text in enumerate(texts) if at not in avoided], reference, trial))
+            return [reference([text])[0] if at in avoided else next(rest) for at, text in enumerate(texts)]
         try:
             found = self._ids(texts)
             self._sample(texts, found, reference, trial)
@@ -106,16 +114,23 @@ class Engine:
         except BaseException as error:
             return f"fastokens does not take this tokenizer ({_reason(error)})"
         for text in (*_PROBE, *(f"{word}a {word} \n{word}{word}b" for word in self._words)):
-            try:
-                (ids,) = self._ids([text])
-            except BaseException as error:
-                # Such a text goes to the reference, and only wrong ids do harm.
-                _reason(error)
-                continue
-            if not np.array_equal(ids, reference([text])[0]):
+            if self._differs(text, reference):
                 self._loaded = None
                 return f"fastokens gives other ids than this tokenizer for {reprlib.repr(text)}"
+        for space in _SPACES:
+            text = "a_b _c  _ d__e.\n_\n_1 _\u1821'_s _".replace("_", space)
+            if space not in self._avoided and self._differs(text, reference):
+                self._avoided.append(space)
         return ""
+
+    def _differs(self, text: str, reference: Encode) -> bool:
+        try:
+            (ids,) = self._ids([text])
+        except BaseException as error:
+            # Such a text goes to the reference, and only wrong ids do harm.
+            _reason(error)
+            return False
+        return not np.array_equal(ids, reference([text])[0])
 
     def _ids(self, texts: list[str]) -> list[np.ndarray]:
         texts = [text and self._lead + text for text in texts] if self._lead else texts

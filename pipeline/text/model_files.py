@@ -9,6 +9,8 @@ from typing import Any
 import tokenizers
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors
 
+from oneshape.text.patterns import splitter
+
 LLAMA3_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -53,7 +55,7 @@ def from_tiktoken(path: str, pattern: str | None, special: tuple[str, ...], spel
             "splits text nor the special tokens. Set tokenizer.pattern, special_tokens and eos_token"
         )
     backend = tokenizers.Tokenizer(models.BPE(ranks, _merges(ranks, ranks), ignore_merges=True))
-    split = pre_tokenizers.Split(tokenizers.Regex(pattern or LLAMA3_PATTERN), "isolated")
+    split = splitter(pattern or LLAMA3_PATTERN)
     to_letters = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.Sequence([split, to_letters]), decoders.ByteLevel()
     backend.add_special_tokens([AddedToken(token, normalized=False, special=True) for token in special])
@@ -83,11 +85,14 @@ def from_sentencepiece(path: str, spelled: bool) -> Any:
     return tokenizer
 
 
+def is_bpe(serialized: bytes) -> bool:
+    """Whether a SentencePiece model merges pairs."""
+    return _proto(serialized).trainer_spec.model_type == _BPE
+
+
 def sentencepiece_as_json(serialized: bytes) -> tuple[str, str]:
     """A SentencePiece model as a tokenizer.json for the engine, and what must be put before each text."""
-    from sentencepiece import sentencepiece_model_pb2
-
-    model = sentencepiece_model_pb2.ModelProto.FromString(serialized)  # type: ignore[attr-defined]
+    model = _proto(serialized)
     rules, trained = model.normalizer_spec, model.trainer_spec
     plain = rules.escape_whitespaces and not (rules.precompiled_charsmap or rules.remove_extra_whitespaces)
     if trained.model_type != _BPE or not trained.byte_fallback or trained.treat_whitespace_as_suffix or not plain:
@@ -99,6 +104,12 @@ def sentencepiece_as_json(serialized: bytes) -> tuple[str, str]:
     backend.normalizer = normalizers.Replace(" ", "▁")
     backend.add_tokens([AddedToken(token, normalized="▁" in token) for token in own])
     return backend.to_str(), " " * rules.add_dummy_prefix
+
+
+def _proto(serialized: bytes) -> Any:
+    from sentencepiece import sentencepiece_model_pb2
+
+    return sentencepiece_model_pb2.ModelProto.FromString(serialized)  # type: ignore[attr-defined]
 
 
 def _merges(ranks: Mapping[str, float], ids: Mapping[str, int]) -> list[tuple[str, str]]:

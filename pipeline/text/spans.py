@@ -91,13 +91,16 @@ def find_spans(dialect: Dialect, messages: list[Message], text: str, places: Pla
     return spans
 
 
+def end_of_last(dialect: Dialect, text: str) -> int:
+    """Where the answer that is a chat's last message ends."""
+    return len(text) - len(dialect.trailer) if text.endswith(dialect.trailer) else len(text.rstrip())
+
+
 def weighted_spans(text: str, spans: list[Span], messages: list[Message], wanted: list[int]) -> list[Weighted]:
-    """The ranges of `text` that have a loss, within the spans of the `wanted` messages."""
+    """The ranges of `text` that have a loss, within these spans of the `wanted` messages."""
     chosen = set(wanted)
     found: list[Weighted] = []
     for span in spans:
-        if chosen.isdisjoint(span.messages):
-            continue
         own = [messages[index] for index in span.messages]
         if not chosen.issuperset(span.messages):
             raise DataError("the chat template runs an answer with a loss into one without. Make them one message.")
@@ -209,7 +212,7 @@ def _start(dialect: Dialect, text: str, start: int, stop: int | None, before: Me
 
 def _stop(dialect: Dialect, text: str, start: int, stop: int | None) -> int:
     if stop is None:
-        return len(text) - len(dialect.trailer) if text.endswith(dialect.trailer) else len(text.rstrip())
+        return end_of_last(dialect, text)
     for closing in dialect.closings:
         if (closing.stop or closing.rest) and text.endswith(closing.stop + closing.rest, start, stop):
             return stop - len(closing.rest)

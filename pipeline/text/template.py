@@ -1,5 +1,6 @@
 """Renders a chat template as transformers does, with jinja2 alone and with a date that stands still."""
 
+import copy
 import datetime
 import re
 from collections.abc import Callable
@@ -36,7 +37,24 @@ class Template:
         self._compiled, self.has_generation_tags = _compile(source)
         self.bos_token = str(variables.get("bos_token") or "")
         self._words = frozenset(re.findall(r"\w+", source))
-        self._variables = {"documents": None, **variables, "strftime_now": lambda form: today.strftime(form)}
+        self._variables = {**variables, "strftime_now": lambda form: today.strftime(form)}
+        self.source, self.documents = source, variables.get("documents")
+        self._has_tool_role = bool(re.search("[\"']tool[\"']", source))
+
+    def with_documents(self, documents: Any) -> "Template":
+        """The same for a record that brings documents."""
+        other = copy.copy(self)
+        other.documents = documents
+        return other
+
+    def holds_reply(self, messages: list[Message]) -> bool:
+        """Whether one of these is a reply that the template gets under an answer's `tool_responses`, as Gemma 4's do.
+
+        A template that also knows the role `tool` takes only text from that, so it gets an object in the other way.
+        """
+        return "tool_responses" in self._words and any(
+            each["role"] == "tool" and ("response" in each or not self._has_tool_role) for each in messages
+        )
 
     def mentions(self, word: str) -> bool:
         """Whether the template's source has this word."""
@@ -51,7 +69,13 @@ class Template:
         brackets: tuple[str, str] = ("", ""),
     ) -> str:
         """The chat's text; with `prompt`, followed by an answer's opening. `brackets` enclose generation blocks."""
-        given = {"messages": messages, "tools": tools or None, "add_generation_prompt": prompt, _BRACKETS: brackets}
+        given = {
+            "messages": _with_replies_inside(messages) if self.holds_reply(messages) else messages,
+            "tools": tools or None,
+            "documents": self.documents,
+            "add_generation_prompt": prompt,
+            _BRACKETS: brackets,
+        }
         try:
             return self._compiled.render(self._variables | given)
         except Exception as error:  # A template is a program, and can fail in any of Python's ways.
@@ -59,6 +83,19 @@ class Template:
                 f"the chat template refuses this chat: {str(error).rstrip('.')}. "
                 "Correct the record, or set tokenizer.chat_template."
             ) from None
+
+
+def _with_replies_inside(messages: list[Message]) -> list[Message]:
+    result: list[Message] = []
+    for message in messages:
+        if message["role"] != "tool" or not (result and "tool_calls" in result[-1]):
+            result.append(message)
+            continue
+        calls, replies = result[-1]["tool_calls"], result[-1].get("tool_responses", [])
+        name = message.get("name") or calls[min(len(replies), len(calls) - 1)]["function"]["name"]
+        reply = {"name": name, "response": message.get("response", message["content"])}
+        result[-1] = result[-1] | {"tool_responses": [*replies, reply]}
+    return result
 
 
 class _Generation(Extension):
