@@ -13,7 +13,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from oneshape.core.errors import DataError
+from oneshape.core.errors import ConfigError, DataError
 from oneshape.records.conversation import Message, texts_of
 from oneshape.text.codec import BREAK, Rendered
 from oneshape.text.dialect import Dialect, common_start
@@ -39,7 +39,7 @@ class PreparedChat(NamedTuple):
 
     Attributes:
         origins: For each message, its number in the conversation as it was given.
-        eos: What ends an answer if the template has nothing for that.
+        eos: What ends an answer if the template has nothing for that. None if the tokenizer has no such token.
     """
 
     template: Template
@@ -47,7 +47,7 @@ class PreparedChat(NamedTuple):
     messages: list[Message]
     tools: list[dict[str, Any]]
     origins: list[int]
-    eos: str
+    eos: str | None
 
     def text(self, count: int | None = None, *, prompt: bool = False) -> str:
         """What the template makes of the first `count` messages."""
@@ -60,6 +60,11 @@ class PreparedChat(NamedTuple):
         if message["role"] != "assistant":
             return ""
         if self.dialect.never_stops:
+            if self.eos is None:
+                raise ConfigError(
+                    "the chat template ends an answer with no token, and the tokenizer has no EOS, so the model would "
+                    "not learn to stop. Name one in tokenizer.eos_token."
+                )
             return "" if text.rstrip().endswith(self.eos) else self.eos
         return "" if text.rstrip().endswith(closing.stop) else closing.missing
 

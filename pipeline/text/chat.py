@@ -63,7 +63,7 @@ class ChatFormat:
         self._variables = {**special_tokens, **options.chat_template_kwargs}
         self._options = options
         self._joins = codec.joins if codec and options.split_chats else None
-        self._eos = str(special_tokens.get("eos_token") or special_tokens.get("sep_token") or "")
+        self._eos = special_tokens.get("eos_token") or special_tokens.get("sep_token")
         if taken := [name for name in RESERVED if name in options.chat_template_kwargs]:
             raise ConfigError(f"chat_template_kwargs: {taken[0]!r} comes from the records. Leave it out.")
         try:
@@ -154,11 +154,6 @@ class ChatFormat:
     def _sequences(self, conversation: Conversation, first_answer: int, notes: Notes) -> list[Rendered]:
         self._require_marks_on_answers(conversation.messages)
         chat = self._prepare(conversation, notes)
-        if chat.dialect.never_stops and not (chat.eos or self._options.allow_unrendered):
-            raise ConfigError(
-                "the chat template ends an answer with no token, and the tokenizer has no EOS, so the model would not "
-                "learn to stop. Name one in tokenizer.eos_token."
-            )
         if self._options.loss_on == "all":
             return self._with_every_token(chat, notes)
         wanted = self._wanted(chat, first_answer)
@@ -276,7 +271,7 @@ class ChatFormat:
             )
             origins = [-1] * (len(messages) - len(origins)) + origins
         template = template.with_documents(documents) if documents else template
-        eos = "" if self._options.allow_unrendered and not exact else self._eos
+        eos = "" if self._options.allow_unrendered and not (exact and self._eos) else self._eos
         return PreparedChat(template, dialect, dialect.all_shaped(messages), tools, origins, eos)
 
     def _learn(self, tools: bool, variables: dict[str, Any]) -> tuple[Template, Dialect]:

@@ -33,7 +33,7 @@ def looped(turn, prompt="<assistant>", end=""):
 
 
 def answers(chats, messages, tools=(), notes=None):
-    text, spans, _ = chats.render(Conversation(messages, list(tools), {}), 0, notes)
+    text, spans, *_ = chats.render(Conversation(messages, list(tools), {}), 0, notes)
     return [text[start:stop] for start, stop in spans]
 
 

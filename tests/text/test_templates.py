@@ -208,7 +208,7 @@ def test_the_date_stands_still_and_variables_reach_the_template():
 def test_a_processors_template_with_media_parts(name, expected, order):
     parts = [{"type": "image_url", "image_url": {"url": "cat.png"}}, {"type": "text", "text": "What?"}][::order]
     messages = read_messages([user(parts), assistant("A cat.")] * 2, "messages")
-    text, spans, _ = ChatFormat(source_of(name), {}, EncodeOptions()).render(Conversation(messages, [], {}))
+    text, spans, *_ = ChatFormat(source_of(name), {}, EncodeOptions()).render(Conversation(messages, [], {}))
     assert [text[start:stop] for start, stop in spans] == [expected] * 2
     assert len(re.findall("<image>|image_pad", text)) == 2
 
