@@ -6,11 +6,12 @@ from typing import Any, Literal
 
 from oneshape.config.where import checked
 from oneshape.core.errors import ConfigError
-from oneshape.core.options import Positive
+from oneshape.core.options import Positive, TokenId
 
 Format = Literal[
-    "jsonl", "json", "csv", "tsv", "text", "parquet", "arrow", "array_record", "megatron", "webdataset", "datasets"
-]
+    "jsonl", "json", "csv", "tsv", "text", "parquet", "arrow", "datasets",
+    "array_record", "tfrecord", "megatron", "npy", "webdataset",
+]  # fmt: skip
 
 MAX_RECORD_BYTES = 2**27
 MAX_NESTING = 128
@@ -33,12 +34,17 @@ class ReadOptions:
     """Between the cells of CSV. By default the header shows it."""
     header: Positive | tuple[str, ...] | None = None
     """The line of a CSV file's header, or the names of its columns if it has none."""
-    quoting: bool = True
-    """False where a double quote in CSV or TSV is a character like any other."""
+    quoting: bool | None = None
+    """Whether a double quote in CSV or TSV encloses a cell. Unset, it does unless that seems to merge rows."""
+    records_key: str | None = None
+    """The key under which a JSON file has its list of records. By default the file shows it."""
+    eos_id: TokenId | None = None
+    """The token that ends each document in a flat .npy file. By default it is the tokenizer's EOS."""
     split: str | None = None
+    """Of a Hugging Face dataset, or of the files that a pattern matches."""
     subset: str | None = None
     revision: str | None = None
-    """These three pick from a Hugging Face dataset. `subset` is what `load_dataset` calls `name`."""
+    """These two pick from a Hugging Face dataset. `subset` is what `load_dataset` calls `name`."""
     where: dict[str, Any] = field(default_factory=dict)
     """Keeps only the records whose columns have a value, one of a list of values, or one within `{min, max}`."""
     engine: Literal["auto", "reference"] = "auto"

@@ -15,6 +15,7 @@ from functools import partial
 from typing import Any, BinaryIO, TypeVar
 
 from oneshape.core.errors import ConfigError, DataError
+from oneshape.core.printable import one_line
 from oneshape.fs import gcs
 
 T = TypeVar("T")
@@ -33,19 +34,21 @@ _PACKAGES = {"gs": "'oneshape[gcs]'", "gcs": "'oneshape[gcs]'", "s3": "s3fs", "h
 
 def is_url(path: str) -> bool:
     """Whether fsspec is needed to reach it."""
-    return re.match(r"[A-Za-z][\w+.-]+://", path) is not None
+    return re.match(r"(\w+::)*[A-Za-z][\w+.-]+://", path) is not None
 
 
 def shown(path: str) -> str:
-    """The path without a web address's password and query, which may be a signature."""
-    return re.sub(r"(?<=://)[^/]*@|\?.*", "", path) if _is_web(path) else path
+    """A path, a chain of URLs or a list of paths as one line, without passwords, queries and fragments."""
+    if "://" in path:
+        path = "".join(map(_without_credentials, re.split(r"(, |::(?=[A-Za-z][\w+.-]*:[:/]))", path)))
+    return one_line(path)
 
 
 def without_secrets(message: object, options: Any) -> str:
-    """A library's message, less the values of `storage_options` that it quotes."""
-    text = str(message)
-    if isinstance(options, Mapping):
-        for value in options.values():
+    """A library's message, less the secrets of its URLs and the values of `storage_options` that it quotes."""
+    text = re.sub(r"\w+://[^\s'\"]+", lambda url: shown(url[0]), str(message))
+    if isinstance(options, Mapping | list | tuple):
+        for value in options.values() if isinstance(options, Mapping) else options:
             text = without_secrets(text, value)
     elif isinstance(options, str) and len(options) > 4:
         text = text.replace(options, "...")
@@ -59,7 +62,7 @@ def unreadable(path: str, error: OSError, options: StorageOptions) -> DataError:
 
 def is_pattern(path: str) -> bool:
     """Whether it has wildcards. A web server cannot be listed, so its addresses have none."""
-    return not _is_web(path) and any(character in path for character in "*?[")
+    return not _is_web(path) and any(character in shown(path) for character in "*?[")
 
 
 def filesystem(url: str, options: StorageOptions) -> tuple[Any, str]:
@@ -76,7 +79,8 @@ def filesystem(url: str, options: StorageOptions) -> tuple[Any, str]:
         way_out = f"Run `pip install {package}`." if package else str(error)
         raise ConfigError(f"{shown(url)} needs a package that is not installed. {way_out}") from None
     except (TypeError, ValueError) as error:
-        raise ConfigError(f"cannot open {shown(url)}: {error}. Check the URL and `storage_options`.") from None
+        reason = without_secrets(error, {})
+        raise ConfigError(f"cannot open {shown(url)}: {reason}. Check the URL and `storage_options`.") from None
 
 
 def retrying(url: str, request: Callable[[], T]) -> T:
@@ -99,7 +103,9 @@ def retrying(url: str, request: Callable[[], T]) -> T:
             wait = None if refused or isinstance(cause, PermissionError | TypeError) else next(waits, None)
             if wait is None:
                 reason = f"HTTP status {status}" if status and _is_web(url) else str(cause) or type(cause).__name__
-                raise OSError(f"{reason.replace(url, shown(url))}. Check the URL and `storage_options`") from None
+                raise OSError(
+                    f"{without_secrets(reason.replace(url, shown(url)), {})}. Check the URL and `storage_options`"
+                ) from None
             time.sleep(wait)
 
 
@@ -222,6 +228,15 @@ def local_copy(path: str, options: StorageOptions, known_size: int, ranges: Iter
 
 def _is_web(path: str) -> bool:
     return path.startswith(("http://", "https://"))
+
+
+def _without_credentials(url: str) -> str:
+    """Outside the web, `?` may be a wildcard, `#` a part of a name, and what precedes `@` the name of a container."""
+    before, mark, rest = url.partition("://")
+    web = before.lower().endswith(("http", "https"))
+    # A password may hold a slash, as the keys of S3 do, but a port is no password.
+    rest = re.sub(r"^[^/:?\[]*:(?!\d+(?:[/?#]|$))[^@]*(?:@[^/@?]*)*@", "", rest)
+    return before + mark + re.sub(r"(?s)^[^/?]*@|[?#].*" if web else r"(?s)[?#][\w.%-]+=.*", "", rest)
 
 
 def _info(url: str, options: StorageOptions) -> Info | None:

@@ -1,51 +1,47 @@
-"""Finds files that several sources of a configuration read."""
+"""Keeps the files of `validation.sources` out of training."""
 
-import logging
 from collections.abc import Hashable
-from contextlib import suppress
 from dataclasses import replace
 
 from oneshape.config import Config, SourceConfig
 from oneshape.config.where import exclusive
-from oneshape.core.errors import OneshapeError
+from oneshape.core.errors import ConfigError
 from oneshape.fs import storage
 from oneshape.prepare.pinned import named_store
 from oneshape.readers.listing import find_files
 
-logger = logging.getLogger("oneshape")
+
+class ValidationFiles:
+    """The files that validation reads through sources of its own. A holdout shares its files by design."""
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._sets: list[tuple[SourceConfig, set[Hashable]]] = []
+        for part in config.parts_of("validation") if config.validation else ():
+            if part.holdout is None:
+                source = self._with_options(part.source)
+                store = named_store(source, config.base)
+                paths = [store.path] if store else [f.path for f in find_files(source.paths, config.base, source).files]
+                self._sets.append((source, {storage.identity(path, source.storage_options) for path in paths}))
+
+    def withheld_from(self, source: SourceConfig) -> set[Hashable]:
+        """The identities of those that a training source must not read, as nothing keeps their records apart."""
+        withheld: set[Hashable] = set()
+        for other, files in self._sets:
+            if not (exclusive(source.where, other.where) or source.records_key != other.records_key):
+                withheld |= files
+        source = self._with_options(source)
+        store = named_store(source, self._config.base) if withheld else None
+        if store and storage.identity(store.path, source.storage_options) in withheld:
+            raise ConfigError(
+                f"the store {storage.shown(store.path)} is a source of both training and validation. Use "
+                "validation.holdout to part it."
+            )
+        return withheld
+
+    def _with_options(self, source: SourceConfig) -> SourceConfig:
+        return replace(source, storage_options=source.storage_options or self._config.storage_options)
 
 
 def warn_of_validation_files(config: Config) -> None:
-    """Warns if training reads a file of `validation.sources` too, unless their `where` keep them apart.
-
-    The file is not left out, as that would change the batches of a run in progress.
-    """
-    if not (config.validation and config.validation.sources):
-        return
-    held_out, trained = _files(config, "validation"), _files(config, "train")
-    both = {
-        file: (source.label, path)
-        for file in trained
-        for source, path in trained[file]
-        if not all(exclusive(source.where, other.where) for other, _ in held_out.get(file, ()))
-    }
-    if both:
-        label, path = next(iter(both.values()))
-        logger.warning(
-            "%s is a validation file, but the training source %s reads it too (%d such in all). To keep it out of "
-            "training, narrow that source's path or move the file.",
-            *(storage.shown(path), label, len(both)),
-        )
-
-
-def _files(config: Config, split: str) -> dict[Hashable, list[tuple[SourceConfig, str]]]:
-    """The sources that read each file, and the path by which they do."""
-    found: dict[Hashable, list[tuple[SourceConfig, str]]] = {}
-    for source in config.sources_of(split):
-        source = replace(source, storage_options=source.storage_options or config.storage_options)
-        # Whatever is wrong with a source is said when it is prepared.
-        with suppress(OneshapeError, OSError):
-            store = named_store(source, config.base)
-            for path in [store.path] if store else [f.path for f in find_files(source.paths, config.base, source)[0]]:
-                found.setdefault(storage.identity(path, source.storage_options), []).append((source, path))
-    return found
+    """Goes once assemble.py uses `ValidationFiles`."""

@@ -10,7 +10,7 @@ from oneshape.readers.array_record import decode_record
 from oneshape.readers.chunk import Chunk, InputFile, Record, reading
 from oneshape.readers.listing import list_files
 from oneshape.readers.names import format_of
-from oneshape.readers.streams import COMPRESSED_SUFFIXES
+from oneshape.readers.streams import is_named_compressed
 
 __all__ = ["chunks", "content_paths", "decode_record", "format_of", "is_stream", "list_files", "place", "unpacked_size"]
 
@@ -23,6 +23,8 @@ _FORMATS = {
     "parquet": ("parquet", "row"),
     "arrow": ("arrow", "row"),
     "array_record": ("array_record", "record"),
+    "tfrecord": ("tfrecord", "record"),
+    "npy": ("npy", "document"),
     "megatron": ("megatron", "document"),
     "webdataset": ("webdataset", "sample"),
 }
@@ -49,21 +51,17 @@ def chunks(file: InputFile, options: ReadOptions, target: int) -> Iterator[Chunk
 
 def is_stream(file: InputFile, target: int) -> bool:
     """Whether it is compressed and has several chunks, which can only be cut by reading all of it."""
-    return _is_compressed(file) and not _is_small(file, target)
+    return is_named_compressed(file) and not _is_small(file, target)
 
 
 def unpacked_size(file: InputFile) -> int:
     """A rough guess at its bytes once it is decompressed."""
-    return file.size * (4 if file.format == "parquet" or _is_compressed(file) else 1)
+    return file.size * (4 if file.format == "parquet" or is_named_compressed(file) else 1)
 
 
 def place(file: InputFile, number: int) -> str:
     """A record's place, for messages."""
     return f"{file}, {_FORMATS[file.format][1]} {number}"
-
-
-def _is_compressed(file: InputFile) -> bool:
-    return str(file).lower().endswith(COMPRESSED_SUFFIXES)
 
 
 def _is_small(file: InputFile, target: int) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from oneshape.config.files import ReadOptions
 from oneshape.core.errors import DataError
@@ -15,7 +16,7 @@ from oneshape.fs import storage
 from oneshape.readers.chunk import MAX_CARRIED, Chunk, InputFile, Record, damaged, too_large
 from oneshape.readers.values import Struct, TypedFloat, decode_value, typed_float
 
-ROWS_AT_ONCE = 256
+ROWS_AT_ONCE, BYTES_AT_ONCE = 256, 2**23
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 
@@ -100,25 +101,51 @@ def _read_carried(file: InputFile, data: bytes, limit: int) -> Iterator[Record]:
         yield from records(file, pa.ipc.open_stream(data), limit)
 
 
-def _rows(batch: pa.RecordBatch, limit: int) -> list[dict[str, Any] | DataError]:
+def leaves(column: pa.Array) -> Iterator[pa.Array]:
+    """The arrays of plain values, or of dictionaries, within a column of any nesting."""
+    if isinstance(column, pa.ExtensionArray):
+        yield from leaves(column.storage)
+    elif isinstance(column, pa.MapArray):
+        yield from leaves(pa.ListArray.from_arrays(column.offsets, column.values))
+    elif isinstance(column, pa.StructArray):
+        yield from (leaf for field in column.flatten() for leaf in leaves(field))
+    else:
+        yield from leaves(column.flatten()) if _is_list(column.type) else [column]
+
+
+def lengths(values: pa.Array) -> np.ndarray:
+    """The bytes of each value of an array of plain values."""
+    if str(values.type) in ("string_view", "binary_view"):
+        return np.frombuffer(values.buffers()[1], np.int32)[4 * values.offset :: 4][: len(values)]
+    if str(values.type).removeprefix("large_") in ("string", "binary"):
+        return pc.binary_length(values).fill_null(0).to_numpy()
+    return np.full(len(values), values.nbytes // max(1, len(values)))
+
+
+def _rows(batch: pa.RecordBatch, limit: int) -> Iterator[dict[str, Any] | DataError]:
+    """The rows, a few megabytes at a time. Halving the batch also finds a row that is bad."""
     try:
         batch.validate(full=True)
-        if batch.get_total_buffer_size() > limit and _bytes_of(batch) > limit:
+        most = limit if batch.num_rows == 1 else min(limit, BYTES_AT_ONCE)
+        if sum(_bytes_of(leaf) for column in batch.columns for leaf in leaves(column)) > most:
             raise too_large(limit)
-        names = batch.schema.names
-        return [dict(zip(names, row, strict=True)) for row in zip(*map(_values, batch.columns), strict=True)]
+        names, columns = batch.schema.names, list(map(_values, batch.columns))
     except (ValueError, OverflowError) as error:
-        if batch.num_rows > 1:
-            half = batch.num_rows // 2
-            return _rows(batch.slice(0, half), limit) + _rows(batch.slice(half), limit)
-        reason = str(error) if isinstance(error, DataError) else f"found a value that is invalid ({error}). Mend it."
-        return [DataError(reason)]
+        if half := batch.num_rows // 2:
+            yield from _rows(batch.slice(0, half), limit)
+            yield from _rows(batch.slice(half), limit)
+        else:
+            invalid = f"found a value that is invalid ({error}). Mend it."
+            yield DataError(str(error) if isinstance(error, DataError) else invalid)
+    else:
+        yield from (dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True))
 
 
-def _bytes_of(batch: pa.RecordBatch) -> int:
-    """The bytes of a slice. A dictionary or a view counts the buffers that all rows share, and so is left out."""
-    shared = ("dictionary<", "_view")
-    return sum(column.nbytes for column in batch.columns if not any(word in str(column.type) for word in shared))
+def _bytes_of(leaf: pa.Array) -> int:
+    """The bytes of a slice once each of its values is a copy, which those of a dictionary or a view are not."""
+    if isinstance(leaf, pa.DictionaryArray):
+        return int(lengths(leaf.dictionary)[leaf.indices.drop_null().to_numpy()].sum())
+    return int(lengths(leaf).sum()) if str(leaf.type).endswith("_view") else leaf.nbytes
 
 
 def _values(column: pa.Array) -> list[Any]:

@@ -13,15 +13,32 @@ MAX_CARRIED = 2**25
 
 @dataclass(frozen=True)
 class InputFile:
-    """One file of a source. `label` stands in messages for a path that would tell the user nothing."""
+    """One file of a source.
+
+    Attributes:
+        label: What stands in messages for a path that would tell the user nothing, or that holds a secret.
+        columns: The values that the names of its folders give to each of its records.
+        eos_id: The token that ends its documents, if nothing else in the file does.
+    """
 
     path: str
     size: int
     format: str
     label: str = ""
+    columns: tuple[tuple[str, str | None], ...] = ()
+    eos_id: int | None = None
 
     def __str__(self) -> str:
         return self.label or self.path
+
+    @property
+    def form(self) -> Any:
+        """All that decides its records, besides its bytes and the source's keys."""
+        return [self.format, self.columns, self.eos_id] if self.columns or self.eos_id is not None else self.format
+
+
+class LostRecordsError(DataError):
+    """Damage that was met within a record, but that may have overwritten others, so that it cannot be skipped."""
 
 
 class Record(NamedTuple):
@@ -48,13 +65,19 @@ class Chunk:
 
     def __iter__(self) -> Iterator[Record]:
         with reading(self.file):
-            yield from self.read()
+            if not (columns := dict(self.file.columns)):
+                yield from self.read()
+                return
+            for number, value in self.read():
+                yield Record(number, columns | value if isinstance(value, dict) else value)
 
 
 def attempt(number: int, decode: Callable[..., dict[str, Any] | None], *arguments: Any) -> Record:
     """The record that `decode` gives, or its error."""
     try:
         return Record(number, decode(*arguments))
+    except LostRecordsError:
+        raise
     except DataError as error:
         return Record(number, DataError(str(error)))
 
@@ -76,8 +99,10 @@ def damaged(file: InputFile, finding: object) -> DataError:
 
 @contextmanager
 def reading(file: InputFile | str) -> Iterator[None]:
-    """Turns a failure of the disk or the network into an error that names the file."""
+    """Turns a failure of the disk or the network, or damage, into an error that names the file."""
     try:
         yield
+    except LostRecordsError as error:
+        raise DataError(f"{file}: {error}") from None
     except OSError as error:
         raise DataError(f"cannot read {file}: {error.strerror or error}.") from None

@@ -4,7 +4,6 @@ A cell may hold line ends, so only reading from the start tells where a row begi
 """
 
 import csv
-import logging
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -13,11 +12,11 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from oneshape.config.files import ReadOptions
+from oneshape.config.roles import KNOWN_COLUMNS
 from oneshape.core.errors import DataError, located
-from oneshape.readers.chunk import MAX_CARRIED, Chunk, InputFile, Record, attempt, too_large
+from oneshape.readers.chunk import MAX_CARRIED, Chunk, InputFile, LostRecordsError, Record, attempt, too_large
 from oneshape.readers.streams import decode_text, open_text
-
-logger = logging.getLogger("oneshape")
+from oneshape.readers.values import folded
 
 _HEAD, _SEARCHED_ROWS, _CONVINCING = 2**20, 50, 50
 _UNCLOSED = "Look for a quote that is never closed (if quotes are ordinary characters here, set quoting: false)"
@@ -108,7 +107,8 @@ def chunks(file: InputFile, options: ReadOptions, target: int) -> Iterator[Chunk
             match = whole_rows.match(data, 0, span)
             if match and match.end():
                 rows, data, span = match[0], data[match.end() :], step
-                quotes.see(rows, line)
+                if options.quoting is None:
+                    quotes.see(rows, line)
                 yield Chunk(file, len(rows), partial(_read, rows, header, above, limit))
                 above, line = 0, line + rows.count(b"\n")
             elif min(span, len(data)) > limit:
@@ -117,7 +117,7 @@ def chunks(file: InputFile, options: ReadOptions, target: int) -> Iterator[Chunk
                 raise DataError(f"{file}, line {line + 1}: the file ends within this row. {_UNCLOSED}.")
             else:
                 span = min(2 * span, limit + 1)
-        quotes.warn(file)
+        quotes.require_none(file)
 
 
 def _read(data: bytes, header: _Header, above: int, limit: int) -> Iterator[Record]:
@@ -133,7 +133,7 @@ def _decode(raw: bytes, header: _Header) -> dict[str, Any] | None:
         return _fields(header.dialect.cells(raw), header)
     except DataError as error:
         # A stray quote makes one row of many, and whoever skips it should know how much that is.
-        if (count := raw.count(b"\n")) > 1:
+        if (count := raw.count(b"\n")) > 1 and not isinstance(error, LostRecordsError):
             raise DataError(f"{error} The row has {count:,} lines.") from None
         raise
 
@@ -152,7 +152,12 @@ def _fields(cells: list[str], header: _Header) -> dict[str, Any] | None:
             f"found {len(cells)} cells, expected {width}: {', '.join(names[:width])[:200]}. Put a cell that holds "
             f"{header.dialect.delimiter!r} or a line end in double quotes, or set `delimiter`."
         )
-    return {name: cell for name, cell in zip(names, cells, strict=False) if name}
+    # A column with no name is pandas's index or a spreadsheet's margin, unless it holds more than a number.
+    return {
+        name or f"Unnamed: {index}": cell
+        for index, (name, cell) in enumerate(zip(names, cells, strict=False))
+        if name or cell.strip("0123456789 \t\r")
+    }
 
 
 def _find_header(file: InputFile, options: ReadOptions, head: bytes) -> _Header | None:
@@ -160,7 +165,7 @@ def _find_header(file: InputFile, options: ReadOptions, head: bytes) -> _Header 
     usual = "\t" if file.format == "tsv" else ","
     hint = re.match(rb'"?sep=([ -~\t])"?\r?\n', head, re.IGNORECASE)
     given = options.delimiter or (hint[1].decode() if hint else None)
-    dialects = [_Dialect(one, options.quoting) for one in dict.fromkeys(given or usual + ",;\t|")]
+    dialects = [_Dialect(one, options.quoting is not False) for one in dict.fromkeys(given or usual + ",;\t|")]
     if isinstance(options.header, tuple):
         dialect = replace(dialects[0], crlf=head.endswith(b"\r", 0, head.find(b"\n")))
         return _checked(file, _Header(dialect, list(options.header), 0, hint.end() if hint else 0), b"")
@@ -198,13 +203,11 @@ def _rows(dialect: _Dialect, head: bytes, count: int) -> Iterator[_Header]:
 
 def _named(file: InputFile, rows: list[_Header], options: ReadOptions) -> _Header | None:
     """The first row that has a column which some layout or `columns` names. What is above it is a title."""
-    from oneshape.config.roles import KNOWN_COLUMNS
-
-    own = {_folded(name) for name in getattr(options, "columns", {}).values()}
-    wanted = own | {_folded(name) for name in KNOWN_COLUMNS}
+    own = {folded(name) for name in getattr(options, "columns", {}).values()}
+    wanted = own | {folded(name) for name in KNOWN_COLUMNS}
 
     def hits(row: _Header) -> set[str]:
-        return wanted.intersection(map(_folded, row.names))
+        return wanted.intersection(map(folded, row.names))
 
     named = [row for row in rows if hits(row)]
     if not named:
@@ -244,12 +247,11 @@ def _checked(file: InputFile, header: _Header, head: bytes) -> _Header:
     return header
 
 
-def _folded(name: str) -> str:
-    return re.sub(r"[\s_-]+", "", name).casefold()
-
-
 class _StrayQuotes:
-    """Weighs a file's rows of several lines: those whose lines would each be a whole row, against the others."""
+    """Notices two stray quotes that make one cell of the rows between them, which is still valid CSV.
+
+    It weighs a file's rows of several lines: those whose lines would each be a whole row, against the others.
+    """
 
     def __init__(self, header: _Header) -> None:
         dialect, between = header.dialect, re.escape(header.dialect.delimiter).encode()
@@ -258,17 +260,20 @@ class _StrayQuotes:
         self._quoted_cell = re.compile(rb'(?<![^%s])"[^"]*+(?:""[^"]*+)*+"(?![^%s\r])' % (between, between))
         # A comma before a space is most likely prose.
         self._delimiter = re.compile(rb",(?! )" if dialect.delimiter == "," and not dialect.padded else between)
+        self._needed_quotes = re.compile(rb'(?m)(?:^|%s)"[^"\n]*(?:%s|"")' % (between, between))
         self._suspects = self._others = self._first = self._lines = 0
+        self._quotes_well = False
         # In one column any line would be a row. There the sign is a quote that a writer of CSV would have doubled.
         self._telling = header.width > 1
 
     def see(self, rows: bytes, above: int) -> None:
         """Takes in whole rows, which have `above` lines before them."""
         at = 0
-        while self._dialect.quoting and b'"' in rows and self._others < self._suspects + _CONVINCING:
+        while b'"' in rows and self._others < self._suspects + _CONVINCING:
             skipped = self._one_line_rows.match(rows, at)
             assert skipped
             self._telling = self._telling or re.search(rb'(?m)^[^"\n]++"', skipped[0]) is not None
+            self._quotes_well = self._quotes_well or self._needed_quotes.search(skipped[0]) is not None
             if (row := self._dialect.row.match(rows, skipped.end())) is None:
                 return
             at, lines = row.end(), [line for line in row[0].split(b"\n") if line.strip()]
@@ -278,16 +283,16 @@ class _StrayQuotes:
             else:
                 self._others += 1
 
-    def warn(self, file: InputFile) -> None:
+    def require_none(self, file: InputFile) -> None:
         """Once the whole file has been seen."""
-        if self._telling and self._suspects and self._suspects >= self._others:
-            logger.warning(
-                "%s, line %d: a quote opens a cell that runs over lines which look like rows of their own. In all, %s "
-                "such lines are read as %s. If quotes are ordinary characters in this file, set quoting: false.",
-                file,
-                self._first,
-                f"{self._lines:,}",
-                "one row" if self._suspects == 1 else f"{self._suspects:,} rows",
+        # Two lines may look like rows by chance, in a file whose writer shows that it knows how to quote.
+        by_chance = self._quotes_well and self._lines == 2 * self._suspects
+        if self._telling and self._suspects and self._suspects >= self._others and not by_chance:
+            merged = "one row" if self._suspects == 1 else f"{self._suspects:,} rows"
+            raise DataError(
+                f"{file}, line {self._first}: a quote opens a cell that runs over lines which look like rows of their "
+                f"own. In all, {self._lines:,} such lines would be read as {merged}. Set quoting: false if quotes are "
+                "ordinary characters in this file, or quoting: true if its cells do hold those lines."
             )
 
     def _is_row(self, line: bytes) -> bool:

@@ -10,7 +10,7 @@ from oneshape.config.files import ReadOptions
 from oneshape.core.errors import DataError
 from oneshape.fs import storage
 from oneshape.readers import streams
-from oneshape.readers.chunk import MAX_CARRIED, Chunk, InputFile, Record, attempt, damaged, too_large
+from oneshape.readers.chunk import MAX_CARRIED, Chunk, InputFile, LostRecordsError, Record, attempt, damaged, too_large
 from oneshape.readers.values import decode_object
 
 Decode = Callable[[bytes], dict[str, Any] | None]
@@ -19,8 +19,10 @@ Decode = Callable[[bytes], dict[str, Any] | None]
 def _json_line(line: bytes) -> dict[str, Any]:
     try:
         return decode_object(line)
+    except LostRecordsError:
+        raise
     except DataError as error:
-        if line.lstrip().startswith(b"[") or line.strip() == b"{":
+        if line.lstrip().startswith(b"[") or line.rstrip().endswith((b"{", b"[")):
             raise DataError(f"{error} If the file does not have one record a line, set format: json.") from None
         raise
 

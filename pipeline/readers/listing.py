@@ -1,12 +1,13 @@
 """From the paths of a source to its files."""
 
-import dataclasses
 import glob
 import logging
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -22,6 +23,11 @@ logger = logging.getLogger("oneshape")
 _BRACES = re.compile(r"\{(\d{1,7})\.\.(\d{1,7})\}|\{([^{}]*,[^{}]*)\}")
 _NOTHING = -1
 _READ_OUT_OF_ORDER = ("parquet", "arrow", "array_record", "megatron")
+_TABLE_LOGS = {
+    "_delta_log": ("Delta", "deltalake"),
+    ".hoodie": ("Hudi", "Spark"),
+    "_spark_metadata": ("Spark's streaming", "Spark"),
+}
 
 
 class Listing(NamedTuple):
@@ -36,20 +42,45 @@ def list_files(paths: Sequence[str], base: str, options: ReadOptions) -> list[In
     return told_apart(find_files(paths, base, options).files, options)
 
 
-def find_files(paths: Sequence[str], base: str, options: ReadOptions) -> Listing:
-    """Like `list_files`, but no file is opened, so JSON Lines that is named `.json` still has the format `json`."""
-    named, known = [one for given in paths for one in _expanded(given, base)], _Known(options)
+def find_files(
+    paths: Sequence[str],
+    base: str,
+    options: ReadOptions,
+    withheld: Collection[Hashable] | None = None,
+    eos_id: int | None = None,
+) -> Listing:
+    """Like `list_files`, but no file is opened, so JSON Lines that is named `.json` still has the format `json`.
+
+    A source that is trained on has `withheld`, the identities of validation's files. `eos_id` is the tokenizer's.
+    """
+    named, finder = [one for given in paths for one in _expanded(given, base)], _Finder(base, options, withheld)
     urls = [one.rstrip("/") for one in named if storage.is_url(one) and not storage.is_pattern(one)]
-    known.ask(urls)
-    known.ask(f"{url}{suffix}" for url in urls if known.infos[url] is None for suffix in (".idx", ".bin"))
-    known.ask(_partners(urls, options))
-    files = [file for one in named for file in _files(one, base, options, known)]
+    finder.ask(urls)
+    finder.ask(f"{url}{suffix}" for url in urls if finder.infos[url] is None for suffix in (".idx", ".bin"))
+    finder.ask(_partners(urls, options))
+    found = [file for one in named for file in finder.files(one)]
+    once: dict[Hashable, InputFile] = {}
+    for file in found:
+        with reading(file):
+            once.setdefault(storage.identity(file.path, options.storage_options), file)
+    files = [file for identity, file in once.items() if identity not in (withheld or ())]
+    label = storage.shown(", ".join(paths)) or "an empty `path`"
+    if len(found) > len(once):
+        logger.info("%s matches some files more than once. Each is read once.", label)
+    if left := [file for identity, file in once.items() if identity in (withheld or ())]:
+        if not files:
+            raise DataError(
+                f"{label} has only files of validation.sources, such as {left[0]}, which are never trained on. To part "
+                "a file, use validation.holdout, or give both sources a `where`, such that no record meets both."
+            )
+        logger.info("%s: %d validation files are left out of training, such as %s.", label, len(left), left[0])
     if not files:
-        raise DataError(
-            f"found no record in {', '.join(map(storage.shown, paths)) or 'an empty `path`'}. Check `path`."
-        )
-    _warn_of_repeats(files, options)
-    return Listing(files, known.infos)
+        raise DataError(f"found no record in {label}. Check `path`.")
+    names.require_independent(file.path for file in files if file.format in ("megatron", "npy", "text"))
+    if options.records_key is not None and (other := next((file for file in files if file.format != "json"), None)):
+        raise ConfigError(f"records_key: {other} is {other.format}, expected json. Unset it, or set format: json.")
+    eos_id = eos_id if options.eos_id is None else options.eos_id
+    return Listing([replace(file, eos_id=eos_id) if file.format == "npy" else file for file in files], finder.infos)
 
 
 def told_apart(files: list[InputFile], options: ReadOptions) -> list[InputFile]:
@@ -59,47 +90,145 @@ def told_apart(files: list[InputFile], options: ReadOptions) -> list[InputFile]:
         return [next(sniffed) if file.format == "json" else file for file in files]
 
 
-class _Known:
-    """Sees to it that a URL is asked about only once, and many of them together."""
+class _Finder:
+    """Finds the files of one source. A URL is asked about only once, and many of them together."""
 
-    def __init__(self, options: ReadOptions) -> None:
-        self._options = options.storage_options
+    def __init__(self, base: str, options: ReadOptions, withheld: Collection[Hashable] | None) -> None:
+        self._base, self._options, self._storage = base, options, options.storage_options
+        self._withheld, self._training = withheld or (), withheld is not None
+        self._no_tables: set[str] = set()
         self.infos: dict[str, Info | None] = {}
 
     def ask(self, paths: Iterable[str]) -> None:
-        self.infos |= storage.infos((p for p in paths if storage.is_url(p) and p not in self.infos), self._options)
+        self.infos |= storage.infos((p for p in paths if storage.is_url(p) and p not in self.infos), self._storage)
 
-    def size(self, path: str) -> int | None:
+    def files(self, given: str) -> list[InputFile]:
+        """What one entry of `path` stands for."""
+        options = self._options
+        if storage.is_url(given):
+            path = pattern = given.rstrip("/")
+        else:
+            roots = (self._base, glob.escape(self._base))
+            path, pattern = (os.path.normpath(os.path.join(root, os.path.expanduser(given))) for root in roots)
+        by_name = options.format == "datasets" or any((options.subset, options.revision))
+        where = storage.shown(path)
+        with reading(where):
+            if (size := self._size_or_nothing(path)) is None:
+                self._require_no_table(found := storage.walk(path, self._storage))
+                if (by_name or options.split) and not _saved_datasets(found):
+                    return hf_datasets.load(path, options, self._training)
+                return self._among(path, path, found)
+            if size == _NOTHING and storage.is_pattern(given) and not by_name:
+                if found := storage.matches(pattern, self._storage):
+                    self._require_no_table(found)
+                    wild = re.search(r"[^/]*[*?\[].*", given.rstrip("/"))
+                    return self._among(path, path.removesuffix(wild[0] if wild else "").rstrip("/"), found)
+            elif by_name or options.split:
+                if size == _NOTHING and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", given):
+                    return hf_datasets.load(given, options, self._training)
+                raise ConfigError(
+                    f"`split`, `subset` and `revision` are for a Hugging Face dataset, but {where} is neither a folder "
+                    "nor a dataset's name. Check `path`, or leave them out."
+                )
+            elif size != _NOTHING:
+                return [self._file(path, options.format)]
+            elif self._size_or_nothing(f"{path}.idx") != _NOTHING:
+                return [self._file(f"{path}.bin", "megatron")]
+        advice = (
+            "Check the URL. A web server cannot be listed, so write a pattern for one as part-{000..127}.jsonl."
+            if storage.is_url(path)
+            else "Paths are relative to the configuration file. For a dataset on Hugging Face's Hub, give its `split`."
+        )
+        raise DataError(f"found no file at {where}. {advice}")
+
+    def _among(self, where: str, root: str, found: dict[str, Info | None]) -> list[InputFile]:
+        """The data among the files of a folder or a pattern, whose fixed part is `root`."""
+        self.infos |= {path: info for path, info in found.items() if info}
+        options, kind = self._options, self._options.format
+        named: dict[str, str] = {}
+        if saved := _saved_datasets(found):
+            inside = tuple(f"{folder}/" for folder in saved)
+            if other := min(
+                (path for path in found if names.format_of(path) and not path.startswith(inside)), default=""
+            ):
+                raise DataError(
+                    f"{storage.shown(where)} holds both saved datasets and {storage.shown(other)}. Name what to read."
+                )
+            kind = "arrow"
+            for folder in saved:
+                named |= hf_datasets.saved_files(folder, found, options, self._training)
+        else:
+            named = {path: path for path in names.choose(where, root, found, kind)}
+        # What validation reads is left out later, and is no cause for an error here. A dataset's name is its folder's.
+        left = {path for path in named if self._withheld and storage.identity(path, self._storage) in self._withheld}
+        above = os.path.dirname(root) if root in saved else root
+        judged = {path: name.removeprefix(f"{above}/") for path, name in named.items() if path not in left}
+        wanted = left.union(names.of_one_split(where, root, judged, options) if judged else ())
+        chosen = [path for path in named if path in wanted]
+        self.ask([*chosen, *_partners(chosen, options)])
+        return [self._file(path, kind) for path in chosen]
+
+    def _require_no_table(self, found: Iterable[str]) -> None:
+        """Such a table keeps the files of its earlier versions, and only its log says which are current."""
+        for path in found:
+            folder = os.path.dirname(path) if names.format_of(path) == "parquet" else ""
+            while folder not in self._no_tables and re.search(r"[^/:]$", folder):
+                self._no_tables.add(folder)
+                folder, name = os.path.split(table := folder)
+                # Iceberg keeps its log beside the folder `data`.
+                logs = {} if "=" in name else {f"{table}/{log}": told for log, told in _TABLE_LOGS.items()}
+                logs |= {os.path.join(folder, "metadata"): ("Iceberg", "pyiceberg")} if name == "data" else {}
+                if log := next(filter(self._is_log, logs), None):
+                    raise DataError(
+                        f"{storage.shown(table)} holds the files of a table of {logs[log][0]}. Only its log says which "
+                        f"are current, so they may have deleted and repeated rows. Read the table with {logs[log][1]}, "
+                        "and write its rows to a new folder of Parquet files."
+                    )
+
+    def _is_log(self, path: str) -> bool:
+        # Some may read a folder who may not look above it.
+        with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+            return storage.size(path, self._storage) is None and (
+                os.path.basename(path) in _TABLE_LOGS
+                or any(".metadata.json" in name for name in storage.walk(path, self._storage))
+            )
+        return False
+
+    def _file(self, path: str, named: str | None) -> InputFile:
+        if (kind := named or names.format_of(path)) is None:
+            raise names.unknown_format(path)
+        if kind == "megatron":
+            if path.endswith(".idx"):
+                path = f"{path.removesuffix('.idx')}.bin"
+            if ".bin" not in path or self._size_or_nothing(megatron.index_path(path)) == _NOTHING:
+                raise DataError(
+                    f"{storage.shown(path)}: expected Megatron's pair of NAME.bin and NAME.idx. Check `path`. Bare "
+                    "token ids can be read as .npy, after `numpy.save(new, numpy.memmap(old, dtype, 'r'))`."
+                )
+        label = storage.shown(path)
+        with reading(label):
+            size = self._size(path)
+        if kind in _READ_OUT_OF_ORDER and (self.infos.get(path) or {}).get("contentEncoding") == "gzip":
+            raise DataError(
+                f"{label} is stored with Content-Encoding: gzip, but {kind} is read by ranges, which a compressed "
+                "object does not have. Upload it again without compression, such as with no -z or -Z to `gcloud "
+                "storage cp`."
+            )
+        columns = names.partitions(path.removeprefix(f"{self._base}/"))
+        return InputFile(path, size or 0, kind, "" if label == path else label, columns)
+
+    def _size(self, path: str) -> int | None:
         if not storage.is_url(path):
-            return storage.size(path, self._options)
+            return storage.size(path, self._storage)
         if path not in self.infos:
             self.ask([path])
         return storage.size_in(self.infos[path])
 
-    def size_or_nothing(self, path: str) -> int | None:
+    def _size_or_nothing(self, path: str) -> int | None:
         try:
-            return self.size(path)
+            return self._size(path)
         except (FileNotFoundError, NotADirectoryError):
             return _NOTHING
-
-
-def _warn_of_repeats(files: list[InputFile], options: ReadOptions) -> None:
-    """A repeat is still read: it may be meant, and the stores and positions of runs in progress count on it."""
-    first: dict[object, InputFile] = {}
-    repeats = []
-    for file in files:
-        with reading(file):
-            earlier = first.setdefault(storage.identity(file.path, options.storage_options), file)
-        repeats += [] if earlier is file else [(earlier, file)]
-    if repeats:
-        earlier, file = repeats[0]
-        logger.warning(
-            "`path` matches %s more than once%s%s. A file is read each time that it is matched, so its records repeat "
-            "within an epoch. To read it once, change `path`; saved positions then no longer fit.",
-            earlier,
-            "" if str(earlier) == str(file) else f", also as {file}",
-            f" ({len(repeats):,} repeats of files in all)" if len(repeats) > 1 else "",
-        )
 
 
 def _expanded(given: str, base: str) -> Iterator[str]:
@@ -116,64 +245,11 @@ def _expanded(given: str, base: str) -> Iterator[str]:
         yield from _expanded(given[: match.start()] + word + given[match.end() :], base)
 
 
-def _files(given: str, base: str, options: ReadOptions, known: _Known) -> list[InputFile]:
-    if storage.is_url(given):
-        path = pattern = given.rstrip("/")
-    else:
-        path, pattern = (
-            os.path.normpath(os.path.join(root, os.path.expanduser(given))) for root in (base, glob.escape(base))
-        )
-    by_name = options.format == "datasets" or any((options.split, options.subset, options.revision))
-    where = storage.shown(path)
-    with reading(where):
-        size = known.size_or_nothing(path)
-        if size is None:
-            found = storage.walk(path, options.storage_options)
-            if by_name and not hf_datasets.is_saved(path, found):
-                return hf_datasets.load(path, options)
-            return _among(path, found, options, known, folder=True)
-        if by_name:
-            if size == _NOTHING and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", given):
-                return hf_datasets.load(given, options)
-            raise ConfigError(
-                f"`split`, `subset` and `revision` are for a Hugging Face dataset, but {where} is neither a folder nor "
-                "a dataset's name. Check `path`, or leave them out."
-            )
-        if size != _NOTHING:
-            return [_file(path, options.format, known)]
-        if storage.is_pattern(given):
-            if found := storage.matches(pattern, options.storage_options):
-                return _among(path, found, options, known, folder=False)
-        elif known.size_or_nothing(f"{path}.idx") != _NOTHING:
-            return [_file(f"{path}.bin", "megatron", known)]
-    advice = (
-        "Check the URL. A web server cannot be listed, so write a pattern for one as part-{000..127}.jsonl."
-        if storage.is_url(path)
-        else "Paths are relative to the configuration file. For a dataset on the Hugging Face Hub, give its `split`."
-    )
-    raise DataError(f"found no file at {where}. {advice}")
-
-
-def _among(
-    where: str, found: dict[str, Info | None], options: ReadOptions, known: _Known, *, folder: bool
-) -> list[InputFile]:
-    """The data among the files of a folder or a pattern, where a saved dataset counts as one."""
-    known.infos |= {path: info for path, info in found.items() if info}
-    files, rest = [], found
+def _saved_datasets(found: dict[str, Info | None]) -> list[str]:
+    """The folders that `save_to_disk` wrote, without those of their splits."""
     marked = {os.path.dirname(path) for path in found if path.endswith(("/state.json", "/dataset_dict.json"))}
-    for root in sorted(marked):
-        if hf_datasets.is_saved(root, rest):
-            known.ask(saved := hf_datasets.saved_files(root, rest, options))
-            files += [_file(name, "arrow", known) for name in saved]
-            rest = {path: info for path, info in rest.items() if not path.startswith(f"{root}/")}
-    if len(rest) < len(found):
-        if other := min(filter(names.format_of, rest), default=None):
-            raise DataError(f"{where} holds both saved datasets and {other}. Name what to read in `path`.")
-        return files
-    chosen = names.choose(where, found, options.format, folder=folder)
-    chosen = [path for path in chosen if not (path.endswith(".idx") and f"{path.removesuffix('.idx')}.bin" in found)]
-    known.ask([*chosen, *_partners(chosen, options)])
-    return [_file(path, options.format, known) for path in chosen]
+    saved = {folder for folder in marked if hf_datasets.is_saved(folder, found)}
+    return sorted(folder for folder in saved if os.path.dirname(folder) not in saved)
 
 
 def _partners(paths: Iterable[str], options: ReadOptions) -> Iterator[str]:
@@ -183,29 +259,11 @@ def _partners(paths: Iterable[str], options: ReadOptions) -> Iterator[str]:
             yield f"{path.removesuffix('.idx')}.bin" if path.endswith(".idx") else megatron.index_path(path)
 
 
-def _file(path: str, named: str | None, known: _Known) -> InputFile:
-    kind = named or names.format_of(path)
-    if kind is None:
-        raise DataError(f"{storage.shown(path)}: its extension does not tell its format. Set `format`, as to jsonl.")
-    if kind == "megatron":
-        if path.endswith(".idx"):
-            path = f"{path.removesuffix('.idx')}.bin"
-        if ".bin" not in path or known.size_or_nothing(megatron.index_path(path)) == _NOTHING:
-            raise DataError(f"{storage.shown(path)}: expected Megatron's pair of NAME.bin and NAME.idx. Check `path`.")
-    label = storage.shown(path)
-    with reading(label):
-        size = known.size(path)
-    if kind in _READ_OUT_OF_ORDER and (known.infos.get(path) or {}).get("contentEncoding") == "gzip":
-        raise DataError(
-            f"{label} is stored with Content-Encoding: gzip, but {kind} is read by ranges, which a compressed object "
-            "does not have. Upload it again without compression, such as with no -z or -Z to `gcloud storage cp`."
-        )
-    return InputFile(path, size or 0, kind, "" if label == path else label)
-
-
 def _as_it_begins(options: ReadOptions, file: InputFile) -> InputFile:
     """Much JSON Lines is named `.json`. As such it is read by ranges, and its places are lines."""
     with reading(file), streams.open_text(file, options) as stream:
         first, _, rest = stream.read(2**16).lstrip().partition(b"\n")
-    one_a_line = first.startswith(b"{") and first.strip() != b"{" and rest.lstrip(b"\r\n").startswith(b"{")
-    return dataclasses.replace(file, format="jsonl") if one_a_line and not first.rstrip().endswith(b",") else file
+    first, following = first.rstrip(), rest.lstrip(b"\r\n")[:1]
+    objects = first[:1] == following == b"{" and not first.endswith((b",", b"{", b"["))
+    lists = following == b"[" and re.fullmatch(rb'\[\s*(\d.*|\{.*"(role|from)".*)\]', first)
+    return replace(file, format="jsonl") if (objects or lists) and options.records_key is None else file

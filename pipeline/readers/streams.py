@@ -7,7 +7,6 @@ take a damaged member after the first for the end of the file, and zstandard tak
 import bz2
 import codecs
 import io
-import logging
 import lzma
 import re
 import zlib
@@ -18,11 +17,9 @@ from typing import Any, BinaryIO
 from oneshape.config.files import ReadOptions
 from oneshape.core.errors import DataError, located
 from oneshape.fs import storage
-from oneshape.readers.chunk import InputFile, damaged
+from oneshape.readers.chunk import InputFile, LostRecordsError, damaged
 
-logger = logging.getLogger("oneshape")
-
-COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz", ".tgz")
+COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz", ".tgz", ".zlib", ".zz")
 _BEGINNINGS = {
     # pzstd begins with a frame that is to be skipped.
     "zstd": re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"),
@@ -40,12 +37,23 @@ _NOT_TEXT = {
     b"version https://git-lfs": "a Git LFS pointer, not the file itself. Run `git lfs pull`",
     b"PK\x03\x04": "a ZIP archive or an Excel workbook. Unpack it, or save it as CSV",
     b"PAR1\x15": "Parquet. Set format: parquet",
+    b"\x93NUMPY": "a NumPy array. Set format: npy",
 }
 
 
 def compression(head: bytes) -> str | None:
     """The compression that a file's first bytes show. Its name may lie: browsers unpack `.gz` and keep the name."""
     return next((kind for kind, beginning in _BEGINNINGS.items() if beginning.match(head)), None)
+
+
+def is_named_compressed(file: InputFile) -> bool:
+    """Whether its name says that it is compressed."""
+    return re.sub(r"-\d+-of-\d+$", "", str(file).lower()).endswith(COMPRESSED_SUFFIXES)
+
+
+def decompressed(file: InputFile, stored: BinaryIO, kind: str) -> BinaryIO:
+    """The contents of all members. Reading raises DataError where they are cut short or fail their checksum."""
+    return io.BufferedReader(_Joined(_blocks(file, stored, kind)), _BLOCK)
 
 
 def head(file: InputFile, options: ReadOptions) -> bytes:
@@ -63,11 +71,11 @@ def plain_start(file: InputFile, options: ReadOptions) -> int | None:
 
 @contextmanager
 def open_bytes(file: InputFile, options: ReadOptions) -> Iterator[Any]:
-    """The file, decompressed and buffered. Reading it raises DataError where it is cut short or fails its checksum."""
+    """The file, decompressed and buffered."""
     with storage.open_file(file.path, options.storage_options, file.size) as stored:
         kind = _packing(file, stored.read(_HEAD), options)
         stored.seek(0)
-        yield io.BufferedReader(_Joined(_decompressed(file, stored, kind)), _BLOCK) if kind else stored
+        yield decompressed(file, stored, kind) if kind else stored
 
 
 @contextmanager
@@ -100,6 +108,9 @@ def recoded(data: bytes, options: ReadOptions) -> bytes:
 
 def decode_text(raw: bytes) -> str:
     """UTF-8 as a string."""
+    if b"\0" in raw and bytes(16) in raw:
+        before = raw[: raw.index(bytes(16))][-40:].decode(errors="ignore")
+        raise LostRecordsError(f"found a run of zero bytes after {before!r}, where text was lost. Copy the file again.")
     if b"\0" in raw and (found := _WIDE_TEXT.search(raw)):
         raise DataError(
             f"found {bytes(found[0])!r}, which looks like UTF-16 or UTF-32, expected UTF-8. Save the whole file in one "
@@ -115,14 +126,11 @@ def decode_text(raw: bytes) -> str:
         ) from None
 
 
-def warn_of_zeros(file: InputFile, start: int, end: int) -> None:
-    """For zeros where members could have been."""
-    logger.warning(
-        "%s has %s zero bytes from byte %s on, where a member could be. They are read as padding. If they are "
-        "damage, records are missing: copy the file again.",
-        file,
-        f"{end - start:,}",
-        f"{start:,}",
+def zeroed(file: InputFile, start: int, end: int) -> DataError:
+    """The error for zeros where members could have been."""
+    return DataError(
+        f"{file} has {end - start:,} zero bytes from byte {start:,} on, which no block size explains, so they may have "
+        "overwritten records. Copy it again. If it was joined from padded parts, name those parts in `path`."
     )
 
 
@@ -163,7 +171,7 @@ def _text_form(file: InputFile, first: bytes, options: ReadOptions) -> tuple[str
 def _packing(file: InputFile, first: bytes, options: ReadOptions) -> str | None:
     """Its compression. A file that has one only in its name was either unpacked, or lost its first bytes."""
     kind, sample = compression(first), first[: 2**10]
-    if kind is None and str(file).lower().endswith(COMPRESSED_SUFFIXES) and file.format != "webdataset":
+    if kind is None and is_named_compressed(file) and file.format not in ("webdataset", "npy"):
         wide = first.startswith(tuple(_MARKS)) or re.match(r"(?i)utf.?(16|32)", options.encoding or "")
         # No compression needs more than ten bytes to be known by.
         if len(sample) < 10 or (32 * len(_CONTROL.findall(sample)) > len(sample) and not wide):
@@ -171,8 +179,8 @@ def _packing(file: InputFile, first: bytes, options: ReadOptions) -> str | None:
     return kind
 
 
-def _decompressed(file: InputFile, stored: BinaryIO, kind: str) -> Iterator[bytes]:
-    """The contents of all members. Zeros may pad a member; anything else after it must be another member."""
+def _blocks(file: InputFile, stored: BinaryIO, kind: str) -> Iterator[bytes]:
+    """Zeros may pad a member; anything else after it must be another member."""
     new, errors = _library(kind)
     # zstd is fed in small pieces, since nothing else bounds its output.
     step = 2**12 if kind == "zstd" else 2**16
@@ -197,7 +205,7 @@ def _decompressed(file: InputFile, stored: BinaryIO, kind: str) -> Iterator[byte
 
 def _check_padding(file: InputFile, start: int, end: int) -> None:
     if end - start >= _SMALLEST_MEMBER and end % _SECTOR and (end - start) % _SECTOR:
-        warn_of_zeros(file, start, end)
+        raise zeroed(file, start, end)
 
 
 def _library(kind: str) -> tuple[Any, type[Exception]]:
@@ -206,8 +214,8 @@ def _library(kind: str) -> tuple[Any, type[Exception]]:
         import zstandard
 
         return zstandard.ZstdDecompressor(max_window_size=2**31).decompressobj, zstandard.ZstdError
-    if kind == "gzip":
-        return lambda: zlib.decompressobj(16 + zlib.MAX_WBITS), zlib.error
+    if kind in ("gzip", "zlib"):
+        return lambda: zlib.decompressobj(16 * (kind == "gzip") + zlib.MAX_WBITS), zlib.error
     if kind == "xz":
         return lambda: lzma.LZMADecompressor(lzma.FORMAT_XZ), lzma.LZMAError
     return bz2.BZ2Decompressor, OSError
@@ -220,7 +228,7 @@ def _fed(member: Any, kind: str, data: bytes) -> Iterator[bytes]:
         return
     while not member.eof and (block := member.decompress(data, _BLOCK)):
         yield block
-        data = member.unconsumed_tail if kind == "gzip" else b""
+        data = member.unconsumed_tail if kind in ("gzip", "zlib") else b""
 
 
 class _Joined(io.RawIOBase):

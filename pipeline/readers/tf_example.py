@@ -34,17 +34,23 @@ message_type {
 message_type {
   name: "Features" field { name: "feature" number: 1 label: LABEL_REPEATED type: TYPE_MESSAGE type_name: ".Entry" }
 }
-message_type { name: "Example" field { name: "features" number: 1 type: TYPE_MESSAGE type_name: ".Features" } }
+message_type {
+  name: "Example"
+  field { name: "features" number: 1 type: TYPE_MESSAGE type_name: ".Features" }
+  field { name: "feature_lists" number: 2 type: TYPE_BYTES }
+}
 """
 
 
 def decode(raw: bytes) -> dict[str, Any]:
     """The features of a serialised example."""
     try:
-        entries = _example_type().FromString(raw).features.feature
+        example = _example_type().FromString(raw)
     except message.DecodeError:
-        entries = ()
-    if not entries:
+        example = _example_type()()
+    if example.feature_lists:
+        raise DataError("found a tf.SequenceExample, expected a tf.Example. Write its feature lists as features.")
+    if not (entries := example.features.feature):
         raise DataError(f"found a record that begins {raw[:24]!r}, expected a JSON object or a tf.Example.")
     return {entry.key: _value(entry.value) for entry in entries}
 

@@ -47,9 +47,19 @@ loads = json.JSONDecoder(parse_float=typed_float, parse_constant=typed_float).de
 """`json.loads` of a string, with every number as typed."""
 
 
+def folded(name: str) -> str:
+    """A column's name without what its spellings differ in."""
+    return re.sub(r"[\s_-]+", "", name).casefold()
+
+
 def decode_object(raw: bytes, first_line: int | None = None) -> dict[str, Any]:
-    """`first_line` is the line of the file where a record of several lines begins."""
+    """A record, which may be a bare list of messages or token ids. It begins at `first_line` if it has several."""
     value = decode_value(raw, first_line)
+    if type(value) is list and value:
+        if type(value[0]) is int:
+            return {"input_ids": value}
+        if type(value[0]) is dict and any(type(item) is dict and item.keys() & {"role", "from"} for item in value):
+            return {"messages": value}
     if not isinstance(value, dict):
         kind = _KINDS.get(type(value), "number")
         raise DataError(f'found a JSON {kind}, expected an object that names its fields, as in {{"text": ...}}.')

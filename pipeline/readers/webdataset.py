@@ -3,6 +3,7 @@
 007.json  007.txt  007.jpg   ->   {**fields of 007.json, "text": ..., "files": {"007.jpg": b"..."}, "__key__": "007"}
 """
 
+import io
 import itertools
 import posixpath
 import tarfile
@@ -16,11 +17,10 @@ from oneshape.core.errors import DataError, located
 from oneshape.fs import storage
 from oneshape.readers import streams
 from oneshape.readers.chunk import MAX_CARRIED, Chunk, InputFile, Record, attempt, damaged, too_large
-from oneshape.readers.streams import compression, warn_of_zeros
 from oneshape.readers.text import decode_document
 from oneshape.readers.values import decode_object
 
-_END_MARK = 2 * tarfile.BLOCKSIZE
+_END_MARK, _REMEMBERED = 2 * tarfile.BLOCKSIZE, 2**16
 
 
 class _Member(NamedTuple):
@@ -52,13 +52,20 @@ class _CheckedInfo(tarfile.TarInfo):
 
 def chunks(file: InputFile, options: ReadOptions, target: int) -> Iterator[Chunk]:
     """Runs of samples, which carry their bytes if walking the headers has to read those anyway."""
-    carry = storage.is_url(file.path) or compression(streams.head(file, options)) is not None
+    carry = storage.is_url(file.path) or streams.compression(streams.head(file, options)) is not None
     step, size = min(target, MAX_CARRIED) if carry else target, 0
     samples: list[list[_Member]] = []
+    seen: dict[str, set[str]] = {}
     with streams.open_bytes(file, options) as stream:
         members = _members(file, stream, carry, options.max_record_bytes)
-        for _, group in itertools.groupby(members, lambda member: _split(member.name)[0]):
+        for key, group in itertools.groupby(members, lambda member: _split(member.name)[0]):
             samples.append(list(group))
+            # Joined archives may use a key again, but not for other kinds of members.
+            kinds = {_split(member.name)[1] for member in samples[-1]}
+            if kinds.isdisjoint(seen.get(key, kinds)):
+                raise DataError(f"{file}: the members of the sample {key} lie apart. Pack it with tar's --sort=name.")
+            if len(seen) < _REMEMBERED:
+                seen[key] = kinds
             size += sum(member.size + tarfile.BLOCKSIZE for member in samples[-1])
             if size >= step:
                 yield Chunk(file, size, partial(_read, file, options, samples, carry))
@@ -75,8 +82,8 @@ def _members(file: InputFile, stream: BinaryIO, carry: bool, limit: int) -> Iter
             begin, end, key, held = 0, 0, None, 0
             while (info := archive.next()) is not None:
                 if info.offset > end and not archive.pax_headers:
-                    if info.offset != begin + _padded(end - begin):
-                        warn_of_zeros(file, end, info.offset)
+                    if not _is_padding(end - begin, info.offset - begin):
+                        raise streams.zeroed(file, end, info.offset)
                     begin = info.offset
                 end, name = archive.offset, posixpath.normpath(info.name)
                 archive.members.clear()  # type: ignore[attr-defined]
@@ -89,15 +96,18 @@ def _members(file: InputFile, stream: BinaryIO, carry: bool, limit: int) -> Iter
                 yield _Member(name, info.offset_data, info.size, content.read() if content else None)
             if archive.offset == end:
                 raise damaged(file, "it lacks the mark that ends an archive")
-            if archive.offset > end + _END_MARK + tarfile.RECORDSIZE:
-                warn_of_zeros(file, end, archive.offset)
+            if archive.offset > end + _END_MARK + tarfile.RECORDSIZE and not _is_padding(
+                end - begin, archive.offset - begin
+            ):
+                raise streams.zeroed(file, end, archive.offset)
     except tarfile.TarError as error:
         raise damaged(file, error) from None
 
 
-def _padded(length: int) -> int:
-    """The bytes of a whole archive, as tar writes it, whose members take `length`."""
-    return -(-(length + _END_MARK) // tarfile.RECORDSIZE) * tarfile.RECORDSIZE
+def _is_padding(members: int, whole: int) -> bool:
+    """Whether tar, with its usual block or a larger one, pads members of so many bytes to an archive of so many."""
+    blocks = (tarfile.RECORDSIZE, *(2**power for power in range(15, 25)))
+    return any(whole == -(-(members + _END_MARK) // block) * block for block in blocks)
 
 
 def _read(file: InputFile, options: ReadOptions, samples: list[list[_Member]], carried: bool) -> Iterator[Record]:
@@ -119,6 +129,7 @@ def _content(member: _Member, stream: BinaryIO | None) -> bytes:
 
 
 def _decode(members: list[tuple[str, bytes]], options: ReadOptions) -> dict[str, Any]:
+    members = list(_unpacked(members, options.max_record_bytes))
     if len(dict(members)) < len(members):
         raise DataError(f"found a member twice among {[name for name, _ in members]}. Keep one.")
     fields: dict[str, Any] = {}
@@ -135,6 +146,22 @@ def _decode(members: list[tuple[str, bytes]], options: ReadOptions) -> dict[str,
                 own.setdefault("files", {})[name] = data
     # A field of the JSON that a member displaces can still be named in `columns`.
     return {f"json.{name}" if name in own else name: value for name, value in fields.items()} | own
+
+
+def _unpacked(members: list[tuple[str, bytes]], limit: int) -> Iterator[tuple[str, bytes]]:
+    """The members, with `007.txt` in place of `007.txt.gz`."""
+    left = limit
+    for name, data in members:
+        if streams.is_named_compressed(member := InputFile(name, len(data), "a member")):
+            if (kind := streams.compression(data)) is None:
+                raise DataError(f"{name} is not compressed as its name says. Pack it again.")
+            name, data = (
+                posixpath.splitext(name)[0],
+                streams.decompressed(member, io.BytesIO(data), kind).read(left + 1),
+            )
+        if (left := left - len(data)) < 0:
+            raise too_large(limit)
+        yield name, data
 
 
 def _split(name: str) -> tuple[str, str]:

@@ -1,24 +1,53 @@
+import json
+
 import pytest
 
 import oneshape
 
+PARTS = {"a": [{"text": "a1", "n": 1}, {"text": "a2", "n": 2}], "val": [{"text": "v1", "n": 1}, {"text": "v2", "n": 2}]}
 
-@pytest.mark.parametrize(
-    ("train", "validation", "warns"),
-    [
-        ("data/*.jsonl", "data/val.jsonl", True),
-        ("data/**", "data/../data/val.jsonl", True),
-        ("data/**", "link.jsonl", True),
-        ("data/train.jsonl", "data/val.jsonl", False),
-        ("data/train.jsonl", "missing.jsonl", False),
-    ],
-)
-def test_a_validation_file_that_training_reads_too_is_named(tmp_path, monkeypatch, caplog, train, validation, warns):
+
+@pytest.fixture
+def texts(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "data").mkdir()
-    for name in ("train", "val"):
-        (tmp_path / "data" / f"{name}.jsonl").write_text(f'{{"text": "{name}"}}\n')
+    for name, records in PARTS.items():
+        (tmp_path / "data" / f"{name}.jsonl").write_text("\n".join(map(json.dumps, records)))
+    (tmp_path / "both.json").write_text(json.dumps(PARTS))
     (tmp_path / "link.jsonl").symlink_to("data/val.jsonl")
-    config = {"sources": [train], "validation": {"sources": [validation]}, "tokenizer": "bytes"}
-    oneshape.Pipeline.from_config(config, collator={"length": 8}, batch_size=1)
-    assert ("val.jsonl is a validation file" in caplog.text) == warns
+
+    def texts(train, validation, split="train", **more):
+        config = {"sources": [train], "validation": {"sources": [validation], **more}, "tokenizer": "bytes"}
+        pipe = oneshape.Pipeline.from_config(config, split, collator={"length": 64}, batch_size=1)
+        rows = [row for step in range(len(pipe)) for row in pipe.examples(step)]
+        return sorted(pipe.tokenizer.decode(example["input_ids"][:-1]) for row in rows for example in row)
+
+    return texts
+
+
+@pytest.mark.parametrize(
+    ("train", "validation"),
+    [
+        ("data/*.jsonl", "data/val.jsonl"),
+        ("data", "data/../data/v*"),
+        ({"path": ["data/a.jsonl", "data/val.jsonl"]}, "link.jsonl"),
+        ({"path": "both.json", "records_key": "a"}, {"path": "both.json", "records_key": "val"}),
+    ],
+)
+def test_a_validation_file_is_never_trained_on(texts, train, validation):
+    assert texts(train, validation) == ["a1", "a2"]
+    assert texts(train, validation, "validation") == ["v1", "v2"]
+
+
+def test_a_holdout_is_taken_from_what_is_left(texts):
+    parts = [texts("data", "link.jsonl", split, holdout=0.1) for split in ("train", "validation")]
+    assert sorted(parts[0] + parts[1]) == ["a1", "a2", "v1", "v2"]
+
+
+def test_a_shared_file_needs_conditions_that_keep_its_records_apart(texts):
+    validation = {"path": "link.jsonl", "where": {"n": 2}}
+    assert texts({"path": "data/val.jsonl", "where": {"n": 1}}, validation) == ["v1"]
+    with pytest.raises(oneshape.DataError, match=r"has only files of validation.sources"):
+        texts("data/val.jsonl", validation)
+    with pytest.raises(oneshape.DataError, match=r"found no file at .*missing.jsonl"):
+        texts("data/a.jsonl", "missing.jsonl")

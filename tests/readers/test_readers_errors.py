@@ -108,8 +108,9 @@ def test_a_file_that_is_cut_short_is_an_error(tmp_path, name, share, aligned, ta
     except DataError as error:
         assert str(path) in str(error)
     else:
-        # Only padding was lost.
-        assert found == RECORDS and name == "a.tar"
+        # Only padding was lost; or the cut fell between two records of a format that does not mark its end.
+        assert (found, name) in ((RECORDS, "a.tar"), (RECORDS[: len(found)], "a.tfrecord"))
+        assert name == "a.tar" or path.read_bytes() == write(tmp_path / "part", name, found).read_bytes()
 
 
 def test_an_arrow_stream_cut_between_batches_is_an_error(tmp_path):

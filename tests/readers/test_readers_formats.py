@@ -1,9 +1,13 @@
 """Every format gives the same records and batches, however it is cut."""
 
+import gzip
 import json
 import logging
+import re
 import subprocess
 import sys
+import tracemalloc
+import zlib
 
 import datasets
 import numpy as np
@@ -19,12 +23,14 @@ from reader_support import (
     batches,
     jsonl,
     megatron,
+    npy,
     numbered,
     parquet,
     pipeline,
     read,
     saved,
     tar,
+    tfrecord,
     write,
 )
 
@@ -109,9 +115,9 @@ def test_token_ids_give_the_same_batches(tmp_path):
 def test_any_chunk_size_gives_the_same_records_and_numbers(tmp_path, name, texts, target):
     records = [{"text": text, "id": str(index)} for index, text in enumerate(texts)]
     path = write(tmp_path, name, records)
-    found = numbered(path, target)
+    found = numbered(path, target, quoting=True)
     assert [value for _, value in found] == records
-    assert found == numbered(path)
+    assert found == numbered(path, quoting=True)
 
 
 @given(
@@ -184,6 +190,82 @@ def test_tf_example_round_trip(ids, texts):
 def test_tf_example_refuses_what_it_cannot_hold(value):
     with pytest.raises(DataError, match=r"field: found .* only flat lists"):
         tf_example.encode({"field": value})
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress, zlib.compress])
+def test_tfrecord_is_read_whole_or_not_at_all(tmp_path, pack):
+    path, records = tmp_path / "a.tfrecord-00000-of-00001", RECORDS[:2]
+    # The length of this record begins as gzip does.
+    raw = json.dumps(records[0]).encode().ljust(0x8B1F)
+    assert read(saved(path, pack(tfrecord([raw, tf_example.encode(records[1])])))) == records
+    assert read(saved(path, pack(b""))) == []
+    whole = tfrecord(map(tf_example.encode, records))
+    for at in range(len(whole)):
+        with pytest.raises(DataError, match="cannot be read as tfrecord"):
+            read(saved(path, pack(whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :])))
+    assert "tf.SequenceExample" in read(saved(path, tfrecord([tf_example.encode(records[0]) + b"\x12\x02\n\0"])))[0]
+
+
+@given(ids=st.lists(st.integers(0, 3), max_size=30), target=st.integers(1, 40), dtype=st.sampled_from(["u2", ">i8"]))
+def test_a_flat_array_is_cut_after_each_eos(tmp_path, ids, target, dtype):
+    documents = re.findall("[1-3]+0?", "".join(map(str, ids)))
+    path = saved(tmp_path / "a.npy", npy(np.array(ids, dtype)))
+    assert read(path, target, eos_id=0) == [{"input_ids": list(map(int, document))} for document in documents]
+
+
+@pytest.mark.parametrize("target", [1, 14, 2**21])
+def test_a_matrix_is_read_by_rows_and_other_arrays_are_refused(tmp_path, target):
+    rows = np.arange(12, dtype="u4").reshape(4, 3)
+    assert read(saved(tmp_path / "a.npy.gz", gzip.compress(npy(rows))), target) == [
+        {"input_ids": r} for r in rows.tolist()
+    ]
+    for data, finding in (
+        (npy(rows)[:-1], "ends before its array"),
+        (npy(rows) * 2, "more follows"),
+        (npy(rows.T), "column by column"),
+        (npy(rows / 2), "expected token ids"),
+        (npy(rows.astype(object)), "expected token ids"),
+        (npy(rows.ravel()), "`eos_id`"),
+        (rows.tobytes(), "no header"),
+    ):
+        with pytest.raises(DataError, match=f"a.npy.*{finding}"):
+            read(saved(tmp_path / "a.npy", data), target)
+
+
+def test_a_flat_array_is_cut_at_the_tokenizers_eos(tmp_path):
+    path = saved(tmp_path / "a.npy", npy(np.array([*b"one", 257, *b"two", 257], "u2")))
+    texts = write(tmp_path, "a.jsonl", [{"text": "one"}, {"text": "two"}])
+    assert batches(pipeline(path, shuffle=False)) == batches(pipeline(texts, shuffle=False))
+    with pytest.raises(DataError, match="has no token 257"):
+        pipeline(saved(path, npy(np.ones(10**5, "u2"))))
+
+
+@pytest.mark.parametrize("name", ["plain.parquet", "typed.parquet", "list.parquet", "delta.parquet", "a.arrow"])
+def test_a_repeated_value_is_not_copied_for_many_rows_at_once(tmp_path, name):
+    raw = pa.DictionaryArray.from_arrays([0] * 100 + [1] * 100, ["a", "x" * 2**19])
+    table = pa.table({"raw": pa.ListArray.from_arrays(range(201), raw) if name.startswith("list") else raw})
+    if name.endswith("arrow"):
+        saved(tmp_path / name, arrow(table))
+    else:
+        delta = {"use_dictionary": False, "column_encoding": "DELTA_BYTE_ARRAY"} if name.startswith("delta") else {}
+        pq.write_table(table, tmp_path / name, store_schema=name.startswith("typed"), **delta)
+    (file,) = readers.list_files([name], str(tmp_path), ReadOptions())
+    tracemalloc.start()
+    try:
+        records = (record for chunk in readers.chunks(file, ReadOptions(), 2**21) for record in chunk)
+        before = pa.total_allocated_bytes()
+        held = [pa.total_allocated_bytes() - before + tracemalloc.get_traced_memory()[0] for _ in records]
+    finally:
+        tracemalloc.stop()
+    assert len(held) == 200 and max(held) < 35 * 2**20
+
+
+def test_a_row_that_unpacks_past_the_limit_is_refused_unread(tmp_path):
+    raw = pa.ListArray.from_arrays([0, 10**4], pa.DictionaryArray.from_arrays([0] * 10**4, ["x" * 2**20]))
+    pq.write_table(pa.table({"raw": raw}), tmp_path / "a.parquet", store_schema=False, write_statistics=False)
+    with pytest.raises(DataError, match="row group 0: found a record of more than"):
+        read(tmp_path / "a.parquet")
+    assert "found a record of more than" in read(saved(tmp_path / "a.arrow", arrow(pa.table({"raw": raw}))))[0]
 
 
 def test_json_and_tf_example_are_told_apart_where_they_begin_alike():

@@ -6,7 +6,10 @@ import re
 import threading
 import uuid
 
+import datasets
 import fsspec
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from reader_support import NAMES, batches, jsonl, megatron, pipeline, read, saved, write
 
@@ -14,6 +17,7 @@ from oneshape import Pipeline, readers
 from oneshape.config.files import ReadOptions
 from oneshape.core.errors import ConfigError, DataError
 from oneshape.fs import storage
+from oneshape.readers.listing import find_files
 
 RECORDS = [{"text": f"document {n}", "id": str(n)} for n in range(30)]
 
@@ -53,12 +57,12 @@ def test_the_cache_may_lie_among_the_data(tmp_path, cache, caplog):
     assert first == second and (tmp_path / cache).is_dir() and not caplog.records
 
 
-def test_what_might_be_data_is_named_in_one_warning(tmp_path, caplog):
-    folder_of(tmp_path, "a.txt", ".b.txt", "README.txt", "c.txt.bak")
-    assert listed(tmp_path, ".") == ["a.txt"]
-    (warning,) = caplog.messages
-    assert "not reading .b.txt, README.txt, c.txt.bak" in warning
-    assert listed(tmp_path, ".b.txt", "README.txt", ".b*") == [".b.txt", "README.txt", ".b.txt"]
+def test_work_files_and_indexes_are_not_data(tmp_path):
+    work = ["_temporary/0/a.jsonl", "beam-temp-x/a.jsonl", "a.jsonl.bak", "a.jsonl.idx.npy", "a.idx", "_committed_12"]
+    data = ["_posts/a.jsonl", "a.jsonl", "changelog.jsonl", "incomplete_sentences.jsonl"]
+    folder_of(tmp_path, *data, *work, "README.txt", "SHA256SUMS", "cache-0123456789abcdef.arrow")
+    assert listed(tmp_path, ".") == listed(tmp_path, "**/*.jsonl") == data
+    assert listed(tmp_path, "_temporary/0", "README.txt") == ["_temporary/0/a.jsonl", "README.txt"]
 
 
 @pytest.mark.parametrize(
@@ -66,8 +70,15 @@ def test_what_might_be_data_is_named_in_one_warning(tmp_path, caplog):
     [
         (["a.jsonl", "b.csv"], r"several formats: csv \(b.csv\), jsonl \(a.jsonl\)"),
         (["a.jsonl", "a.jsonl.gz"], "two copies of one file"),
-        (["train.jsonl", "test.jsonl"], r"to train on \(train.jsonl\) and to evaluate on \(test.jsonl\)"),
-        (["part-0"], "found no data file .* only part-0"),
+        (["a.jsonl", "a.jsonl.1", "part-3"], "found a.jsonl.1, part-3 beside a.jsonl"),
+        (["a.jsonl", ".b.jsonl"], "found .b.jsonl beside a.jsonl"),
+        (["a.txt", "b.md"], "found b.md beside a.txt"),
+        (["a.jsonl", "b.jsonl.part"], "b.jsonl.part is still being written"),
+        (["a.jsonl", "b.jsonl.lz4"], "b.jsonl.lz4 is packed otherwise"),
+        (["index.json", "shard.00000.mds.zstd"], "MDS, which oneshape does not read.*LocalDataset"),
+        (["a.zarr/.zarray", "a.zarr/0"], "is Zarr"),
+        (["1.jpg", "1.txt"], "captions of the media files"),
+        (["part-0"], "found no data file, only part-0"),
     ],
 )
 def test_a_folder_in_doubt_is_an_error(tmp_path, names, finding):
@@ -76,8 +87,135 @@ def test_a_folder_in_doubt_is_an_error(tmp_path, names, finding):
     assert listed(tmp_path, *names, format="jsonl") == names
 
 
+@pytest.mark.parametrize(
+    ("name", "told"),
+    {"avro": "Avro", "orc": "ORC", "xlsx": "Excel", "h5": "HDF5", "pkl": "pickle", "lance": "Lance"}.items(),
+)
+def test_a_format_that_is_not_read_is_named(tmp_path, name, told):
+    folder_of(tmp_path, f"a.{name}")
+    for path in (".", "*", f"a.{name}"):
+        with pytest.raises(DataError, match=rf"a.{name} is .*{told}.*which oneshape does not read. \w+"):
+            listed(tmp_path, path)
+
+
+@pytest.mark.parametrize(
+    ("trained", "held_out"),
+    [
+        ("train-00000-of-00001.jsonl", "test-00000-of-00001.jsonl"),
+        ("web.chunk.00.jsonl", "web.val.jsonl"),
+        ("a.jsonl", "gsm8kTest.jsonl"),
+        ("0.jsonl", "dev/0.jsonl"),
+        ("train/0.jsonl", "train/valid_0.jsonl"),
+        ("split=train/0.jsonl", "split=validation/0.jsonl"),
+        ("Stories-train.txt", "Stories-valid.txt"),
+        ("corpus.txt", "val.txt"),
+    ],
+)
+def test_no_folder_or_pattern_mixes_splits(tmp_path, trained, held_out):
+    base = folder_of(tmp_path / "test", trained, held_out)
+    for path in (".", "**", "**/*.*"):
+        with pytest.raises(DataError, match=rf"named for evaluation \({held_out}\) beside other data \({trained}\)"):
+            listed(base, path)
+    assert listed(base, "**", split="train") == [trained]
+    assert set(listed(base, "**", split="all")) == set(listed(base, trained, held_out)) == {trained, held_out}
+
+
+def test_a_split_that_is_asked_for_is_read(tmp_path):
+    folder_of(tmp_path, "dev_tools/test.jsonl", "dev_tools/train.jsonl", "math/test.jsonl", "math/val.jsonl")
+    assert listed(tmp_path, "*/test*") == ["dev_tools/test.jsonl", "math/test.jsonl"]
+    assert listed(tmp_path, "math") == ["math/test.jsonl", "math/val.jsonl"]
+    assert listed(tmp_path, "math/*", split="validation") == ["math/val.jsonl"]
+    with pytest.raises(DataError, match="named for evaluation"):
+        listed(tmp_path, "dev*/*")
+    with pytest.raises(ConfigError, match=r"no file of .* is named as 'trian'"):
+        listed(tmp_path, "**", split="trian")
+
+
+@pytest.mark.parametrize(
+    "names",
+    [["contest.jsonl", "latest.jsonl", "value.jsonl"], ["Turing_test.txt", "a.txt"], ["a.py", "test/test_a.py"]],
+)
+def test_words_that_mark_no_split(tmp_path, names):
+    assert listed(folder_of(tmp_path, *names), "**", format="text" if names[0] == "a.py" else None) == names
+
+
+def test_saved_datasets_follow_the_rule_of_splits(tmp_path):
+    for name, split in (("a/one", "train"), ("a/two", "test"), ("b/train", None), ("b/val", None)):
+        datasets.Dataset.from_list([{"text": name}], split=split).save_to_disk(tmp_path / name)
+    for path, trained in (("a", "a/one"), ("b", "b/train"), ("b/*", "b/train")):
+        with pytest.raises(DataError, match="named for evaluation"):
+            read(tmp_path / path)
+        assert read(tmp_path / path, split="train") == [{"text": trained}]
+    assert read(tmp_path / "a/two") == read(tmp_path / "a/two", split="test") == [{"text": "a/two"}]
+    datasets.DatasetDict(test=datasets.Dataset.from_list(RECORDS)).save_to_disk(tmp_path / "c")
+    assert read(tmp_path / "c") == RECORDS
+    with pytest.raises(ConfigError, match="has the splits test"):
+        find_files(["c"], str(tmp_path), ReadOptions(), withheld=())
+
+
+@pytest.mark.parametrize(
+    ("log", "kind"),
+    [("_delta_log/0.json", "Delta"), (".hoodie/hoodie.properties", "Hudi"), ("metadata/v1.metadata.json", "Iceberg")],
+)
+def test_a_table_with_a_log_is_not_read_as_files(tmp_path, bucket, log, kind):
+    folder_of(tmp_path / "t", "data/lang=en/0.parquet", log)
+    fsspec.filesystem("memory").put(f"{tmp_path}/", bucket, recursive=True)
+    for root in (tmp_path, bucket):
+        for path, options in (("t", {}), ("t", {"split": "train"}), ("t/**/*.parquet", {}), ("t/data/lang=en", {})):
+            with pytest.raises(DataError, match=f"a table of {kind}"):
+                listed("", f"{root}/{path}", **options)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["a_inputs_document.bin", "a_targets_document.bin"],
+        ["token_ids_0.npy", "labels_mask_0.npy"],
+        ["inputs/0.npy", "labels/0.npy"],
+        ["0.npy", "0_mask.npy"],
+        ["a.source.txt", "a.target.txt"],
+    ],
+)
+def test_parallel_files_are_not_read_as_unrelated(tmp_path, names):
+    folder_of(tmp_path, *names, *(name.replace(".bin", ".idx") for name in names))
+    for paths in (["."], names):
+        with pytest.raises(DataError, match="look like parallel files"):
+            listed(tmp_path, *paths)
+
+
+def test_the_names_of_partitions_are_columns(tmp_path):
+    base = tmp_path / "lr=0.1"
+    table = pa.table({"text": ["a", "b", "c"], "split": ["train", "test", "train"], "topic": ["x/y z", "x", None]})
+    pq.write_to_dataset(table, base / "d", partition_cols=["split", "topic"])
+    assert sorted(read(base / "d/**", 1, split="all"), key=lambda record: record["text"]) == table.to_pylist()
+    pipe = pipeline(base / "d", {"where": {"split": "train", "topic": "x/y z"}})
+    assert batches(pipe) == batches(pipeline(saved(tmp_path / "a.jsonl", '{"text": "a"}')))
+    assert readers.list_files([saved(base / "a.jsonl", "").name], str(base), ReadOptions())[0].columns == ()
+
+
+@pytest.mark.parametrize(
+    ("path", "wanted"),
+    [
+        ("https://me:SECRET@host:8/a b.jsonl?sig=SECRET#SECRET", "https://host:8/a b.jsonl"),
+        ("HTTP://SECRET@host/a@b.jsonl#SECRET", "HTTP://host/a@b.jsonl"),
+        ("s3://KEY:SE/CR@ET@bucket/a?.jsonl", "s3://bucket/a?.jsonl"),
+        ("sftp://me@work.org:SECRET@host/a#1.txt", "sftp://host/a#1.txt"),
+        ("abfs://box@account/a.csv?sv=1&sig=SECRET", "abfs://box@account/a.csv"),
+        ("zip://*.csv::simplecache::https://[::1]:8/a.zip?SECRET", "zip://*.csv::simplecache::https://[::1]:8/a.zip"),
+        ("https://h/a?s=SECRET, b?.txt, ftp://me:SECRET@h/c", "https://h/a, b?.txt, ftp://h/c"),
+        ("http://host:80/a@b?to=SECRET@x", "http://host:80/a@b"),
+        ("a\nb.txt", "a\\nb.txt"),
+    ],
+)
+def test_a_path_is_shown_without_its_secrets(path, wanted):
+    assert storage.shown(path) == wanted
+    message = storage.without_secrets(f"403, url='{path.replace('a b', 'a%20b')}', key hidden", {"keys": ["hidden"]})
+    assert "SECRET" not in message and "hidden" not in message
+
+
 def test_format_picks_files_or_names_their_format(tmp_path):
     assert listed(folder_of(tmp_path / "a", "a.jsonl", "b.csv"), ".", format="csv") == ["b.csv"]
+    assert listed(folder_of(tmp_path / "d", "a.jsonl", "a.jsonl.1"), ".", format="jsonl") == ["a.jsonl", "a.jsonl.1"]
     assert listed(folder_of(tmp_path / "b", "part-0", "README", "run.py"), ".", format="jsonl") == ["part-0"]
     assert listed(folder_of(tmp_path / "c", "a.md", "b.py"), "*.md", format="text") == ["a.md"]
     with pytest.raises(DataError, match="Set `format`"):

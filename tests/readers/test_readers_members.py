@@ -4,7 +4,7 @@ import random
 
 import pytest
 import zstandard
-from reader_support import COMPRESS, jsonl, read, saved, shard
+from reader_support import COMPRESS, jsonl, read, saved, shard, table_text, tar
 
 from oneshape.core.errors import DataError
 
@@ -19,11 +19,10 @@ def members(suffix):
 
 @pytest.mark.parametrize("suffix", COMPRESS)
 @pytest.mark.parametrize("count", [1, 4, 512, 2**17])
-def test_padding_is_passed_over(tmp_path, caplog, suffix, count):
+def test_padding_is_passed_over(tmp_path, suffix, count):
     a, b, c = members(suffix)
     data = a + bytes(count) + CHECKED[suffix](b"") + b + c + bytes(count)
     assert read(saved(tmp_path / f"a.jsonl.{suffix}", data)) == ALL
-    assert not caplog.messages
 
 
 @pytest.mark.parametrize("suffix", COMPRESS)
@@ -51,24 +50,49 @@ def test_members_larger_than_a_block(tmp_path, suffix):
 
 
 @pytest.mark.parametrize("suffix", COMPRESS)
-def test_a_member_that_became_zeros_is_named(tmp_path, caplog, suffix):
-    a, b, c = members(suffix)
-    assert read(saved(tmp_path / f"a.jsonl.{suffix}", a + bytes(len(b)) + c)) == PARTS[0] + PARTS[2]
-    assert f"has {len(b)} zero bytes from byte {len(a)} on" in caplog.text
+def test_a_member_that_became_zeros_is_an_error(tmp_path, suffix):
+    parts = members(suffix)
+    for lost in range(3):
+        data = b"".join(bytes(len(part)) if number == lost else part for number, part in enumerate(parts))
+        with pytest.raises(DataError, match=f"has {len(parts[lost])} zero bytes from" if lost else "begins neither"):
+            read(saved(tmp_path / f"a.jsonl.{suffix}", data))
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.txt"])
+def test_zeros_within_text_cannot_be_skipped(tmp_path, name):
+    data = (table_text(ALL * 99) if name == "a.csv" else jsonl(ALL * 99)).encode()
+    with pytest.raises(DataError, match=f"^[^:]*{name}: found a run of zero bytes"):
+        read(saved(tmp_path / name, data[:8192] + bytes(512) + data[8704:]), 999, document="line")
+
+
+@pytest.mark.parametrize("suffix", COMPRESS)
+def test_compressed_members_of_an_archive(tmp_path, suffix):
+    pack = COMPRESS[suffix]
+    parts = {"0.txt": pack(b"one"), "0.json": pack(b'{"n": 1}'), "0.jpg": pack(b"\xff")}
+    parts |= {"1.txt": pack(b"two")[:-3], "2.txt": pack(b"a" * 10**5)}
+    path = saved(tmp_path / "a.tar", tar((f"{name}.{suffix}", data) for name, data in parts.items()))
+    good, cut, large = read(path, max_record_bytes=999)
+    assert good == {"text": "one", "n": 1, "files": {"0.jpg": b"\xff"}}
+    assert "compression is broken" in cut and "more than 999 bytes" in large
+
+
+def test_the_members_of_a_sample_must_not_lie_apart(tmp_path):
+    with pytest.raises(DataError, match="the members of the sample 0 lie apart"):
+        read(saved(tmp_path / "a.tar", tar([("0.txt", b"a"), ("1.txt", b"b"), ("0.jpg", b"")])))
 
 
 @pytest.mark.parametrize("name", ["a.tar", "a.tar.xz"])
-def test_archives_that_are_joined_padded_or_damaged(tmp_path, caplog, name):
+def test_archives_that_are_joined_padded_or_damaged(tmp_path, name):
     def records(data):
         return read(saved(tmp_path / name, COMPRESS["xz"](data) if name.endswith("xz") else data))
 
     whole = shard(ALL)
     assert records(b"".join(map(shard, PARTS)) + bytes(7)) == ALL
-    assert not caplog.messages
     for broken in (whole[:1024] + bytes(512) + whole[1536:], whole[:1030] + b"?" + whole[1031:], whole + b"more"):
         with pytest.raises(DataError, match="cannot be read as webdataset"):
             records(broken)
-    assert records(whole[:4096] + bytes(4096) + whole[8192:]) == ALL[:4] + ALL[8:]
-    assert "4,096 zero bytes from byte 4,096 on" in caplog.text
-    assert records(whole[:2048].ljust(len(whole), b"\0")) == ALL[:2]
-    assert "zero bytes from byte 2,048 on" in caplog.text
+    assert records(whole.ljust(2**17, b"\0") * 2) == ALL * 2
+    with pytest.raises(DataError, match="4,096 zero bytes from byte 4,096 on"):
+        records(whole[:4096] + bytes(4096) + whole[8192:])
+    with pytest.raises(DataError, match="zero bytes from byte 2,048 on"):
+        records(whole[:2048].ljust(len(whole), b"\0"))

@@ -82,36 +82,35 @@ def test_utf16_that_was_appended_to_utf8_is_a_bad_record(tmp_path, added):
         ("a.csv", 'text\na 5" disk\n"Hi\nmore\nbye"\n'),
     ],
 )
-def test_stray_quotes_that_merge_rows_are_named(tmp_path, caplog, name, text, target):
-    read(saved(tmp_path / name, text), target)
-    (message,) = caplog.messages
-    assert f"{name}, line 3: a quote" in message and "3 such lines are read as one row" in message
-    caplog.clear()
-    assert len(read(tmp_path / name, target, quoting=False)) == text.count("\n") - 1 and not caplog.messages
+def test_stray_quotes_that_merge_rows_need_a_decision(tmp_path, name, text, target):
+    with pytest.raises(DataError, match=f"{name}, line 3: a quote.* 3 such lines would be read as one row"):
+        read(saved(tmp_path / name, text), target)
+    assert len(read(tmp_path / name, target, quoting=False)) == text.count("\n") - 1
+    assert len(read(tmp_path / name, target, quoting=True)) == text.count("\n") - 3
+
+
+def test_two_lines_that_look_like_rows_in_a_file_that_quotes_well(tmp_path):
+    records = [{"text": "12,000 people\ncame", "id": "1"}, {"text": "Yes, they did.", "id": "2"}]
+    assert read(saved(tmp_path / "a.csv", table_text(records))) == records
 
 
 @given(texts=st.lists(st.sampled_from(["One.\nTwo, three.", 'Say "hi"\n\nnow', "a,b", "plain"]), min_size=1))
-def test_cells_of_several_lines_are_no_cause_for_a_warning(tmp_path, caplog, texts):
+def test_cells_of_several_lines_are_read(tmp_path, texts):
     for records in ([{"id": "1", "text": text} for text in texts], [{"text": text} for text in texts]):
         assert read(saved(tmp_path / "a.csv", table_text(records))) == records
-    assert not caplog.messages
 
 
 @pytest.mark.parametrize("other", ["d/a.jsonl", "d/*.jsonl", "d", "d/../d/./a.jsonl", "soft", "hard.jsonl", "url"])
-def test_a_file_that_is_matched_twice_is_named_and_still_read_twice(tmp_path, caplog, other):
+def test_a_file_that_is_matched_twice_is_read_once(tmp_path, other):
     path = saved(tmp_path / "d/a.jsonl", '{"text": "a"}')
     (tmp_path / "soft").symlink_to(path.parent)
     os.link(path, tmp_path / "hard.jsonl")
     saved(tmp_path / "copy.jsonl", path.read_bytes())
     assert len(readers.list_files(["d/a.jsonl", "copy.jsonl"], str(tmp_path), ReadOptions())) == 2
-    assert not caplog.messages
     paths = ["d/a.jsonl", path.as_uri() if other == "url" else other]
-    assert len(readers.list_files(paths, str(tmp_path), ReadOptions())) == 2
-    assert f"matches {path} more than once" in caplog.text
+    assert [file.path for file in readers.list_files(paths, str(tmp_path), ReadOptions())] == [str(path)]
 
 
-def test_a_url_that_is_matched_twice(caplog):
+def test_a_url_that_is_matched_twice():
     fsspec.filesystem("memory").pipe({"/twice/a.jsonl": b"{}", "/twice/b.jsonl": b"{}"})
-    assert len(readers.list_files(["memory://twice/*.jsonl", "memory:///twice/b.jsonl"], "", ReadOptions())) == 3
-    (message,) = caplog.messages
-    assert "matches memory://twice/b.jsonl more than once" in message
+    assert len(readers.list_files(["memory://twice/*.jsonl", "memory:///twice/b.jsonl"], "", ReadOptions())) == 2

@@ -95,6 +95,48 @@ def test_tables_as_spreadsheets_write_them(tmp_path, text):
     ]
 
 
+def test_text_in_a_column_with_no_name_is_kept(tmp_path):
+    assert read(saved(tmp_path / "a.csv", ",text,\n0,a,more\n")) == [{"text": "a", "Unnamed: 2": "more"}]
+
+
+@given(header=st.text('ab"\\{}[],: ', max_size=12), indent=st.sampled_from([None, 0, 2]), target=st.integers(1, 99))
+def test_records_under_one_key(tmp_path, header, indent, target):
+    whole = {"info": {header: [header]}, "rows": RECORDS, "count": 3, "errors": [], "description": header}
+    path = saved(tmp_path / "a.json", json.dumps(whole, indent=indent))
+    assert read(path, target) == read(path, target, records_key="rows") == RECORDS
+
+
+def test_what_is_no_plain_wrapper(tmp_path):
+    def records(value, **options):
+        return read(saved(tmp_path / "a.json", value if isinstance(value, str) else json.dumps(value)), **options)
+
+    chat = [{"role": "user", "content": "a"}]
+    assert records({"id": 1, "messages": chat}) == [{"id": 1, "messages": chat}]
+    assert records({"turns": chat}, columns={"messages": "turns"}) == [{"turns": chat}]
+    assert records(json.dumps({"rows": chat}, indent=1) * 2) == [{"rows": chat}] * 2
+    assert records('{"rows": [\n{"text": "a"},\n{"text": oops}\n]}')[1].startswith("found broken JSON at line 3")
+    long = [{"text": 'a\\"' * 2**18}] * 2
+    assert records({"rows": long}) == long
+    for other in ({"test": chat}, {"scores": [1, 2, 3]}, {"prefix": "Translate this: "}):
+        with pytest.raises(DataError, match=f"and more under '{next(iter(other))}'.*`records_key: train`"):
+            records({"train": RECORDS} | other)
+        assert records({"train": RECORDS} | other, records_key="train") == RECORDS
+    with pytest.raises(DataError, match="Did you mean 'train'"):
+        records({"train": RECORDS}, records_key="trian")
+    with pytest.raises(DataError, match="the file ends before its JSON does"):
+        records(json.dumps({"rows": RECORDS})[:-1])
+
+
+@pytest.mark.parametrize(("key", "value"), [("messages", [{"role": "user", "content": "a"}]), ("input_ids", [1, 2])])
+def test_a_bare_list_is_a_record(tmp_path, key, value):
+    for name, text in (
+        ("a.jsonl", jsonl([value] * 2)),
+        ("a.json", jsonl([value] * 2)),
+        ("a.json", json.dumps([value] * 2)),
+    ):
+        assert read(saved(tmp_path / name, text)) == [{key: value}] * 2
+
+
 def test_the_header_is_found_by_the_names_in_columns(tmp_path):
     path = saved(tmp_path / "a.csv", "Umfrage\nFrage;Antwort\ninput;output\n")
     assert read(path, columns={"prompt": "frage", "completion": "antwort"}) == [{"Frage": "input", "Antwort": "output"}]

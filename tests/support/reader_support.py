@@ -2,6 +2,7 @@
 
 import bz2
 import csv
+import functools
 import gzip
 import io
 import json
@@ -22,6 +23,7 @@ from oneshape.core.errors import DataError
 from oneshape.readers import tf_example
 
 COMPRESS = {"gz": gzip.compress, "zst": zstandard.compress, "bz2": bz2.compress, "xz": lzma.compress}
+_CASTAGNOLI = [functools.reduce(lambda crc, _: crc >> 1 ^ 0x82F63B78 * (crc & 1), range(8), n) for n in range(256)]
 
 
 def numbered(path, target=2**21, **options):
@@ -111,6 +113,23 @@ def array_record(path, raws, group_size=1):
     return path
 
 
+def tfrecord(raws):
+    def checksum(data):
+        crc = 0xFFFFFFFF
+        for byte in data:
+            crc = crc >> 8 ^ _CASTAGNOLI[(crc ^ byte) & 255]
+        crc ^= 0xFFFFFFFF
+        return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32)
+
+    return b"".join(part + checksum(part) for raw in raws for part in (struct.pack("<Q", len(raw)), raw))
+
+
+def npy(array):
+    sink = io.BytesIO()
+    np.save(sink, array)
+    return sink.getvalue()
+
+
 def megatron(path, documents, dtype="<u2"):
     """Each document is a list of sequences."""
     sequences = [np.array(sequence, dtype) for document in documents for sequence in document]
@@ -135,6 +154,8 @@ _CONTENTS = {
     "stream.arrow": lambda records: arrow(records, rows=3),
     "file.arrow": lambda records: arrow(records, pa.ipc.new_file),
     "a.tar": shard,
+    "a.tfrecord": lambda records: tfrecord(map(tf_example.encode, records)),
+    "wrapped.json": lambda records: json.dumps({"version": 2, "data": records, "license": "free to use"}),
 }
 _PACKED = ["a.jsonl.gz", "a.jsonl.zst", "a.jsonl.bz2", "a.jsonl.xz", "array.json.gz", "a.csv.zst", "a.tar.gz"]
 NAMES = [*_CONTENTS, *_PACKED, "json.array_record", "tf.array_record-00000-of-00001"]

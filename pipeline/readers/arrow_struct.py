@@ -1,1 +1,0 @@
-from oneshape.readers.values import Struct as Struct

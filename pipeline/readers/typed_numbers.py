@@ -1,2 +1,0 @@
-from oneshape.readers.values import TypedFloat as TypedFloat
-from oneshape.readers.values import loads as loads
