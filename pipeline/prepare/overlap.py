@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from dataclasses import replace
 
 from oneshape.config import Config, SourceConfig
-from oneshape.config.where import exclusive
+from oneshape.config.where import exclusive, keeps
 from oneshape.core.errors import ConfigError
 from oneshape.fs import storage
 from oneshape.prepare.pinned import named_store
@@ -20,8 +20,7 @@ class ValidationFiles:
         for part in config.parts_of("validation") if config.validation else ():
             if part.holdout is None:
                 source = self._with_options(part.source)
-                store = named_store(source, config.base)
-                paths = [store.path] if store else [f.path for f in find_files(source.paths, config.base, source).files]
+                paths = _paths(source, config.base)
                 self._sets.append((source, {storage.identity(path, source.storage_options) for path in paths}))
 
     def withheld_from(self, source: SourceConfig) -> set[Hashable]:
@@ -41,6 +40,14 @@ class ValidationFiles:
 
     def _with_options(self, source: SourceConfig) -> SourceConfig:
         return replace(source, storage_options=source.storage_options or self._config.storage_options)
+
+
+def _paths(source: SourceConfig, base: str) -> list[str]:
+    """Its store, or its files but for the partitions that `where` leaves out."""
+    if store := named_store(source, base):
+        return [store.path]
+    files = [(file.path, dict(file.columns)) for file in find_files(source.paths, base, source).files]
+    return [path for path, own in files if keeps({name: source.where[name] for name in own.keys() & source.where}, own)]
 
 
 def warn_of_validation_files(config: Config) -> None:

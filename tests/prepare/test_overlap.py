@@ -12,7 +12,9 @@ def texts(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "data").mkdir()
     for name, records in PARTS.items():
-        (tmp_path / "data" / f"{name}.jsonl").write_text("\n".join(map(json.dumps, records)))
+        (tmp_path / f"table/part={name}").mkdir(parents=True)
+        for path in (f"data/{name}.jsonl", f"table/part={name}/0.jsonl"):
+            (tmp_path / path).write_text("\n".join(map(json.dumps, records)))
     (tmp_path / "both.json").write_text(json.dumps(PARTS))
     (tmp_path / "link.jsonl").symlink_to("data/val.jsonl")
 
@@ -31,6 +33,7 @@ def texts(tmp_path, monkeypatch):
         ("data/*.jsonl", "data/val.jsonl"),
         ("data", "data/../data/v*"),
         ({"path": ["data/a.jsonl", "data/val.jsonl"]}, "link.jsonl"),
+        ("table", {"path": "table", "where": {"part": "val"}}),
         ({"path": "both.json", "records_key": "a"}, {"path": "both.json", "records_key": "val"}),
     ],
 )
