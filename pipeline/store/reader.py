@@ -114,15 +114,18 @@ class Store:
         return self._values(name, *self.locate(examples), 1)
 
     def all_numbers(self, name: str) -> np.ndarray:
-        """`numbers` of every example; or for `ends.NAME`, every example's length in that column."""
+        """`numbers` of every example, or its `prompt`; or for `ends.NAME`, its length in that column."""
         values = np.zeros(len(self), np.int64)
 
         def fill(shard: int) -> None:
-            # A column of its own is unmapped at once, so that a pass over everything leaves no pages behind.
-            part = self._open(name, [shard]).read(0)
-            values[self._starts[shard] : self._starts[shard + 1]] = np.diff(part) if name.startswith("ends.") else part
+            arrays = self._shards[shard]["arrays"]
+            if (stored := "key" if name == "prompt" and name not in arrays else name) in arrays:
+                # A column of its own is unmapped at once, so that a pass over everything leaves no pages behind.
+                part = self._open(stored, [shard]).read(0)
+                part = np.diff(part) if name.startswith("ends.") else part
+                values[self._starts[shard] : self._starts[shard + 1]] = part
 
-        self.folder.each(fill, self._shards_with(name))
+        self.folder.each(fill, range(len(self._shards)))
         return values
 
     def origins(self, examples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -148,14 +151,11 @@ class Store:
 
     def verify(self) -> None:
         """Reads every byte of every file against its checksum."""
-        files = [(name, [shard]) for name in self.names for shard in self._shards_with(name)]
+        files = [(name, [shard]) for shard, description in enumerate(self._shards) for name in description["arrays"]]
         self.folder.each(lambda file: self._open(*file).verify(), files)
         self.payloads.verify()
         if self.in_place:
             self._array("column.input_ids").verify()
-
-    def _shards_with(self, name: str) -> list[int]:
-        return [shard for shard, description in enumerate(self._shards) if name in description["arrays"]]
 
     def _values(self, name: str, shard: np.ndarray, index: np.ndarray, width: int) -> np.ndarray:
         """`width` values from each index. A shard that lacks the array has zeros."""

@@ -25,7 +25,7 @@ class Encoded(NamedTuple):
     """Some examples, in the columns in which they are stored."""
 
     keys: np.ndarray
-    """A hash of each one's record, which decides the holdout."""
+    """A hash of each one's record, by which copies are known."""
     hashes: Sequence[int]
     """A hash of each one, from which the digest in a position is made."""
     columns: Mapping[str, Ragged]
@@ -36,6 +36,8 @@ class Encoded(NamedTuple):
     """The layouts of their records."""
     notes: Mapping[str, int]
     """Warnings, each with the number of records that it is about."""
+    prompts: np.ndarray | None = None
+    """A hash of each one's prompt, which decides the holdout. None stands for `keys`, as with plain documents."""
 
 
 def shard_file(shard: int | str, suffix: str) -> str:
@@ -66,8 +68,8 @@ def finished_shard(folder: Folder, shard: int | str, place: str) -> dict[str, An
 
 class ShardWriter:
     """A shard has one value an example in `file`, `record`, `key` and each `size.NAME`; `column.NAME` has the arrays of
-    all examples end to end, and `ends.NAME` a 0 and then where each ends. If it is `in_place`, the values of its one
-    column are only counted and hashed.
+    all examples end to end, and `ends.NAME` a 0 and then where each ends. It has `prompt` only if that differs from
+    `key`. If it is `in_place`, the values of its one column are only counted and hashed.
     """
 
     def __init__(self, folder: Folder, shard: int | str, cleanup: ExitStack, in_place: bool = False) -> None:
@@ -80,6 +82,7 @@ class ShardWriter:
         self._kinds: set[str] = set()
         self._reasons: list[str] = []
         self._notes: Counter[str] = Counter()
+        self._has_prompts = False
 
     def skip(self, file: int, number: int, reason: str) -> None:
         """Notes a record that is left out."""
@@ -88,11 +91,13 @@ class ShardWriter:
             self._reasons.append(reason)
 
     def add(self, file: int, numbers: Sequence[int], examples: Encoded) -> None:
-        """Appends the examples of the records with these numbers."""
+        """Appends examples. `numbers` has that of each one's record, and a record may give several."""
         before, nothing = self._digest.examples, np.zeros(len(numbers), np.int64)
         self._array("file").append(nothing + file)
         self._array("record").append(np.array(numbers, np.int64))
         self._array("key").append(examples.keys)
+        self._array("prompt").append(prompts := examples.keys if examples.prompts is None else examples.prompts)
+        self._has_prompts |= not np.array_equal(prompts, examples.keys)
         for name in self._names("size.", examples.sizes):
             self._array(f"size.{name}", zeros=before).append(examples.sizes.get(name, nothing))
         for name in self._names("ends.", examples.columns):
@@ -117,6 +122,8 @@ class ShardWriter:
         """Writes the files, and returns the shard's part of the manifest."""
         if self._payloads:
             self._array(ENDS).append(np.array(self._payloads.ends))
+        if not self._has_prompts:
+            self._arrays.pop("prompt", None)
         unwritten = self._left_in_place and {"tokens": self._lengths.total(), "hash": self._left_in_place.hexdigest()}
         return ({"in_place": unwritten} if unwritten else {}) | {
             "examples": self._digest.examples,
