@@ -11,6 +11,7 @@ from oneshape.config import SourceConfig
 from oneshape.config.media import ProcessorOptions
 from oneshape.core.errors import DataError
 from oneshape.core.examples import Example
+from oneshape.records.notes import TYPE
 from oneshape.records.payload import key_of
 
 Record = Mapping[str, Any]
@@ -60,6 +61,8 @@ class Draft(NamedTuple):
     """The weight that its messages give each token, under the name of the field, if any is neither 0 nor 1."""
     notes: Set[str] = frozenset()
     """How its record was read; see `records.notes`."""
+    prompt: int | None = None
+    """A hash like `key` that all answers to one prompt share, and by which the holdout goes. By default, `key`."""
 
 
 Drafts = Draft | list[Draft]
@@ -116,7 +119,8 @@ class Encoder:
         columns = {name: _as_column(values, name) for name, values in draft.columns.items()}
         if draft.example is None and draft.payload is not None:
             draft = draft._replace(example=self.decode(columns, draft.payload))
-        return draft._replace(columns=columns, key=key_of(columns, draft.payload))
+        notes = {TYPE + type(self).__name__, *draft.notes}
+        return draft._replace(columns=columns, key=key_of(columns, draft.payload), notes=notes)
 
 
 def attempt(work: Callable[..., Any], *arguments: Any) -> Any:

@@ -1,21 +1,28 @@
 """Examples that are processed already: token ids with whatever further arrays their family takes."""
 
+import re
 from typing import Any
 
 import numpy as np
 
 from oneshape.core.errors import located
+from oneshape.core.examples import Example
 from oneshape.encoders.base import Context, Draft, Encoder, Record
+from oneshape.encoders.chats import prompt_ids
 from oneshape.media.files import members
 from oneshape.records import payload
 from oneshape.records.cells import as_structure, without_nulls
-from oneshape.records.notes import LAYOUT
+from oneshape.records.notes import COLUMN, TYPE
+from oneshape.records.unused import beside_ids
 
 _NPY = b"\x93NUMPY"
 # Only a processed example has one of these.
 _TELLING = ("input_ids", "chosen_input_ids", "input_ids_A", "prompt_ids", "input_features", "sequence_plan")
 # Arrays of an example that have another name in a batch.
 _ARRAYS = ("image_tensor_list", "image_indices", "audio_indices", "pixel_values", "image_grid_thw")
+# What a processor says of its own work, and a collator works out anew.
+_OF_PROCESSORS = re.compile(r"pixel|image|video|audio|patch|tile|crop|token_type|position|^(rows|cols)$")
+_REMEMBERED = 256
 
 
 class ProcessedEncoder(Encoder):
@@ -25,6 +32,7 @@ class ProcessedEncoder(Encoder):
         super().__init__(context)
         self._collator, self._columns = context.collator, context.source.columns
         self._arrays = {*self.needs.arrays, *_ARRAYS}
+        self._known: dict[tuple[str, ...], list[str]] = {}
 
     def takes(self, record: Record) -> bool:
         """Whether a record is of this form, where the source could hold files and text too."""
@@ -47,8 +55,30 @@ class ProcessedEncoder(Encoder):
         converted = self._collator.convert(fields)
         stored = {key: _compact(converted[key]) for key in sorted(converted)}
         arrays = {key: value for key, value in stored.items() if isinstance(value, np.ndarray | list)}
-        notes = {LAYOUT + "processed example"}
-        return Draft({}, stored, converted, "processed", payload.key_of(arrays), converted=True, notes=notes)
+        length = max((len(converted[key]) for key in converted if "input_ids" in key), default=0)
+        unused = {key: fields[key] for key in self._unused(fields, converted)}
+        notes = {TYPE + "processed example", *(COLUMN + key for key in unused)}
+        if length:
+            notes |= beside_ids({key: unused[key] for key in unused if not _OF_PROCESSORS.search(key)}, (), length)
+        key, prompt = payload.key_of(arrays), _prompt_key(stored)
+        return Draft({}, stored, converted, "processed", key, converted=True, notes=notes, prompt=prompt)
+
+    def _unused(self, fields: dict[str, Any], converted: Example) -> list[str]:
+        """The columns that the collator neither passes on nor looks at: it converts the record whatever they hold."""
+
+        def is_unused(key: str) -> bool:
+            try:
+                self._collator.convert(fields | {key: object()})
+            except Exception:  # A collator may be anyone's code.
+                return False
+            return True
+
+        if (names := tuple(fields)) not in self._known:
+            if len(self._known) >= _REMEMBERED:
+                self._known.clear()
+            own = {*converted, *self._columns.values(), "seed", "files", "__key__"}
+            self._known[names] = [key for key in fields if key not in own and is_unused(key)]
+        return self._known[names]
 
     def _fields(self, record: Record) -> dict[str, Any]:
         fields = {key: value for key, value in record.items() if value is not None}
@@ -71,6 +101,15 @@ class ProcessedEncoder(Encoder):
             return as_structure(value, key, "a list of numbers")
         # Parquet gives each item of a plan a null for every key that another has.
         return without_nulls(value) if isinstance(value, list) and value and isinstance(value[0], dict) else value
+
+
+def _prompt_key(example: Example) -> int | None:
+    """The hash of the ids before the first loss and of the pixels and sound. Speech has only the latter."""
+    if (ids := prompt_ids(example)) is None and ("input_ids" in example or "input_features" not in example):
+        return None
+    arrays = [each for value in example.values() for each in (value if isinstance(value, list) else [value])]
+    media = [a for a in arrays if isinstance(a, np.ndarray) and a.ndim > 1 and a.size and a.dtype.kind not in "ib"]
+    return payload.key_of(ids, media)
 
 
 def _is_file(value: Any) -> bool:

@@ -28,7 +28,7 @@ from oneshape.media.processor import describe
 from oneshape.records.cells import is_blank
 from oneshape.records.conversation import Conversation
 from oneshape.records.notes import Notes
-from oneshape.text.chat import Rendered
+from oneshape.text.codec import Rendered
 from oneshape.text.ranges import Ranges
 from oneshape.text.sequences import SIDES, Framing, labelled, paired, weighted
 
@@ -56,13 +56,19 @@ class ProcessorEncoder(MediaEncoder):
         called_with = json.dumps([options.images_kwargs, options.videos_kwargs], sort_keys=True, default=str)
         self.identity |= {"processor": describe(processor), "processor_kwargs": called_with}
 
-    def _lay_out(self, record: Record, sides: list[Side], items: list[Item], notes: Notes) -> Draft:
-        if len(sides) == 2 and sides[0].templated:
-            rendered = self._render_pair([side.chat for side in sides], notes)
-        else:
-            rendered = [self._render_side(side, notes) for side in sides]
+    def _lay_out(self, record: Record, sides: list[Side], items: list[Item], notes: Notes) -> list[Draft]:
+        templated = sides[0].templated
+        if len(sides) == 1:
+            return [
+                self._draft(record, [each], own, templated) for each, own in self._sequences(sides[0], items, notes)
+            ]
+        if templated:
+            return [self._draft(record, self._render_pair([side.chat for side in sides], notes), items, templated)]
+        return [self._draft(record, [self._render_side(side, notes)[0] for side in sides], items, templated)]
+
+    def _draft(self, record: Record, sides: list[Rendered], items: list[Item], templated: bool) -> Draft:
         texts, arrays = self._stand_ins(items)
-        results = [self._encode(each, items, texts, sides[0].templated) for each in rendered]
+        results = [self._encode(side, items, texts, templated) for side in sides]
         encoded = [(ids, ranges) for ids, ranges, _ in results]
         weights = weighted(SIDES if len(sides) == 2 else [""], encoded, [own for *_, own in results])
         if len(encoded) == 2:
@@ -130,7 +136,7 @@ class ProcessorEncoder(MediaEncoder):
         self, rendered: Rendered, items: list[Item], replacements: list[str], templated: bool
     ) -> tuple[np.ndarray, Ranges, list[float]]:
         """The ids, the ranges of them that have a loss, and any weights of those."""
-        text, spans, weights = rendered
+        text, spans, weights, _ = rendered
         for kind in KINDS:
             token, expected = self._expander.token(kind), sum(item["kind"] == kind for item in items)
             if token is not None and text.count(token) != expected:

@@ -19,24 +19,14 @@ from oneshape.core.errors import ConfigError, DataError
 from oneshape.core.examples import Example, Ragged, starts_of
 from oneshape.encoders.base import Context, Draft, Drafts, Encoder, Record, attempt
 from oneshape.encoders.carried import KEPT, CarriedColumns, as_words, kept_of, kept_words
+from oneshape.encoders.chats import ChatEncoder
 from oneshape.encoders.text import TextEncoder
 from oneshape.records import payload
-from oneshape.records.notes import COLUMN, KEY
+from oneshape.records.notes import COLUMN, KEY, LEFT_OUT, NO_CONTENT, EmptyError
 from oneshape.store.digest import example_hash
 from oneshape.store.shard import Encoded
 from oneshape.text.engine import Trial
 
-_RENAMED = {
-    "oneshape.encoders.families.bagel:PlanEncoder": "oneshape.encoders.families.bagel:BagelEncoder",
-    "oneshape.encoders.families.deepseekvl2:MosaicEncoder": "oneshape.encoders.families.deepseekvl2:DeepseekVL2Encoder",
-    "oneshape.encoders.families.open_sora_plan:ClipEncoder": "oneshape.encoders.families.open_sora_plan:OpenSoraPlanEncoder",
-    "oneshape.encoders.families.paligemma:PrefixEncoder": "oneshape.encoders.families.paligemma:PaliGemmaEncoder",
-    "oneshape.encoders.families.unidisc:CodeEncoder": "oneshape.encoders.families.unidisc:UniDiscEncoder",
-    "oneshape.encoders.families.videoalign:RatingEncoder": "oneshape.encoders.families.videoalign:VideoAlignEncoder",
-    "oneshape.encoders.families.vita:TileGridEncoder": "oneshape.encoders.families.vita:VitaEncoder",
-    "oneshape.encoders.families.whisper:SpeechEncoder": "oneshape.encoders.families.whisper:WhisperEncoder",
-    "oneshape.encoders.chats:ChatEncoder": "oneshape.encoders.processor:ProcessorEncoder",
-}
 _MOST_SHAPES = 32
 _MOST_NAMES = 100
 """The unused columns and keys that are noted for one batch of records, whose keys may be data."""
@@ -86,7 +76,7 @@ class SourceEncoder:
         self, source: SourceConfig, config: Config, collator: Collator, tokenizers: Sequence[Any], processor: Any
     ) -> None:
         self._collator, self._needs = collator, (needs := collator.needs)
-        self._carried = CarriedColumns(needs, source.keep_columns, source.columns)
+        self._carried = CarriedColumns(needs, source)
         context = Context(source, collator, tokenizers, processor, base=config.base)
         if isinstance(config.processor, ProcessorOptions):
             context = context._replace(processor_options=config.processor)
@@ -110,49 +100,57 @@ class SourceEncoder:
         """What reads the examples of a store, with or without payloads."""
         return Decoder(self._raw if payloads and not self._lacks else None)
 
+    def settle(self, continuations: bool) -> None:
+        """Says for all records to come whether the source's strings are continuations; see `joins`."""
+        if isinstance(self._raw, ChatEncoder):
+            self._raw.continuations = continuations
+
     def referenced_files(self, record: Record, path: str) -> list[str]:
-        """The local files that `encode` would read, or look for."""
+        """The files that `encode` would read, or look for."""
         record = self._carried.with_paths(record)
         found = attempt(lambda: (self._raw if self._is_raw(record) else self._processed).references(record))  # type: ignore[union-attr]
         paths = (
-            self._processed.files.local_path(each, record, path)
+            self._processed.files.location(each, record, path)
             for each in ([] if isinstance(found, DataError) else found)
         )
         return [each for each in paths if each]
 
     def encode(self, records: Sequence[Record], path: str, trial: Trial | None = None) -> Results:
         """The examples of these records of the file at `path`. With a `trial`, text may take the fast engine."""
-        whole = self._documents(records, path, trial)
-        return Results(whole, range(len(records)), {}) if whole else self._one_by_one(records, path, trial)
+        return self._documents(records, path, trial) or self._one_by_one(records, path, trial)
 
-    def _documents(self, records: Sequence[Record], path: str, trial: Trial | None = None) -> Encoded | None:
+    def _documents(self, records: Sequence[Record], path: str, trial: Trial | None = None) -> Results | None:
         """The same, if all are plain documents of which nothing but the text is stored.
 
         Going record by record would take several times as long as the fast tokenizer.
         """
-        raw = self._raw
-        if self.takes_files or type(raw) is not TextEncoder or not self._needs.cuttable or len(records) < 2:
+        raw, plain = self._raw, self._needs.cuttable and self._needs.columns is None
+        if self.takes_files or type(raw) is not TextEncoder or not plain or len(records) < 2:
             return None
-        texts: list[Any] = []
+        texts, origins = [], []
         # Records with the same columns, and nulls in the same, have the same notes. A short one stands for them.
         shapes: dict[Any, list[Any]] = {}
-        for record in records:
+        for index, record in enumerate(records):
             shape = (*record, *[name for name, cell in record.items() if cell is None])
             if (found := shapes.get(shape)) is None:
                 if len(shapes) == _MOST_SHAPES or not self._carried.ignores(record):
                     return None
-                if (column := raw.document_column(record)) is None:
+                if (column := raw.document_column(self._carried.content(record))) is None:
                     return None
                 found = shapes[shape] = [column, {**record, column: "a"}, 0]
-            texts.append(record[found[0]])
-            found[2] += 1
-        if set(map(type, texts)) != {str}:
+            if type(text := record[found[0]]) is not str:
+                return None
+            if text and not text.isspace():
+                texts.append(text)
+                origins.append(index)
+                found[2] += 1
+        if not texts:
             return None
         try:
             keys = np.array([xxhash.xxh3_64_intdigest(text.encode()) >> 1 for text in texts], np.int64)
         except UnicodeEncodeError:
             return None
-        notes = Counter[str]()
+        notes = Counter({LEFT_OUT + NO_CONTENT: len(records) - len(texts)})
         for _, example, count in shapes.values():
             # A stand-in must not use up the sample by which the shard's own text checks the engine.
             encoded, _, errors = self._one_by_one([example], path)
@@ -161,7 +159,7 @@ class SourceEncoder:
             notes.update({note: count * each for note, each in encoded.notes.items()})
         if len(notes) > _MOST_NAMES or isinstance(ids := attempt(raw.documents, texts, notes, trial), DataError):
             return None
-        return _encoded_documents(keys, ids, dict(sorted(notes.items())))
+        return Results(_encoded_documents(keys, ids, dict(sorted((+notes).items()))), origins, {})
 
     def _one_by_one(self, records: Sequence[Record], path: str, trial: Trial | None = None) -> Results:
         raw = [not self.takes_files or self._is_raw(self._carried.with_paths(record)) for record in records]
@@ -174,11 +172,12 @@ class SourceEncoder:
         notes: list[str] = []
         for index, (record, is_raw) in enumerate(zip(records, raw, strict=True)):
             drafts = next(results) if is_raw else self._processed.encode([self._carried.with_paths(record)], path)[0]
-            if isinstance(drafts, DataError):
-                errors[index] = self._advised(drafts, record)
-            elif isinstance(finished := attempt(self._finish_all, record, drafts), DataError):
-                errors[index] = finished
-            elif finished:
+            finished = drafts if isinstance(drafts, DataError) else attempt(self._finish_all, record, drafts)
+            if isinstance(finished, EmptyError):
+                notes.append(LEFT_OUT + str(finished))
+            elif isinstance(finished, DataError):
+                errors[index] = self._advised(finished, record) if finished is drafts else finished
+            else:
                 notes += finished[0].draft.notes
                 notes += self._carried.notes(record, finished[0].draft)
                 done += finished
@@ -198,28 +197,39 @@ class SourceEncoder:
         return DataError(f"{error} To start from media files, set the configuration's `{self._lacks}`.")
 
     def _finish_all(self, record: Record, drafts: Drafts) -> list[_Finished]:
-        return [self._finish(record, draft) for draft in (drafts if isinstance(drafts, list) else [drafts])]
+        if not isinstance(drafts, list):
+            return [self._finish(record, drafts)]
+        if not drafts:
+            raise EmptyError(NO_CONTENT)
+        return [self._finish(record, draft) for draft in drafts]
 
     def _finish(self, record: Record, draft: Draft) -> _Finished:
         """Has the collator check and measure a draft, with the record's fields, and says what is stored of it."""
         if unchecked := draft.key is None:
             draft = self._raw.completed(draft)  # type: ignore[union-attr]
+        draft = self._carried.check(record, draft)
         needs, collator, example = self._needs, self._collator, draft.example or draft.columns
+        if draft.payload is not None and not unchecked:
+            # A weight of 0 has changed the labels in the columns alone.
+            example = {**example, **draft.columns}
         fields = {} if draft.converted else self._carried.fields(record, draft)
         kept = self._carried.kept(record)
         seen = kept if needs.columns is not None and not draft.converted else {}
-        if not draft.converted and (unchecked or needs.fields or not needs.cuttable):
+        if not draft.converted and (unchecked or needs.fields or not needs.cuttable or needs.columns is not None):
             example = collator.convert({**seen, **fields, **example})
-        added = [name for name, cell in fields.items() if cell is not None and name not in (draft.example or ())]
-        own = draft.columns | {name: as_words(example[name], needs.fields[name]) for name in added}
+        held = (*(draft.example or ()), *(needs.columns or ()))
+        added = [name for name, cell in fields.items() if cell is not None and name not in held]
+        own = {**draft.columns} | {name: as_words(example[name], needs.fields[name]) for name in added}
         data = None if draft.payload is None else payload.pack([draft.kind != "processed", draft.payload])
         # Positions hold a digest of these hashes, which therefore must not depend on how a version stores an example.
         hashed = example_hash({"columns": own | ({KEPT: kept_words(seen)} if seen else {}), "payload": data})
         if needs.columnar:
-            arrays = {key: value for key, value in example.items() if isinstance(value, np.ndarray)}
-            own = {key: as_words(a, needs.fields[key]) if key in needs.fields else a for key, a in arrays.items()}
-            rest = {key: draft.payload[key] for key in draft.payload if key not in own} if draft.converted else None
-            data = None if rest is None else payload.pack([False, rest])
+            own = {key: np.asarray(example[key], np.int32) for key in needs.tokens if key in example}
+            own |= {key: as_words(example[key], field) for key, field in needs.fields.items() if key in example}
+            # The rest of what a family's own code made is for its own `write`.
+            made = draft.payload if draft.converted else {} if needs.columns is None else example
+            rest = {key: made[key] for key in made if key not in own and (draft.converted or key not in kept)}
+            data = payload.pack([False, rest]) if rest or draft.converted else None
         if not needs.cuttable:
             sizes = collator.size(example) | {"loss_tokens": collator.loss_tokens(example)}
         else:
@@ -231,11 +241,7 @@ class SourceEncoder:
 def encoder_class(needs: Needs) -> type[Encoder]:
     """The encoder that a family names."""
     try:
-        kind = (
-            pkgutil.resolve_name(_RENAMED.get(needs.encoder, needs.encoder))
-            if isinstance(needs.encoder, str)
-            else needs.encoder
-        )
+        kind = pkgutil.resolve_name(needs.encoder) if isinstance(needs.encoder, str) else needs.encoder
     except (ImportError, AttributeError, ValueError) as error:
         raise ConfigError(f"cannot import the encoder {needs.encoder!r}: {error}. Write module:Class.") from error
     if not (isinstance(kind, type) and issubclass(kind, Encoder)):
@@ -251,7 +257,7 @@ def _encoded_documents(keys: np.ndarray, ids: Ragged, notes: dict[str, int]) -> 
         xxhash.xxh3_64_intdigest(b"columnsinput_ids<i4(%d,)%bpayload" % ((stop - start) // 4, data[start:stop]))
         for start, stop in pairwise((4 * starts_of(ids.lengths)).tolist())
     ]
-    return Encoded(keys, hashes, {"input_ids": ids}, {}, [None] * len(keys), {"text"}, notes)
+    return Encoded(keys, hashes, {"input_ids": ids}, {}, [None] * len(keys), {"text"}, notes, keys)
 
 
 def _in_columns(done: list[_Finished], notes: dict[str, int]) -> Encoded:
@@ -264,4 +270,5 @@ def _in_columns(done: list[_Finished], notes: dict[str, int]) -> Encoded:
         payloads=[each.payload for each in done],
         kinds={each.draft.kind for each in done},
         notes=notes,
+        prompts=np.array([each.draft.prompt or each.draft.key for each in done], np.int64),
     )

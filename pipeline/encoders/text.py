@@ -1,7 +1,7 @@
 """The encoder of documents, prompts, chats, pairs and token ids."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,22 +11,21 @@ from oneshape.config.roles import MEDIA_ROLES
 from oneshape.core.errors import ConfigError, DataError
 from oneshape.core.examples import Example, Ragged
 from oneshape.encoders.base import Context, Draft, Drafts, Record, attempt
-from oneshape.encoders.chats import ChatEncoder
+from oneshape.encoders.chats import ChatEncoder, prompt_key
+from oneshape.encoders.joins import CONTINUATION, QUESTION, TAKEN_AS, continues
 from oneshape.records.cells import is_blank
-from oneshape.records.content import Chat, Completion, Content, Document, Pair, TokenIds
+from oneshape.records.content import Chat, Completion, Document, Pair, TokenIds
 from oneshape.records.conversation import MEDIA_KEYS, media_of, texts_of
-from oneshape.records.layouts import Match
 from oneshape.records.notes import COLUMN, Notes
-from oneshape.records.reader import PROMPTED
-from oneshape.records.unused import dropped
-from oneshape.text.chat import Rendered
+from oneshape.records.record_types import Match
+from oneshape.text.codec import Rendered
 from oneshape.text.engine import Trial
 from oneshape.text.ranges import Ranges
 from oneshape.text.sequences import SIDES, Columns, Framing, labelled, paired, weighted
 
 
 class _Work(NamedTuple):
-    """The texts of one record, and what makes its columns from their ids once the whole batch is tokenized."""
+    """The texts of one example, and what makes its columns from their ids once the whole batch is tokenized."""
 
     kind: str
     finish: Callable[..., Columns]
@@ -36,6 +35,15 @@ class _Work(NamedTuple):
     example: Example | None = None
 
 
+class _Planned(NamedTuple):
+    """A record that has been read and rendered."""
+
+    key: int
+    prompt: int | None
+    works: list[_Work]
+    notes: Notes
+
+
 class TextEncoder(ChatEncoder):
     """Encodes the records of one source that hold no media."""
 
@@ -43,8 +51,6 @@ class TextEncoder(ChatEncoder):
         super().__init__(context)
         options, needs, tokenizer = self.source, self.needs, context.tokenizer
         self._recognise  # noqa: B018 (a mistake in `columns` shows before any file is read)
-        if self._as_chat is None and needs.target and self._format is None:
-            self._as_chat = False
         # Such a tokenizer would encode these as plain text inside a message.
         self._sanitized = tokenizer.all_special_tokens if getattr(tokenizer, "sanitize_control_tokens", False) else []
         if self._codec is not None:
@@ -58,22 +64,28 @@ class TextEncoder(ChatEncoder):
         self.identity |= {"chat_template": self._template_hash(self._sanitized), "special_tokens": not needs.wrapped}
 
     def encode(self, records: Sequence[Record], path: str, trial: Trial | None = None) -> list[Drafts | DataError]:
-        matches = [attempt(self._recognise, record) for record in records]
-        # JSON leaves out what a table has as an empty cell, so a column of one record counts for those beside it.
-        chats = {match.group for match in matches if type(match) is Match and match.chat and match.layout in PROMPTED}
+        looked = [attempt(self._look, record) for record in records]
+        if (continuations := self.continuations) is None:
+            continuations = continues(Counter(each[1] for each in looked if type(each) is tuple))
         planned = [
-            match if isinstance(match, DataError) else attempt(self._begin, record, match, chats, path)
-            for record, match in zip(records, matches, strict=True)
+            attempt(self._begin, record, *each, continuations, path) if type(each) is tuple else each
+            for record, each in zip(records, looked, strict=True)
         ]
-        tokenized = self._tokenize([item[1] for item in planned if not isinstance(item, DataError)], trial)
-        return [item if isinstance(item, DataError) else attempt(_draft, *item, next(tokenized)) for item in planned]
+        sound = [each for each in planned if type(each) is _Planned]
+        try:
+            tokenized = self._tokenize([work for each in sound for work in each.works], trial)
+            drafts = iter([attempt(_drafts, each, [next(tokenized) for _ in each.works]) for each in sound])
+        except DataError:
+            # The tokenizer refuses one of the texts, and the error must name its record.
+            drafts = (attempt(lambda own: _drafts(own, self._tokenize(own.works, trial)), each) for each in sound)
+        return [next(drafts) if type(each) is _Planned else each for each in planned]
 
     def document_column(self, record: Record) -> str | None:
         """The column of a plain document's text, if the values of the others have no bearing on how it is read."""
         if self._codec is None or self.source.generation_prompt or self.needs.target or self.needs.pairs:
             return None
         match = attempt(self._recognise.by_names, record)
-        plain = type(match) is Match and match.layout == "text" and len(match.columns) == 1 and not match.doubtful
+        plain = type(match) is Match and match.type == "text" and len(match.columns) == 1 and not match.watched
         return match.columns["text"] if plain else None
 
     def documents(self, texts: list[str], notes: Counter[str], trial: Trial | None) -> Ragged:
@@ -86,20 +98,32 @@ class TextEncoder(ChatEncoder):
                 notes.update(own)
         return self._frame.all(self._spelled.encode(escaped, trial))
 
-    def _begin(self, record: Record, match: Match, chats: set[str], path: str) -> tuple[int, _Work, Notes]:
-        if not match.chat and match.group in chats:
-            match = match._replace(chat=True)
-        notes: Notes = set()
-        content = self._content(record, match, notes)
+    def _look(self, record: Record) -> tuple[Match, str | None]:
+        match = self._recognise(record)
+        look = self._joins.look(record, match) if self._codec and self.source.as_chat is None else None
+        # A target is a sequence of its own, so nothing is glued to it.
+        return match, CONTINUATION if self.needs.target and look == QUESTION else look
+
+    def _begin(self, record: Record, match: Match, look: str | None, continuations: bool, path: str) -> _Planned:
+        notes: Notes = {look, TAKEN_AS[continuations]} if look else set()
+        join = self._joins.between(record, match, look, continuations=continuations)
+        content = self._content(record, match, notes, join)
         for role in MEDIA_ROLES:
             if role in match.columns and not is_blank(record[match.columns[role]]):
-                if match.layout != "text":
+                if match.type != "text":
                     raise self._media_error(role, f"leave them out with columns: {{{role}: null}}")
-                notes |= {COLUMN + match.columns[role], dropped(match.columns[role], f"columns: {{{role}: null}}")}
+                notes.add(COLUMN + match.columns[role])
+        # With a target, the key of token ids is already that of their prompt.
+        prompt = None if self.needs.target and isinstance(content, TokenIds) else prompt_key(content)
         key, content = self._escaped(content, notes)
-        return key, self._plan(content, path, notes), notes
+        if self._codec is None and not isinstance(content, TokenIds):
+            raise ConfigError(
+                f"{path} holds text, but no tokenizer is set. Set `tokenizer`, as to bytes or a hub name."
+            )
+        works = self._plan_chat(content, notes) if isinstance(content, Chat) else [self._plan(content, notes)]
+        return _Planned(key, prompt, works, notes)
 
-    def _plan(self, content: Content, path: str, notes: Notes) -> _Work:
+    def _plan(self, content: Any, notes: Notes) -> _Work:
         if isinstance(content, TokenIds):
             self._require_known_ids(content.columns)
             return _Work(
@@ -107,14 +131,8 @@ class TextEncoder(ChatEncoder):
                 lambda: content.columns,
                 example=content.padded if self.needs.fields else None,
             )
-        if self._codec is None:
-            raise ConfigError(
-                f"{path} holds text, but no tokenizer is set. Set `tokenizer`, as to bytes or a hub name."
-            )
         if isinstance(content, Pair):
             return self._plan_pair(content, notes)
-        if isinstance(content, Chat):
-            return self._plan_chat(content, notes)
         if self.source.generation_prompt:
             return _Work("prompt", self._open_prompt, texts=(content[0],))
         if isinstance(content, Document):
@@ -130,12 +148,12 @@ class TextEncoder(ChatEncoder):
             return _Work("completion", self._document, texts=(_joined(content).text,))
         return _Work("completion", lambda side: labelled(*self._completed(*side)), rendered=(_joined(content),))
 
-    def _plan_chat(self, chat: Chat, notes: Notes) -> _Work:
+    def _plan_chat(self, chat: Chat, notes: Notes) -> list[_Work]:
         self._require_text(chat)
-        rendered = self._render(chat, notes)
+        sequences = self._render(chat, notes)
         if self.source.generation_prompt:
-            return _Work("prompt", self._unlabelled, texts=(rendered.text,))
-        return _Work("chat", lambda side: labelled(*side), rendered=(rendered,))
+            return [_Work("prompt", self._unlabelled, texts=(sequences[0].text,))]
+        return [_Work("chat", lambda side: labelled(*side), rendered=(each,)) for each in sequences]
 
     def _plan_pair(self, pair: Any, notes: Notes) -> _Work:
         if isinstance(pair.chosen, Completion):
@@ -152,11 +170,11 @@ class TextEncoder(ChatEncoder):
                 beside = [kind for key, kind in MEDIA_KEYS.items() if not is_blank(message.get(key))]
                 for kind in [part["type"] for part in media_of([message])] + beside:
                     raise self._media_error(f"a message with {kind} content", "remove it")
-        for token in self._sanitized:
+        for token in self._sanitized if self.source.special_tokens == "token" else ():
             if any(token in text for message in messages for text in texts_of(message)):
                 raise DataError(
                     f"a message spells the special token {token!r}, which this tokenizer is set to escape "
-                    "(sanitize_control_tokens). Set special_tokens: text, or remove it from the message."
+                    "(sanitize_control_tokens). Leave out special_tokens: token, or remove it from the message."
                 )
 
     def _tokenize(self, works: list[_Work], trial: Trial | None) -> Iterator[list[Any]]:
@@ -203,10 +221,14 @@ class TextEncoder(ChatEncoder):
         )
 
 
-def _draft(key: int, work: _Work, notes: Notes, tokenized: list[Any]) -> Draft:
-    weights = [each.weights for each in work.rendered]
-    found = weighted(SIDES if len(weights) == 2 else [""], tokenized, weights) if any(weights) else {}
-    return Draft(work.finish(*tokenized), None, work.example, work.kind, key, False, found, notes)
+def _drafts(record: _Planned, tokenized: Iterable[list[Any]]) -> Drafts:
+    key, prompt, works, notes = record
+    drafts = []
+    for work, own in zip(works, tokenized, strict=True):
+        weights = [each.weights for each in work.rendered]
+        found = weighted(SIDES if len(weights) == 2 else [""], own, weights) if any(weights) else {}
+        drafts.append(Draft(work.finish(*own), None, work.example, work.kind, key, False, found, notes, prompt))
+    return drafts[0] if len(drafts) == 1 else drafts
 
 
 def _joined(content: Completion) -> Rendered:

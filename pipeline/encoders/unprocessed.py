@@ -27,7 +27,7 @@ from oneshape.media.pixel_kernels import as_planes
 from oneshape.records.cells import is_blank, plain_name
 from oneshape.records.content import Chat
 from oneshape.records.notes import Notes
-from oneshape.text.chat import Rendered
+from oneshape.text.codec import Rendered
 
 # A character of Unicode's private use stands for an item while a template is rendered.
 _ITEM = "\U0010fffd"
@@ -65,9 +65,9 @@ class UnprocessedEncoder(MediaEncoder):
             raise DataError(f"found {slot.kind}, but {self._family} reads only {' and '.join(self.kinds)} files.")
         return super()._item(slot, record, path)
 
-    def _pieces(self, side: Side, items: list[Item], notes: Notes) -> list[Piece]:
-        """The rendered record. As upstream, the text between items and each answer are tokenized on their own."""
-        text, spans, weights = self._render_side(side, notes)
+    def _pieces(self, rendered: Rendered, items: list[Item]) -> list[Piece]:
+        """As upstream, the text between items and each answer are tokenized on their own."""
+        text, spans, weights, _ = rendered
         if text.count(_ITEM) != len(items):
             raise DataError(f"the rendered chat has {text.count(_ITEM)} of its {len(items)} items. Check the template.")
         places = [edge for found in re.finditer(_ITEM, text) for edge in found.span()]
@@ -78,7 +78,7 @@ class UnprocessedEncoder(MediaEncoder):
             pieces.append(Piece(next(waiting) if text[start:stop] == _ITEM else ids, next(within, 0)))
         return pieces
 
-    def _render_side(self, side: Side, notes: Notes) -> Rendered:
+    def _render_side(self, side: Side, notes: Notes) -> list[Rendered]:
         conversation, first_answer = side.chat
         messages = [each | {"content": _as_text(each["content"])} for each in conversation.messages]
         chat = Chat(conversation._replace(messages=messages), first_answer)
@@ -109,6 +109,8 @@ class UnprocessedEncoder(MediaEncoder):
 class CaptionEncoder(UnprocessedEncoder):
     """For models that generate images. `caption` is a name for `text`, and an image with no marker follows its text."""
 
+    _generates = True
+
     def _sides(self, record: Record, notes: Notes, markers: Markers | None = None) -> list[Side]:
         names = {plain_name(key): key for key, value in record.items() if value is not None}
         named = {plain_name(name) for pair in self.source.columns.items() for name in pair if name}
@@ -138,6 +140,7 @@ class TiledEncoder(UnprocessedEncoder):
 
     def encode(self, records: Sequence[Record], path: str) -> list[Drafts | DataError]:
         own = [self._is_own(record) for record in records]
+        self._text.continuations = self.continuations
         texts = iter(self._text.encode([each for each, ours in zip(records, own, strict=True) if not ours], path))
         return [
             attempt(self.encode_record, each, path) if ours else next(texts)
@@ -175,13 +178,17 @@ class TiledEncoder(UnprocessedEncoder):
         is_chat = side.templated and not side.chat.first_answer
         return bool(side.slots) or (is_chat and not self._has_template)
 
-    def _lay_out(self, record: Record, sides: list[Side], items: list[Item], notes: Notes) -> Draft:
+    def _lay_out(self, record: Record, sides: list[Side], items: list[Item], notes: Notes) -> list[Draft]:
         (side,) = sides
-        pieces, prompt, codec = self._pieces(side, items, notes), self.source.generation_prompt, self._codec
+        return [self._draft(side, self._pieces(*each), each[1]) for each in self._sequences(side, items, notes)]
+
+    def _draft(self, side: Side, pieces: list[Piece], items: list[Item]) -> Draft:
+        prompt, codec = self.source.generation_prompt, self._codec
         opened = isinstance(pieces[0].content, np.ndarray) and pieces[0].content[:1].tolist() == [codec.bos_id]
         if not opened and self.source.add_bos is not False:
             pieces.insert(0, Piece(np.array([codec.bos_id] if self.source.add_bos else codec.prefix), 0))
-        if not (side.templated or prompt or codec.eos_id is None):
+        closed = isinstance(pieces[-1].content, np.ndarray) and pieces[-1].content[-1:].tolist() == [codec.eos_id]
+        if not (side.templated or prompt or closed or codec.eos_id is None):
             pieces.append(Piece(np.array([codec.eos_id]), 1))
         ids: list[int] = []
         weights: list[float] = []

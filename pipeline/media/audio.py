@@ -167,6 +167,7 @@ def from_samples(samples: Any, *beside: Mapping[str, Any]) -> bytes:
 def part_of(data: bytes, start: Any = None, end: Any = None, duration: Any = None) -> bytes:
     """The part of a sound file between these times. A file that is all of that part, or was cut to it, stays."""
     if is_blank(start) and is_blank(end):
+        _require_whole(data, duration)
         return data
     first = 0 if is_blank(start) else _number(start, "start")
     last = (
@@ -189,6 +190,19 @@ def part_of(data: bytes, start: Any = None, end: Any = None, duration: Any = Non
             "if the file is the part already, leave them out, as with columns: {start: null, end: null}."
         )
     return _wav(*decode_part(data, first, last))
+
+
+def _require_whole(data: bytes, duration: Any) -> None:
+    """Raises if a duration with no start is plainly less than the file's."""
+    try:
+        seconds = float(duration)
+    except (TypeError, ValueError):
+        return
+    if 0 < seconds < (whole := seconds_of(data)) - 1:
+        raise DataError(
+            f"found duration: {seconds:g}, but the file has {whole:.2f} seconds. To take only its beginning, add "
+            "offset: 0; to take all of it, leave the duration out, as with columns: {duration: null}."
+        )
 
 
 def _number(value: Any, what: str) -> float:

@@ -7,7 +7,7 @@ from oneshape.config.media import Kind
 from oneshape.core.errors import ConfigError, DataError, suggest
 from oneshape.media.files import members_of_kind, references
 from oneshape.records.cells import is_blank, plain_name
-from oneshape.records.notes import COLUMN
+from oneshape.records.unused import beside_media
 
 
 class Columns:
@@ -22,6 +22,8 @@ class Columns:
         self._names = {role: (role, *others) for role, others in usual.items()}
         for key, column in named.items():
             role = next((role for role in usual if plain_name(key) in (role, *usual[role])), None)
+            if role is None and column is None:
+                continue
             if role is None:
                 raise ConfigError(f"columns: unknown role {key!r}; the values are your columns. {suggest(key, usual)}")
             self._names[role] = () if column is None else (plain_name(column),)
@@ -32,9 +34,8 @@ class Columns:
         return None if key is None else record[key]
 
     def unused(self, record: Mapping[str, Any]) -> set[str]:
-        """A note for each column that fills no role."""
-        used = {self._key(record, role) for role in self._names}
-        return {COLUMN + key for key, value in record.items() if value is not None and key not in used}
+        """A note for each column that fills no role. One that says which part of the file is meant ends in an error."""
+        return beside_media(record, {key for role in self._names if (key := self._key(record, role))})
 
     def require(self, record: Mapping[str, Any], role: str) -> Any:
         """The record's value for a role that it must fill."""

@@ -9,9 +9,11 @@ import reprlib
 import urllib.error
 import urllib.parse
 import urllib.request
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from oneshape.config import SourceConfig
 from oneshape.config.media import KINDS, Kind
@@ -19,6 +21,8 @@ from oneshape.core.errors import DataError, located
 from oneshape.fs import storage
 from oneshape.media import audio
 from oneshape.records.cells import as_list, as_structure, is_blank
+from oneshape.records.notes import Notes, note_keys
+from oneshape.records.unused import beside_media
 
 _SUFFIXES = {
     "image": "jpg jpeg png webp gif bmp tif tiff avif ppm pgm jp2",
@@ -26,7 +30,31 @@ _SUFFIXES = {
     "audio": "wav flac mp3 ogg opus m4a aac aif aiff",
 }
 _EMBEDDED_KEYS = ("bytes", "base64", "data")
-_SOURCE_KEYS = (*_EMBEDDED_KEYS, *KINDS, *(f"{kind}_url" for kind in KINDS), "input_audio", "url", "path", "array")
+_SOURCE_KEYS = (
+    *_EMBEDDED_KEYS,
+    *KINDS,
+    *(f"{kind}_url" for kind in KINDS),
+    "input_audio",
+    "url",
+    "path",
+    "array",
+    "value",
+    "content",
+)
+# The configuration says how large a file is shown and how often it is sampled, so a part's own wishes are passed over.
+_OF_FILES = {*_SOURCE_KEYS, *audio.RATES, "type", "format", "mime_type", "media_type", "filename", "index", "size"}
+_OF_FILES |= {
+    "detail",
+    "width",
+    "height",
+    "resized_width",
+    "resized_height",
+    "min_pixels",
+    "max_pixels",
+    "total_pixels",
+}
+_OF_FILES |= {"fps", "nframes", "min_frames", "max_frames", "num_frames", "sample_type", "duration"}
+_OF_SOUNDS = {name for role, names in audio.BOUNDS.items() for name in (role, *names)}
 _LONGEST_PATH = 4096
 _BASE64 = re.compile(r"[A-Za-z0-9+/_\-\s]{40,}=*\s*")
 # How files of images, sound and video begin.
@@ -85,6 +113,23 @@ def members_of_kind(record: Mapping[str, Any], *kinds: Kind) -> list[str]:
     return [name for name in members(record) if name.rpartition(".")[2].lower() in suffixes]
 
 
+def note_part_keys(parts: Iterable[Mapping[str, Any]], notes: Notes) -> None:
+    """Notes the keys of content parts that nothing reads. A part that only stands for a file cannot cut it."""
+    for part in parts:
+        note_keys(_other_keys(part, part["type"] if names_a_file(part) else ""), notes)
+
+
+def note_file_keys(reference: Mapping[str, Any], kind: str, column: str, notes: Notes) -> None:
+    """Notes the keys beside a file in a column, as if they were columns."""
+    notes |= beside_media({f"{column}.{key}": value for key, value in _other_keys(reference, kind).items()}, ())
+
+
+def _other_keys(reference: Mapping[str, Any], kind: str) -> dict[str, Any]:
+    known = _OF_FILES | _OF_SOUNDS if kind == "audio" else _OF_FILES
+    keys = _flat(reference)[0]
+    return {key: value for key, value in keys.items() if key not in known and not (np.isscalar(value) and not value)}
+
+
 def _require_whole(fields: Mapping[str, Any], *bounds: str) -> None:
     """Raises if one of these keys asks for a part of a file. To ignore it would pair the text with other media."""
     for key in bounds:
@@ -135,13 +180,20 @@ class MediaFiles:
         with located(file.name):
             return file._replace(data=audio.part_of(file.data, **{k: found[0] for k, found in bounds.items() if found}))
 
-    def local_path(self, reference: Any, record: Mapping[str, Any], path: str) -> str | None:
-        """The path on this machine that `read` would open, if any. Links stay in it, so a new target is noticed."""
+    def location(self, reference: Any, record: Mapping[str, Any], path: str) -> str | None:
+        """The path or URL that `read` would open, unless it is a record's own web address.
+
+        Links stay in a path, so a new target is noticed.
+        """
         roots = self._roots_for(path)
         try:
-            found = _resolve(_flat(reference)[1], record)
-            if isinstance(found, File) or storage.is_url(found) or storage.is_url(roots[0]):
+            if isinstance(found := _resolve(_flat(reference)[1], record), File):
                 return None
+            if storage.is_url(found):
+                _require_allowed(found, self._allowed)
+                return None if found.lower().startswith(_WEB) else found
+            if storage.is_url(roots[0]):
+                return _below(roots[0], found)
             _inside(roots, found)
         except DataError:
             return None

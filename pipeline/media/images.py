@@ -17,12 +17,14 @@ _PNG_METADATA = (b"eXIf", b"Raw profile type", b"XML:com.adobe.xmp")
 # The values of Pillow's Transpose that undo each EXIF orientation.
 _TRANSPOSES = {2: 0, 3: 3, 4: 1, 5: 5, 6: 4, 7: 6, 8: 2}
 _SIDEWAYS = (5, 6, 7, 8)
+_MOST_ASPECT = 200
 
 
 def image_size(data: bytes, max_pixels: int) -> tuple[int, int]:
     """The height and width of the upright image, from its header."""
     with _opened(data, max_pixels) as image:
         width, height = image.size
+        require_shape(height, width)
         return (width, height) if _orientation(image, data) in _SIDEWAYS else (height, width)
 
 
@@ -48,6 +50,15 @@ def require_pixels(height: int, width: int, max_pixels: int) -> None:
     """Raises for an image or frame that is too large to decode."""
     if height * width > max_pixels:
         raise _too_large(f"{width} x {height} = {height * width:,} pixels", max_pixels)
+
+
+def require_shape(height: int, width: int) -> None:
+    """Raises for a strip so thin that a processor which scales it by its shorter side would run out of memory."""
+    if max(height, width) > _MOST_ASPECT * min(height, width):
+        raise DataError(
+            f"found {width} x {height} pixels, expected one side to be at most {_MOST_ASPECT} times the other. "
+            "Pad or cut the picture."
+        )
 
 
 class _UnknownFormatError(DataError):

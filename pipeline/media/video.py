@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from oneshape.core.errors import DataError
-from oneshape.media.images import require_pixels
+from oneshape.media.images import require_pixels, require_shape
 from oneshape.media.libraries import damaged, opened
 
 
@@ -45,6 +45,7 @@ def read_timeline(data: bytes, max_pixels: int) -> FrameTimes:
         if (first := next(frames, None)) is None:
             raise damaged("it has no frame")
         require_pixels(first.height, first.width, max_pixels)
+        require_shape(first.height, first.width)
         times = _listed_times(container, packets) or [first.pts, *(frame.pts for frame in frames)]
         tick = Fraction(stream.time_base)
         if None in times or len(set(times)) < len(times):

@@ -1,8 +1,9 @@
 """Encodes some chunks of input into one shard of a store. This is the work that `prepare` spreads over processes."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,15 +12,16 @@ from oneshape import readers
 from oneshape.config.files import ReadOptions
 from oneshape.config.where import ABSENT, Where, cell_of, keeps
 from oneshape.core.errors import DataError
+from oneshape.encoders.joins import JOIN, TAKEN_AS, continues
 from oneshape.encoders.source import SourceEncoder
 from oneshape.fs.folder import Folder, fingerprint
 from oneshape.prepare import contents
 from oneshape.readers.chunk import Chunk, InputFile, Record
+from oneshape.records.unused import UnreadError
 from oneshape.store.shard import Encoded, ShardWriter, finished_shard, shard_file
 from oneshape.text.engine import Trial
 
 _BATCH_WEIGHT = 2**20
-_SIZED = (str, bytes, list, np.ndarray)
 
 
 class Task(NamedTuple):
@@ -52,14 +54,24 @@ class Outcome:
     Attributes:
         shards: The description of each shard that is finished.
         error: The file, the number within its chunk and the fault of the record that stopped the next.
+        skippable: Whether `on_error: skip` would go on after it.
         refusal: Why the fast engine was not used.
         mismatch: A text for which it gave wrong ids.
     """
 
     shards: list[dict[str, Any]] = field(default_factory=list)
     error: tuple[int, int, str] | None = None
+    skippable: bool = True
     refusal: str | None = None
     mismatch: str | None = None
+    _unread: UnreadError | None = None
+
+    def add_unread(self, file: int, number: int, error: UnreadError) -> None:
+        """Notes values that nothing uses. The shard is read to its end, so that one error lists them all."""
+        self._unread = self._unread or error
+        self._unread.add(error)
+        file, number = self.error[:2] if self.error else (file, number)
+        self.error, self.skippable = (file, number, str(self._unread)), False
 
     @property
     def failed(self) -> bool:
@@ -76,6 +88,8 @@ class ShardJob:
     skip_errors: bool
     options: ReadOptions = field(repr=False)
     use_engine: bool = False
+    continuations: bool | None = field(default=None, kw_only=True)
+    """Whether the source's strings are continuations, once all its records have been seen; see `encoders.joins`."""
 
     def __call__(self, task: Task) -> Outcome:
         """Writes the shards of a task, but for those that are there."""
@@ -86,10 +100,20 @@ class ShardJob:
                 break
         return outcome
 
+    def settled(self, shards: list[dict[str, Any]]) -> "ShardJob | None":
+        """The job that writes again those of all the source's shards which joined strings in the wrong way, if any."""
+        looks = sum((Counter(shard.get("joins")) for shard in shards), Counter[str]())
+        if self.continuations is not None or TAKEN_AS[not (continuations := continues(looks))] not in looks:
+            return None
+        self.encoder.settle(continuations)
+        return replace(self, continuations=continuations)
+
     def _finish(self, task: Task, outcome: Outcome) -> None:
         name = task.shard if task.part is None else f"{task.shard:06d}-{task.part:06d}"
         place = fingerprint([self.folder.name, name, [[file, chunk.size] for file, _, chunk in task.chunks]])
-        if (description := finished_shard(self.folder, name, place)) is None:
+        description = finished_shard(self.folder, name, place)
+        wrong = None if self.continuations is None else TAKEN_AS[not self.continuations]
+        if description is None or wrong in description.get("joins", ()):
             if (description := self._write(task, name, outcome)) is None:
                 return
             # This file tells a later run to keep the shard, which it must not if the input changed under this one.
@@ -115,14 +139,22 @@ class ShardJob:
                     faults = [(number, value) for number, value in records if isinstance(value, DataError)]
                     faults += [(sound[index].number, error) for index, error in errors.items()]
                     for number, error in sorted(faults, key=lambda fault: fault[0]):
-                        if in_place or not self.skip_errors:
-                            outcome.error = file, number, str(error)
+                        if isinstance(error, UnreadError):
+                            outcome.add_unread(file, number, error)
+                        elif self.skip_errors and not in_place:
+                            shard.skip(file, number, str(error))
+                        else:
+                            outcome.error = outcome.error or (file, number, str(error))
                             return None
-                        shard.skip(file, number, str(error))
                     if in_place and values:
                         _require_as_read(values, encoded)
                     shard.add(file, [sound[index].number for index in origins], encoded)
+            if outcome.error:
+                return None
             description = shard.finish() | {"end": [task.chunks[-1][0], last]}
+        notes = description["notes"]
+        if joins := {note: notes.pop(note) for note in sorted(notes) if note.startswith(JOIN)}:
+            description["joins"] = joins
         return description | ({"filtered": sieve.filtered, "where_found": sorted(sieve.found)} if where else {})
 
 
@@ -159,12 +191,27 @@ def _batches(records: Iterable[Record], most: int) -> Iterator[list[Record]]:
     batch, weight = [], 0
     for record in records:
         batch.append(record)
-        if isinstance(record.value, dict):
-            for value in record.value.values():
-                if isinstance(value, _SIZED):
-                    weight += len(value)
+        weight += _weight(record.value)
         if len(batch) == most or weight > _BATCH_WEIGHT:
             yield batch
             batch, weight = [], 0
     if batch:
         yield batch
+
+
+def _weight(value: Any) -> int:
+    """About the characters, bytes and numbers in a value, at any depth."""
+    weight, waiting = 0, [value]
+    for each in waiting:
+        if (kind := type(each)) is str or kind is bytes:
+            weight += len(each)
+        elif kind is dict:
+            waiting += each.values()
+        elif kind is list:
+            if each and type(each[0]) in (int, float):
+                weight += len(each)
+            else:
+                waiting += each
+        elif kind is np.ndarray:
+            weight += each.size
+    return weight

@@ -71,6 +71,8 @@ def write_shards(
         forget_shards(job.folder)
         slower = replace(job, use_engine=False)
         return write_shards(slower, files, signatures, label=label, workers=workers, target=target, work=work)
+    if again := job.settled(shards):
+        return write_shards(again, files, signatures, label=label, workers=workers, target=target, work=work)
     if job.options.in_place:
         _place(shards, files, job)
     digest = functools.reduce(Digest.then, (Digest(int(s["digest"]), s["examples"]) for s in shards), Digest())

@@ -55,11 +55,17 @@ def encoder_of(tokenizer=BYTES, collator=None, **options):
     )
 
 
-def encode(record, tokenizer=BYTES, collator=None, **options):
+def encode_all(record, tokenizer=BYTES, collator=None, **options):
+    """The drafts of one record."""
     (result,) = encoder_of(tokenizer, collator, **options).encode([record], "data.jsonl")
     if isinstance(result, DataError):
         raise result
-    return result
+    return result if isinstance(result, list) else [result]
+
+
+def encode(record, tokenizer=BYTES, collator=None, **options):
+    (draft,) = encode_all(record, tokenizer, collator, **options)
+    return draft
 
 
 def runs(ids, mask):

@@ -19,6 +19,7 @@ from oneshape.encoders.media import Side
 from oneshape.encoders.unprocessed import CaptionEncoder
 from oneshape.media.items import Item
 from oneshape.records.notes import Notes
+from oneshape.records.record_types import Match
 
 _MOST_PIXELS = 14 * 14 * 9 * 1024
 _Step = tuple[str, Any, bool, bool]
@@ -34,7 +35,10 @@ class BagelEncoder(CaptionEncoder):
         images = [self._planes(np.asarray(view)[None])[0] for view in views]
         return {**columns, **stored["fields"], "image_tensor_list": images, "files": stored["files"]}
 
-    def _lay_out(self, record: Record, sides: list[Side], items: list[Item], notes: Notes) -> Draft:
+    def _join(self, record: Record, match: Match) -> None:
+        """The model's own format sets a prompt off from its answer."""
+
+    def _lay_out(self, record: Record, sides: list[Side], items: list[Item], notes: Notes) -> list[Draft]:
         (side,) = sides
         steps = list(self._steps(side))
         if not any(loss for _, _, loss, _ in steps):
@@ -54,7 +58,7 @@ class BagelEncoder(CaptionEncoder):
         }
         blanks = [zeros(3, height, width, as_bytes=self.needs.media.as_bytes) for _, height, width in views]
         stored = {"items": items, "views": views, "fields": fields, "files": [item["file"] for item in items]}
-        return Draft({}, stored, fields | {"image_tensor_list": blanks}, "chat")
+        return [Draft({}, stored, fields | {"image_tensor_list": blanks}, "chat")]
 
     def _steps(self, side: Side) -> Iterator[_Step]:
         parts = list(self._parts(side))

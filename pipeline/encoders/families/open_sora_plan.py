@@ -9,13 +9,14 @@ from oneshape.collators.signals import zeros
 from oneshape.core.errors import ConfigError, DataError, located
 from oneshape.core.examples import Example
 from oneshape.encoders.base import Context, Draft, Encoder, Record
+from oneshape.encoders.chats import prompt_key
 from oneshape.media import images, video
 from oneshape.media.columns import Columns
 from oneshape.media.pixel_kernels import as_planes
 from oneshape.records import payload
-from oneshape.records.cells import as_text, is_blank
-from oneshape.records.notes import LAYOUT
-from oneshape.records.unused import dropped
+from oneshape.records.cells import as_text
+from oneshape.records.content import Completion
+from oneshape.records.notes import TYPE
 from oneshape.text.codec import make_codec
 from oneshape.text.spelled import SpelledTokens
 
@@ -23,8 +24,6 @@ _COLUMNS = {
     "video": ("videos", "image", "images", "video_path", "file_name", "file", "path"),
     "caption": ("cap", "text", "prompt"),
 }
-# These name a part of a video, which is always taken whole.
-_OF_PARTS = ("start", "end", "start_time", "end_time", "start_frame", "end_frame", "offset", "cut", "crop")
 
 
 class OpenSoraPlanEncoder(Encoder):
@@ -43,8 +42,9 @@ class OpenSoraPlanEncoder(Encoder):
             )
         self._collator = collator
         self._codecs, self._columns = [make_codec(each) for each in tokenizers], Columns(_COLUMNS, source.columns)
-        as_text = source.special_tokens == "text"
-        self._spelled = [SpelledTokens(*each, as_text=as_text) for each in zip(tokenizers, self._codecs, strict=True)]
+        self._spelled = [
+            SpelledTokens(*each, source.special_tokens) for each in zip(tokenizers, self._codecs, strict=True)
+        ]
         self._as_bytes = collator.needs.media.as_bytes
         self.identity = {"tokenizer": [codec.fingerprint for codec in self._codecs]}
 
@@ -69,19 +69,20 @@ class OpenSoraPlanEncoder(Encoder):
                 size, count = (timeline.height, timeline.width), timeline.count_at(source.video_fps)
                 count = min(count, source.max_video_frames or count)
                 frames = list(range(count)) if count == len(timeline.ticks) else timeline.spread(count)
-        notes = {LAYOUT + "captioned clip", *self._columns.unused(record)}
-        notes |= {dropped(key, f"keep_columns: [{key}]") for key in _OF_PARTS if not is_blank(record.get(key))}
+        notes = {TYPE + "captioned clip", *self._columns.unused(record)}
         prompts = {}
         for name, codec, spelled in zip(self._slot.captions, self._codecs, self._spelled, strict=True):
             (ids,) = spelled.encode([spelled.escaped(caption, caption, notes)])
-            prompts[name] = np.array([*codec.prefix, *ids, *codec.suffix], np.int32)
+            suffix = [] if ids[-len(codec.suffix) :].tolist() == codec.suffix else codec.suffix
+            prompts[name] = np.array([*codec.prefix, *ids, *suffix], np.int32)
         size = self._scaled(*size)
         # Converting looks at every value, so the clip gets its true shape afterwards.
         channels = 7 if self._slot.image_to_video else 3
         converted = self._collator.convert({"video": zeros(channels, 1, 1, 1, as_bytes=self._as_bytes), **prompts})
         stand_in = {**converted, "video": zeros(channels, len(frames or [0]), *self._cropped(*size))}
+        prompt = prompt_key(Completion(caption, None))
         stored = {"file": file.name, "data": file.data, "frames": frames, "size": size, "prompts": prompts}
-        return Draft({}, stored, stand_in, "clip", key, converted=True, notes=notes)
+        return Draft({}, stored, stand_in, "clip", key, converted=True, notes=notes, prompt=prompt)
 
     def decode(self, columns: Example, stored: Any) -> Example:
         height, width = stored["size"]

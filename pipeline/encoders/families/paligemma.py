@@ -8,13 +8,14 @@ from dataclasses import replace
 import numpy as np
 
 from oneshape.core.errors import ConfigError, DataError
-from oneshape.encoders.base import Context
+from oneshape.encoders.base import Context, Record
 from oneshape.encoders.media import Side
 from oneshape.encoders.processor import ProcessorEncoder
 from oneshape.media.items import Item
 from oneshape.records.conversation import Message
 from oneshape.records.notes import Notes
-from oneshape.text.chat import Rendered
+from oneshape.records.record_types import Match
+from oneshape.text.codec import Rendered
 from oneshape.text.ranges import Ranges
 
 
@@ -29,13 +30,17 @@ class PaliGemmaEncoder(ProcessorEncoder):
         super().__init__(context._replace(source=replace(source, unmarked_media="first")), "{# not used #}")
         self._bos, self._eos = context.tokenizer.bos_token, context.tokenizer.eos_token
 
-    def _render_side(self, side: Side, notes: Notes) -> Rendered:
+    def _join(self, record: Record, match: Match) -> None:
+        """The model's own format sets a prompt off from its answer."""
+
+    def _render_side(self, side: Side, notes: Notes) -> list[Rendered]:
         token, (prompt, answer) = self._expander.require("image"), self._texts(side)
         if prompt.count(token) != len(side.slots) or token in answer:
             raise DataError(f"found an image in the answer, or {token} as text, but {self._family} takes neither.")
         before, last, after = prompt.rpartition(token)
         prefix = f"{before}{last}{self._bos}{after}\n"
-        return Rendered(text := prefix + answer + self._eos, [(len(prefix), len(text))])
+        text = prefix + answer.removesuffix(self._eos) + self._eos
+        return [Rendered(text, [(len(prefix), len(text))])]
 
     def _encode(
         self, rendered: Rendered, items: list[Item], replacements: list[str], templated: bool

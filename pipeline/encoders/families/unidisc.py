@@ -9,6 +9,7 @@ import inspect
 import reprlib
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -21,14 +22,14 @@ from oneshape.encoders.media import Side
 from oneshape.encoders.unprocessed import CaptionEncoder
 from oneshape.media.items import Item
 from oneshape.records.notes import Notes
-from oneshape.text.chat import Rendered
+from oneshape.text.codec import Rendered
 
 
 class UniDiscEncoder(CaptionEncoder):
     """Stores ids alone. Every sample lies between BOS and EOS, and every token may be masked and learned."""
 
     def __init__(self, context: Context) -> None:
-        super().__init__(context)
+        super().__init__(context._replace(source=replace(context.source, split_chats=False)))
         offset = self._sizes["image_vocab_offset"]
         self._offset = self._codec.size if offset is None else offset
         if name := self._sizes["image_tokenizer"]:
@@ -38,11 +39,12 @@ class UniDiscEncoder(CaptionEncoder):
                 code = inspect.getsource(importlib.import_module(name.partition(":")[0]))
                 self.identity["image_tokenizer"] = xxhash.xxh3_64_hexdigest(code.encode())
 
-    def _lay_out(self, record: Record, sides: list[Side], items: list[Item], notes: Notes) -> Draft:
-        (side,) = sides
+    def _lay_out(self, record: Record, sides: list[Side], items: list[Item], notes: Notes) -> list[Draft]:
+        # Every token is learned, so one sequence holds the whole chat.
+        ((rendered, items),) = self._sequences(sides[0], items, notes)
         ids: list[int] = []
         modality: list[int] = []
-        for content, _ in self._pieces(side, items, notes):
+        for content, _ in self._pieces(Rendered(rendered.text, []), items):
             text, codes = (content.tolist(), []) if isinstance(content, np.ndarray) else self._image(content)
             ids, modality = ids + text + codes, modality + [0] * len(text) + [1] * len(codes)
         bos, eos = (self.needs.token_ids.get(name) for name in ("bos_id", "eos_id"))
@@ -50,10 +52,7 @@ class UniDiscEncoder(CaptionEncoder):
             ids, modality = [bos, *ids], [0, *modality]
         if eos is not None and not self.source.generation_prompt and ids[-1:] != [eos]:
             ids, modality = [*ids, eos], [*modality, 0]
-        return Draft({"input_ids": np.array(ids, np.int32), "modality": np.array(modality, np.int32)}, kind="chat")
-
-    def _render_side(self, side: Side, notes: Notes) -> Rendered:
-        return Rendered(super()._render_side(side, notes).text, [])
+        return [Draft({"input_ids": np.array(ids, np.int32), "modality": np.array(modality, np.int32)}, kind="chat")]
 
     def _image(self, item: Item) -> tuple[list[int], list[int]]:
         """The marker and the codes."""

@@ -1,23 +1,26 @@
 """Two videos that people have rated, for VideoAlign."""
 
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 from oneshape.config.media import KINDS, Kind
 from oneshape.core.errors import DataError, located
-from oneshape.encoders.base import Draft, Record
+from oneshape.encoders.base import Context, Draft, Record
+from oneshape.encoders.chats import prompt_key
 from oneshape.encoders.media import Side
 from oneshape.encoders.processor import ProcessorEncoder
 from oneshape.media.columns import Columns
-from oneshape.media.files import references
+from oneshape.media.files import note_part_keys, references
 from oneshape.media.items import Item
 from oneshape.media.markers import Markers
 from oneshape.media.outputs import Arrays
+from oneshape.records import payload
 from oneshape.records.cells import as_structure, is_blank
 from oneshape.records.content import Chat
-from oneshape.records.conversation import Conversation, read_messages
-from oneshape.records.notes import LAYOUT, Notes
-from oneshape.text.chat import Rendered
+from oneshape.records.conversation import Conversation, media_of, read_messages
+from oneshape.records.notes import TYPE, Notes
+from oneshape.text.codec import Rendered
 
 _COLUMNS = {
     "prompt": (),
@@ -36,19 +39,24 @@ class VideoAlignEncoder(ProcessorEncoder):
 
     _shares_media = False
 
+    def __init__(self, context: Context) -> None:
+        # The prompt spells the reward tokens, whose names are the user's.
+        mode = "text" if context.source.special_tokens == "text" else "token"
+        super().__init__(context._replace(source=replace(context.source, special_tokens=mode)))
+
     @cached_property
     def _columns(self) -> Columns:
         return Columns(_COLUMNS, self.source.columns)
 
     def _sides(self, record: Record, notes: Notes, markers: Markers | None = None) -> list[Side]:
-        notes |= {LAYOUT + "rated pair", *self._columns.unused(record)}
+        notes |= {TYPE + "rated pair", *self._columns.unused(record)}
         sides = []
         for name in "AB":
             with located(f"side {name}"):
-                sides.append(self._side(record, name.lower()))
+                sides.append(self._side(record, name.lower(), notes))
         return sides
 
-    def _side(self, record: Record, name: str) -> Side:
+    def _side(self, record: Record, name: str, notes: Notes) -> Side:
         nothing: dict[Kind, list[Any]] = {kind: [] for kind in KINDS}
         videos = references(self._columns.get(record, f"video_{name}"), f"video_{name}")
         if is_blank(data := self._columns.get(record, f"{name}_data")):
@@ -56,12 +64,13 @@ class VideoAlignEncoder(ProcessorEncoder):
             prompt = self._columns.require(record, "prompt")
             front = [] if self._markers.marks(prompt) else [{"type": "video"}]
             data = [{"role": "user", "content": [*front, {"type": "text", "text": prompt}]}]
-        messages, slots = self._markers.attach(read_messages(data, "messages"), nothing | {"video": videos}, nothing)
+        note_part_keys(media_of(messages := read_messages(data, "messages", notes)), notes)
+        messages, slots = self._markers.attach(messages, nothing | {"video": videos}, nothing)
         if [slot.kind for slot in slots] != ["video"]:
             raise DataError(f"found {[slot.kind for slot in slots]}, expected one video. Correct the record.")
         return Side(Chat(Conversation(messages, [], {})), slots)
 
-    def _lay_out(self, record: Record, sides: list[Side], items: list[Item], notes: Notes) -> Draft:
+    def _lay_out(self, record: Record, sides: list[Side], items: list[Item], notes: Notes) -> list[Draft]:
         cells = {key: self._columns.get(record, key.lower()) for key in ("chosen_label", "A_scores", "B_scores")}
         fields = {key: as_structure(cell, key, "a list of numbers") for key, cell in cells.items()}
         fields |= self._fields(record)
@@ -72,7 +81,11 @@ class VideoAlignEncoder(ProcessorEncoder):
             columns[f"input_ids_{name}"] = self._encode(prompt, [item], texts, True)[0]
             arrays.append(own)
         stored = {"groups": [[item] for item in items], "fields": fields}
-        return Draft(columns, stored, columns | fields | self._named(arrays), "pair")
+        return [Draft(columns, stored, columns | fields | self._named(arrays), "pair")]
+
+    def _prompt_key(self, side: Side, data: list[Any]) -> int:
+        """A pair of videos is the same question in either order."""
+        return payload.key_of(prompt_key(side.chat), sorted(map(payload.key_of, data)))
 
     def _named(self, arrays: list[Arrays]) -> Arrays:
         return {f"{key}_{name}": group[key] for name, group in zip("AB", arrays, strict=True) for key in group}

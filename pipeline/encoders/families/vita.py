@@ -20,6 +20,7 @@ from oneshape.media.libraries import load
 
 # Long-VITA's name for each kind of block. VITA-Audio spells its tokens as <|begin_of_image|>.
 _TAGS = {"image": "img", "video": "vid", "patch": "patch", "audio": "aud"}
+_LARGEST_SQUARE = 4096
 
 
 class VitaEncoder(TiledEncoder):
@@ -82,9 +83,12 @@ class VitaEncoder(TiledEncoder):
         return np.concatenate([cut(pixels.resize((size * across, size * down)), size) for across, down in views])
 
     def _squared(self, frame: np.ndarray) -> Any:
-        pillow, (height, width), side = load("PIL.Image"), frame.shape[:2], max(frame.shape[:2])
-        square = pillow.new("RGB", (side, side), self._background)
-        square.paste(pillow.fromarray(frame), ((side - width) // 2, (side - height) // 2))
+        pillow = load("PIL.Image")
+        image = pillow.fromarray(frame)
+        # The square of a long, thin frame would be many times its size.
+        image.thumbnail((_LARGEST_SQUARE, _LARGEST_SQUARE))
+        square = pillow.new("RGB", (side := max(image.size), side), self._background)
+        square.paste(image, ((side - image.width) // 2, (side - image.height) // 2))
         return square
 
     def _fields(self, items: list[Item], places: list[np.ndarray], length: int, *, blank: bool) -> Example:

@@ -1,6 +1,5 @@
 """Audio files and their transcripts, for whisper."""
 
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -11,10 +10,11 @@ from oneshape.core.examples import Example
 from oneshape.encoders.base import Context, Draft, Encoder, Record
 from oneshape.media import audio
 from oneshape.media.columns import Columns
+from oneshape.media.files import note_file_keys
 from oneshape.media.processor import describe
 from oneshape.records import payload
 from oneshape.records.cells import as_text, is_blank
-from oneshape.records.notes import LAYOUT, Notes
+from oneshape.records.notes import TYPE, Notes
 from oneshape.text.codec import make_codec
 from oneshape.text.spelled import SpelledTokens
 
@@ -49,13 +49,13 @@ class WhisperEncoder(Encoder):
                 f"processor: found a {type(processor).__name__}, expected Whisper's, such as openai/whisper-tiny."
             )
         self._codec, self._columns = make_codec(tokenizer), Columns(_COLUMNS, source.columns)
-        self._spelled = SpelledTokens(tokenizer, self._codec, as_text=source.special_tokens == "text")
+        self._spelled = SpelledTokens(tokenizer, self._codec, source.special_tokens)
         codes = {code: code for code in LANGUAGES} | TO_LANGUAGE_CODE
         self._codes = {name: code for name, code in codes.items() if f"<|{code}|>" in self._special}
         self._language, self._task = source.language or tokenizer.language, source.task or tokenizer.task
         try:
             if self._language:
-                self._prefix(self._language, self._task, set())
+                self._prefix(self._language, self._task)
         except DataError as error:
             raise ConfigError(str(error)) from None
         self.identity = {
@@ -70,22 +70,23 @@ class WhisperEncoder(Encoder):
 
     def encode_record(self, record: Record, path: str) -> Draft:
         start, end, duration, rate = (self._columns.get(record, role) for role in (*audio.BOUNDS, "sampling_rate"))
-        file = self.files.read_sound(self.references(record)[0], {**record, "sampling_rate": rate}, path)
+        (reference,) = self.references(record)
+        file = self.files.read_sound(reference, {**record, "sampling_rate": rate}, path)
         with located(file.name):
             file = file._replace(data=audio.part_of(file.data, start, end, duration))
         text = as_text(self._columns.require(record, "text"), "text")
-        key = payload.key_of(text, file.data)
+        key, prompt = payload.key_of(text, file.data), payload.key_of(file.data)
         with located(file.name):
             count = audio.count_samples(file.data, self._extractor.sampling_rate)
-        notes = {LAYOUT + "speech", *self._columns.unused(record)}
-        seconds = count / self._extractor.sampling_rate
-        with suppress(TypeError, ValueError):
-            if 0 < float(duration) < seconds - 1:
-                notes.add("`duration` is less than the file's, which is taken whole. To cut it there, add offset: 0.")
+        notes = {TYPE + "speech", *self._columns.unused(record)}
+        if isinstance(reference, dict):
+            note_file_keys(reference, "audio", "audio", notes)
         columns = {"labels": self._labels(record, text, notes)}
         blank = {"input_features": zeros(self._extractor.feature_size, self._extractor.nb_max_frames)}
         stored = {"file": file.name, "data": file.data, "num_samples": count}
-        return Draft(columns, stored, columns | blank | {"num_samples": count}, "speech", key, notes=notes)
+        return Draft(
+            columns, stored, columns | blank | {"num_samples": count}, "speech", key, notes=notes, prompt=prompt
+        )
 
     def decode(self, columns: Example, stored: Any) -> Example:
         extractor, rate = self._extractor, self._extractor.sampling_rate
@@ -105,17 +106,20 @@ class WhisperEncoder(Encoder):
         return np.pad(head, ((0, 0), (0, extractor.nb_max_frames - head.shape[1])), mode="edge")[None]
 
     def _labels(self, record: Record, text: str, notes: Notes) -> np.ndarray:
-        ids = self._spelled.encode([self._spelled.escaped(text, text, notes)])[0].tolist()
+        # A transcript that begins with a token is written in Whisper's own format.
+        if not text.lstrip().startswith("<|") or self.source.special_tokens == "text":
+            text = self._spelled.escaped(text, text, notes)
+        ids = self._spelled.encode([text.rstrip() if text.rstrip().endswith("<|endoftext|>") else text])[0].tolist()
         if self._special["<|startoftranscript|>"] not in ids:
             own = {role: self._columns.get(record, role) for role in ("language", "task")}
             own = {role: as_text(value, role) for role, value in own.items() if not is_blank(value)}
-            prefix = self._prefix(own.get("language", self._language), own.get("task", self._task), notes)
+            prefix = self._prefix(own.get("language", self._language), own.get("task", self._task))
             # The tokens after this one are timestamps.
             untimed = self._special["<|notimestamps|>"]
             ids = prefix + ([] if max(ids, default=0) > untimed else [untimed]) + ids
         return np.array(ids if ids[-1] == self._codec.eos_id else [*ids, self._codec.eos_id], np.int32)
 
-    def _prefix(self, language: str | None, task: str | None, notes: Notes) -> list[int]:
+    def _prefix(self, language: str | None, task: str | None) -> list[int]:
         start = self._special["<|startoftranscript|>"]
         if task not in (None, *_TASKS):
             raise DataError(f"task: found {task!r}, expected {' or '.join(_TASKS)}.")
@@ -128,6 +132,8 @@ class WhisperEncoder(Encoder):
                 raise DataError("this model only transcribes English. Use a multilingual one, without `.en`.")
             return [start]
         if not code:
-            notes.add("the transcript gets no language token, though Whisper expects one. Set the source's language.")
-        names = [code, task or "transcribe"] if code else [task] if task else []
-        return [start, *(self._special[f"<|{name}|>"] for name in names)]
+            raise DataError(
+                "found no language, but this model writes its token before every transcript. Set the source's "
+                "`language`, as to en, or add a column of that name."
+            )
+        return [start, self._special[f"<|{code}|>"], self._special[f"<|{task or 'transcribe'}|>"]]

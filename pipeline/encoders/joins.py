@@ -1,0 +1,84 @@
+"""How a prompt and an answer that are strings are put together, which is decided once for a whole source.
+
+Each record says what it looks like. A batch goes by its own records until the source's decision is known, and the
+shards in which a batch went wrong are then written again. So the decision depends on all records, and on nothing else.
+"""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from oneshape.encoders.base import Record
+from oneshape.records.cells import plain_name, unwrapped
+from oneshape.records.reader import PROMPTED
+from oneshape.records.record_types import Match
+
+JOIN = "join:"
+"""What begins the notes of this module. They go no further than a shard's description."""
+CONTINUATION, QUESTION, CHAT, RENDERED = (JOIN + look for look in ("continuation", "question", "chat", "rendered"))
+"""What a record looks like. A `CHAT` has a column, such as `system`, that only a chat has a place for."""
+TAKEN_AS = {True: JOIN + "as continuations", False: JOIN + "as questions"}
+
+_CUE = re.compile(r"\n[^\n]{1,24}:\Z")
+"""A last line such as `Answer:`."""
+_OPENING, _CLOSING = tuple("=([{/-_"), tuple(".,;:!?)]}")
+
+
+def continues(looks: Mapping[str, int]) -> bool:
+    """Whether records with these looks are continuations. Stray white space in some questions does not make them so."""
+    return not looks.get(CHAT) and looks.get(CONTINUATION, 0) >= 9 * looks.get(QUESTION, 0)
+
+
+class Joins:
+    """Reads the strings of one source.
+
+    Args:
+        templated: Whether there is a chat template.
+        is_rendered: Tells whether a text is a chat that a template has written.
+        toy: Whether the tokenizer is a built-in one, for which `2+2=` and `4` are a continuation.
+    """
+
+    def __init__(self, *, templated: bool, is_rendered: Callable[[str], bool], toy: bool = False) -> None:
+        self._templated, self._is_rendered, self._toy = templated, is_rendered, toy
+
+    def look(self, record: Record, match: Match) -> str | None:
+        """What a record looks like, or None if it has no strings to join."""
+        if match.type not in PROMPTED:
+            return None
+        prompt, answers = _strings(record, match)
+        spaced = prompt[-1:].isspace() or any(answer[:1].isspace() for answer in answers)
+        if (spaced or prompt.endswith((">", "]", ":"))) and self._is_rendered(prompt):
+            return RENDERED
+        if self._templated and match.chat:
+            return CHAT
+        if not prompt:
+            return None
+        if spaced and self._templated and plain_name(match.columns.get("prompt", "")) == "question":
+            return QUESTION if prompt.rstrip().endswith((".", "?", "!")) else CONTINUATION
+        small = self._toy and prompt.isascii() and (prompt.endswith("=") or len(prompt.split(maxsplit=2)) < 3)
+        return CONTINUATION if spaced or small or _CUE.search(prompt[-32:]) else QUESTION
+
+    def between(self, record: Record, match: Match, look: str | None, *, continuations: bool) -> str | None:
+        """What comes between a record's prompt and its answer: nothing, a line break, or with None the template."""
+        if look in (RENDERED, None) or (continuations and look == CONTINUATION):
+            return ""
+        if not continuations:
+            return None if self._templated else "\n"
+        # Even among continuations, no word is glued to another.
+        prompt, answers = _strings(record, match)
+        return "" if prompt.endswith(_OPENING) or any(answer.startswith(_CLOSING) for answer in answers) else "\n"
+
+
+def _strings(record: Record, match: Match) -> tuple[str, list[str]]:
+    """The prompt, with any `input` below it, and the answers. Messages count as empty."""
+    cells: dict[str, Any] = {role: record[column] for role, column in match.columns.items()}
+    prompt, extra, *answers = (
+        _text(cells.get(role), role)
+        for role in ("instruction" if "instruction" in cells else "prompt", "input", "completion", "chosen", "rejected")
+    )
+    return f"{prompt}\n{extra}" if prompt and extra.strip() else prompt or extra, answers
+
+
+def _text(cell: Any, role: str) -> str:
+    cell = cell if cell is None or type(cell) is str else unwrapped(cell, role)
+    return "" if cell is None or isinstance(cell, list | tuple | dict) else str(cell)
