@@ -14,10 +14,9 @@ from media_support import assert_same_batches, examples, processor, write
 from tile_processors import tiled, upstream_tokenizer
 
 import oneshape
-from oneshape.demo import samples_other, samples_processors, samples_vision
+from oneshape.demo.family import SAMPLES
 
 CONFIGS = Path(__file__).parents[2] / "configs"
-SAMPLES = samples_vision.SAMPLES | samples_other.SAMPLES | samples_processors.SAMPLES
 FAMILIES = sorted(SAMPLES.keys() - {"causal_lm", "llama", "preference"})
 
 
@@ -104,7 +103,7 @@ def test_each_familys_configuration_gives_batches(tmp_path, family, monkeypatch)
     named, swapped = config.get("processor"), {}
     if family in ("vita", "deepseekvl2", "bagel"):
         swapped["tokenizer"] = upstream_tokenizer()
-    elif family in samples_processors.SAMPLES:
+    elif family in ("auto", "gemma3", "gemma4", "paligemma"):
         swapped["processor"] = tiled(family.replace("auto", "llava_onevision"))
     elif named and family not in ("supervised", "whisper"):
         swapped["processor"] = (named if isinstance(named, dict) else {}) | {"name": processor(family)}

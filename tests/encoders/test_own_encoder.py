@@ -19,7 +19,7 @@ from dataclasses import replace
 import oneshape
 from oneshape.encoders import Draft, Encoder
 
-CausalLM = type(oneshape.collators.get("causal_lm", length=8))
+CausalLM = oneshape.collators.family("causal_lm")
 
 
 class Bases(Encoder):
