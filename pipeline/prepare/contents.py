@@ -32,13 +32,6 @@ class Signature(NamedTuple):
     """The CRC32C of an object that has no MD5, such as a composite one. Its `tag` names only its version."""
 
 
-class Digests(NamedTuple):
-    """A digest of each file's content, and the same as it was before an object could be known by its CRC32C."""
-
-    now: dict[str, str]
-    released: dict[str, str]
-
-
 def signatures(
     paths: Sequence[str], options: StorageOptions, listed: Mapping[str, Info | None] | None = None
 ) -> dict[str, Signature]:
@@ -64,14 +57,13 @@ def signatures(
     return {path: signature for path in paths if (signature := look(path))}
 
 
-def digests(files: dict[str, Signature], options: StorageOptions, cache: Folder) -> Digests:
-    """Neither a URL with a tag nor a file that has not changed is read for its digest."""
+def digests(files: dict[str, Signature], options: StorageOptions, cache: Folder) -> dict[str, str]:
+    """A digest of each file's content. Neither a URL with a tag nor a file that has not changed is read for it."""
     local = {path: signature for path, signature in files.items() if not storage.is_url(path)}
     found = _of_local_files(local, cache) if local else {}
     found |= {path: fingerprint([sign.size, sign.tag]) for path, sign in files.items() if sign.tag}
-    found |= _read_all([path for path in files if path not in found], options)
-    summed = {path: fingerprint([sign.size, "crc32c", sign.checksum]) for path, sign in files.items() if sign.checksum}
-    return Digests(found | summed, found)
+    found |= {path: fingerprint([sign.size, "crc32c", sign.checksum]) for path, sign in files.items() if sign.checksum}
+    return found | _read_all([path for path in files if path not in found], options)
 
 
 def _fuse_mounts() -> dict[int, str]:

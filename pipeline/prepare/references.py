@@ -21,11 +21,8 @@ def referenced_digest(
     referenced_files: Callable[[dict[str, Any], str], Sequence[str]],
     cache: Folder,
     key: Any,
-) -> tuple[list[str], int]:
-    """A digest of the files that the records name, in each way of `contents.Digests`, and their bytes.
-
-    `key` is all that decides which files those are.
-    """
+) -> tuple[str, int]:
+    """A digest of the files that the records name, and their bytes. `key` is all that decides which those are."""
     note = Note(cache / "references", [key, [file.path for file in files]])
     if (paths := note.value.get("paths")) is None:
         found: dict[str, None] = {}
@@ -39,7 +36,7 @@ def referenced_digest(
     present = contents.signatures([path for path in paths if _may_be_file(path)], options.storage_options)
     digests = contents.digests(present, options.storage_options, cache)
     size = sum(file.size for file in present.values())
-    return [fingerprint([each.get(path) for path in paths]) for each in digests], size
+    return fingerprint([digests.get(path) for path in paths]), size
 
 
 def _may_be_file(path: str) -> bool:
