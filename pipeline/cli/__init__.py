@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from contextlib import redirect_stderr, redirect_stdout
 
 from oneshape.cli.arguments import make_parser
+from oneshape.core.errors import OneshapeError
 from oneshape.core.printable import PrintableStream, printable
 
 # A progress bar begins a write by going back, and `show`, which escapes its texts itself, has one colour.
@@ -22,7 +23,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments, unknown = parser.parse_known_args(argv)
     if unknown:
         parser.error(f"unrecognized arguments: {printable(' '.join(unknown))}")
-    from oneshape.core.errors import OneshapeError
 
     # Users' text may not fit the terminal's encoding.
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -32,9 +32,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             redirect_stdout(PrintableStream(sys.stdout, _COLOUR if arguments.command == "show" else None)),
             redirect_stderr(PrintableStream(sys.stderr, _PROGRESS_BAR)),
         ):
-            return importlib.import_module(f"oneshape.cli.{arguments.command}").run(arguments) or 0
+            module = arguments.command if arguments.command in ("prepare", "cache") else "commands"
+            return getattr(importlib.import_module(f"oneshape.cli.{module}"), arguments.command)(arguments) or 0
     except OneshapeError as error:
-        print(f"oneshape: {printable(str(error))}", file=sys.stderr)
+        print(f"oneshape: {error}", file=sys.stderr)
         return 1
     except BrokenPipeError:
         # The reader, such as `head`, has seen enough. Python would complain again when it flushes at exit.

@@ -30,14 +30,14 @@ class _Entry(NamedTuple):
     """Whether it plans what a change left of a pass. Only a saved position, and no configuration, leads to it."""
 
 
-def run(arguments: argparse.Namespace) -> None:
+def cache(arguments: argparse.Namespace) -> None:
     """Lists the stores and plans of a cache, and removes those that the configurations do not use."""
     configs = {path: load_config(path) for path in arguments.configs}
     if arguments.prune and not configs:
         raise ConfigError("--prune keeps what the given configurations use, and none is given. Name at least one.")
-    cache = _cache(arguments.folder, list(configs.values()))
+    folder = _cache(arguments.folder, list(configs.values()))
     used = {place for path, config in configs.items() for place in _used_by(path, config)}
-    entries = [entry for name in _names(cache / "stores") for entry in _entries(cache / "stores" / name)]
+    entries = [entry for name in _names(folder / "stores") for entry in _entries(folder / "stores" / name)]
     busy = {entry.store or entry.folder for entry in entries if entry.folder.is_locked()}
     unused = []
     for entry in entries:
@@ -45,7 +45,7 @@ def run(arguments: argparse.Namespace) -> None:
         unused += [entry] if state == "unused" else []
         name = f"{'  plan' if entry.store else 'store '} {entry.folder.name}"
         print(f"{name} {_bytes(entry.size):>8}  {f'{state:8}' if configs else ''}{one_line(entry.summary)}")
-    print(f"{cache.path} holds {_total(entries)}.")
+    print(f"{folder.path} holds {_total(entries)}.")
     if arguments.prune and not unused:
         print("Nothing is unused.")
     elif arguments.prune and (arguments.yes or _agrees(unused)):

@@ -1,24 +1,31 @@
-"""`oneshape prepare`."""
+"""`oneshape prepare`, and its `--pin`, which writes a configuration whose sources are their stores."""
 
 import argparse
+import os
 from functools import partial
+from pathlib import Path
+from typing import Any
+
+import yaml
 
 from oneshape.assemble import Assembler
-from oneshape.cli import pinning
-from oneshape.config import load_config
+from oneshape.config import SourceConfig, _read_yaml, load_config
+from oneshape.core.errors import ConfigError
 from oneshape.core.options import Positive, convert
 from oneshape.fs.folder import Folder
+from oneshape.fs.storage import is_url, shown
 from oneshape.prepare.workers import Workers, local_workers
 from oneshape.schedule.report import report_of
+from oneshape.store import origin
 from oneshape.store.reader import Store
 from oneshape.tables.stored import StoredTable
 
 
-def run(arguments: argparse.Namespace) -> None:
+def prepare(arguments: argparse.Namespace) -> None:
     """Prepares every split, and prints its report and each record that was skipped."""
     config = load_config(arguments.config)
     if arguments.pin:
-        pinning.check_target(arguments.config, arguments.pin)
+        _check_target(arguments.config, arguments.pin)
     assembler = Assembler(config, _workers(arguments))
     stores: dict[Folder, Store] = {}
     for split in ["train", "validation"] if config.validation else ["train"]:
@@ -29,7 +36,7 @@ def run(arguments: argparse.Namespace) -> None:
         for place, reason in store.skips():
             print(f"skipped {place}: {reason}")
     if arguments.pin:
-        pinning.pin(assembler, arguments.config, arguments.pin)
+        _pin(assembler, arguments.config, arguments.pin)
 
 
 def _workers(arguments: argparse.Namespace) -> Workers:
@@ -39,3 +46,51 @@ def _workers(arguments: argparse.Namespace) -> Workers:
         return partial(ray_workers, address=arguments.ray)
     count = None if arguments.workers is None else convert(Positive, arguments.workers, "--workers")
     return partial(local_workers, count=count)
+
+
+def _check_target(config: str, target: str) -> None:
+    """Raises before the long work, if the file could not be written after it."""
+    if os.path.isdir(target) or not os.access(os.path.dirname(os.path.abspath(target)), os.W_OK):
+        raise ConfigError(f"--pin: cannot write {target}. Name a file in a folder that you can write to.")
+    if os.path.exists(target) and os.path.samefile(config, target):
+        raise ConfigError(f"--pin: {target} is the configuration itself, which would lose its inputs. Name another.")
+
+
+def _pin(assembler: Assembler, path: str, target: str) -> None:
+    """Writes the configuration at `path` to `target`, with every key as it is but those that hold paths."""
+    config, values = assembler.config, dict(_read_yaml(path))
+    home = os.path.dirname(os.path.abspath(target))
+
+    def moved(given: Any, always: bool = False) -> Any:
+        """What is a path relative to the old file, as one relative to the new."""
+        if isinstance(given, list):
+            return [moved(each, always) for each in given]
+        if isinstance(given, dict):
+            return given | {key: moved(given[key]) for key in ("name", "chat_template") if key in given}
+        if not isinstance(given, str) or is_url(given) or given.startswith(("/", "~")) or home == config.base:
+            return given
+        old = os.path.join(config.base, given)
+        return os.path.relpath(old, home) if always or os.path.exists(old) else given
+
+    def pinned(given: Any, source: SourceConfig) -> dict[str, Any]:
+        keys = dict(given) if isinstance(given, dict) else {"path": given}
+        keys["name"], store = shown(source.label), assembler.table(source).store
+        if store.in_place:
+            print(f"{source.label} is read in place, so it still needs its files.")
+        if store.in_place or store.folder.known_as:
+            return keys | {"path": moved(keys["path"], always=True)}
+        origin.record(store.folder, shown(source.label), store.files)
+        inner = os.path.join(values["cache"], "stores", store.folder.name)
+        return {key: keys[key] for key in keys if key not in ("storage_options", "media_root")} | {"path": inner}
+
+    values |= {key: moved(values[key]) for key in ("tokenizer", "processor") if key in values}
+    values["cache"] = moved(config.cache, always=True)
+    values["sources"] = list(map(pinned, values["sources"], config.sources_of("train")))
+    if config.validation and config.validation.sources:
+        own = list(map(pinned, values["validation"]["sources"], config.validation.sources))  # type: ignore[arg-type]
+        values["validation"] = values["validation"] | {"sources": own}
+    try:
+        Path(target).write_text(yaml.safe_dump(values, sort_keys=False, allow_unicode=True), encoding="utf-8")
+    except OSError as error:
+        raise ConfigError(f"--pin: cannot write {target}: {error.strerror}.") from None
+    print(f"Wrote {target}, which names the stores.")

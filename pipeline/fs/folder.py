@@ -59,6 +59,7 @@ class Folder:
     Attributes:
         way_out: Ends the message when it cannot be written to.
         known_as: For a store that stands alone, its name in the cache where it was made. Its inputs may be gone.
+        survey: Collects the stores and plans that are asked for below it. A missing one is then an error, and not made.
     """
 
     path: str
@@ -66,6 +67,7 @@ class Folder:
         default="set `cache` to another folder, and prepare again; finished shards are kept", repr=False, compare=False
     )
     known_as: str = field(default="", repr=False, compare=False, kw_only=True)
+    survey: list["Folder"] | None = field(default=None, repr=False, compare=False, kw_only=True)
     remote: ClassVar[bool] = False
 
     def __truediv__(self, name: str) -> "Folder":
@@ -85,7 +87,7 @@ class Folder:
 
         The manifest is written last, so whoever finds one finds everything.
         """
-        if (asked := _survey.get()) is not None:
+        if (asked := _survey.get() if self.survey is None else self.survey) is not None:
             asked.append(self)
         if (manifest := self.read_json(MANIFEST)) is None:
             if asked is not None:

@@ -3,7 +3,6 @@
 import logging
 import os
 from collections.abc import Iterator
-from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any
 
@@ -35,8 +34,11 @@ def ray_workers(job: ShardJob, input_bytes: int, address: str) -> Iterator[Pool]
         # Within a list, a reference is passed as it is, so that a worker unpickles the tokenizer only once.
         shared, encode = [ray.put(job)], ray.remote(num_cpus=1, max_retries=_RETRIES)(encode_shard)
         width = max(_LEAST_WIDTH, 2 * int(ray.cluster_resources().get("CPU", 0)))
-        yield Pool(lambda task: _raising(encode.remote(shared, task).future()), width)
+        yield Pool(lambda task: encode.remote(shared, task).future(), width)
     except ray.exceptions.RayError as error:
+        # Ray would bury the message in a traceback.
+        if isinstance(cause := getattr(error, "cause", None), OneshapeError):
+            raise cause from None
         raise StoreError(
             "the Ray cluster could not finish a shard. Check that every node has this version of oneshape and enough "
             f"memory, and prepare again; finished shards are kept. Ray says: {error}"
@@ -48,33 +50,15 @@ def ray_workers(job: ShardJob, input_bytes: int, address: str) -> Iterator[Pool]
 _jobs: dict[Any, ShardJob] = {}
 
 
-def encode_shard(shared: list[Any], task: Task) -> Outcome | OneshapeError:
-    """Runs on a node. An error is returned, since Ray would bury the message of a raised one in a traceback."""
+def encode_shard(shared: list[Any], task: Task) -> Outcome:
+    """Runs on a node."""
     if shared[0] not in _jobs:
         os.environ.update(WORKER_ENVIRONMENT)
         _jobs[shared[0]] = ray.get(shared[0])
     job = _jobs[shared[0]]
     if not job.folder.remote and not os.path.isdir(job.folder.path):
-        return ConfigError(
+        raise ConfigError(
             f"cache: a node of the cluster does not see {job.folder.path}. "
             "Set `cache` to a disk that all nodes mount, or to a URL such as gs://bucket/cache."
         )
-    try:
-        return job(task)
-    except OneshapeError as error:
-        return error
-
-
-def _raising(returning: Future[Any]) -> Future[Outcome]:
-    """The same future, but it raises an error that the task returned."""
-    future: Future[Outcome] = Future()
-
-    def settle(finished: Future[Any]) -> None:
-        outcome = finished.exception() or finished.result()
-        if isinstance(outcome, BaseException):
-            future.set_exception(outcome)
-        else:
-            future.set_result(outcome)
-
-    returning.add_done_callback(settle)
-    return future
+    return job(task)

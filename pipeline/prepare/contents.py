@@ -3,20 +3,25 @@
 import os
 import re
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import xxhash
 
+from oneshape import readers
+from oneshape.config.files import ReadOptions
+from oneshape.core.errors import StoreError
 from oneshape.fs import gcs, storage
 from oneshape.fs.folder import Folder, fingerprint
 from oneshape.fs.storage import Info, StorageOptions
-from oneshape.prepare.notes import Note
+from oneshape.readers.chunk import InputFile
 
 CLOCK_GRAIN_NS = 2 * 10**9
 MOUNT_TABLE = "/proc/self/mountinfo"
+_CHUNK = 2**24
 
 
 class Signature(NamedTuple):
@@ -30,6 +35,24 @@ class Signature(NamedTuple):
     inode: int = 0
     checksum: str | None = None
     """The CRC32C of an object that has no MD5, such as a composite one. Its `tag` names only its version."""
+
+
+class Note:
+    """Spares reading unchanged inputs again. It only saves time, so damage or a read-only cache is no error."""
+
+    def __init__(self, folder: Folder, key: Any) -> None:
+        self._folder, self._name = folder, f"{fingerprint(key)}.json"
+        try:
+            found = folder.read_json(self._name)
+        except StoreError:
+            found = {}
+        self.value: dict[str, Any] = found or {}
+        self._is_new = found is None
+
+    def write(self, value: dict[str, Any]) -> None:
+        """Of hosts that start together and write the same new note, one does and the others do not queue up."""
+        with suppress(StoreError):
+            (self._folder.create_json if self._is_new else self._folder.write_json)(self._name, value)
 
 
 def signatures(
@@ -64,6 +87,35 @@ def digests(files: dict[str, Signature], options: StorageOptions, cache: Folder)
     found |= {path: fingerprint([sign.size, sign.tag]) for path, sign in files.items() if sign.tag}
     found |= {path: fingerprint([sign.size, "crc32c", sign.checksum]) for path, sign in files.items() if sign.checksum}
     return found | _read_all([path for path in files if path not in found], options)
+
+
+def referenced_digest(
+    files: Sequence[InputFile],
+    options: ReadOptions,
+    referenced_files: Callable[[dict[str, Any], str], Sequence[str]],
+    cache: Folder,
+    key: Any,
+) -> tuple[str, int]:
+    """A digest of the files that the records name, and their bytes. `key` is all that decides which those are."""
+    note = Note(cache / "references", [key, [file.path for file in files]])
+    if (paths := note.value.get("paths")) is None:
+        found: dict[str, None] = {}
+        for file in files:
+            for chunk in readers.chunks(file, options, _CHUNK):
+                for _, record in chunk:
+                    if isinstance(record, dict):
+                        found |= dict.fromkeys(referenced_files(record, file.path))
+        paths = list(found)
+        note.write({"paths": paths})
+    present = signatures([path for path in paths if _may_be_file(path)], options.storage_options)
+    known = digests(present, options.storage_options, cache)
+    size = sum(file.size for file in present.values())
+    return fingerprint([known.get(path) for path in paths]), size
+
+
+def _may_be_file(path: str) -> bool:
+    # A web address in a record is left alone: there may be millions, each on another server.
+    return not path.startswith(("http://", "https://")) if storage.is_url(path) else os.path.isfile(path)
 
 
 def _fuse_mounts() -> dict[int, str]:

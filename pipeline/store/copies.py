@@ -7,15 +7,17 @@ written, half written, damaged or left from another version of the file fails it
 import logging
 import math
 import os
+import threading
 import time
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from itertools import accumulate
 from typing import Any, NamedTuple
 
+import cachetools
 import xxhash
 
 from oneshape.fs.folder import Folder, fingerprint
@@ -27,8 +29,11 @@ CHUNK = 2**21
 """The bytes of a large read."""
 MEMORY = 2**30
 """The bound on a process's copies in memory."""
+RECENT = 2**27
+"""The bound on the small reads that it keeps."""
 _STRIDE = BLOCK + 8
 _MOST_FETCHES = 2
+_ENTRY_OVERHEAD = 300
 
 logger = logging.getLogger("oneshape")
 _for_all_hosts = ContextVar("for_all_hosts", default=False)
@@ -44,6 +49,31 @@ class Range(NamedTuple):
 
 Fetch = Callable[[Range], bytes]
 Versions = Callable[[set[int]], dict[int, str]]
+
+
+class _Recent:
+    """What this process has lately fetched in small reads, for all its stores, plans and threads."""
+
+    def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
+        """Starts empty, and with a new lock, since a forked process may inherit one that is held."""
+        self._values = cachetools.LRUCache[Hashable, bytes](RECENT, lambda value: len(value) + _ENTRY_OVERHEAD)
+        self._lock = threading.Lock()
+
+    def get(self, key: Hashable) -> bytes | None:
+        with self._lock:
+            return self._values.get(key)
+
+    def put(self, key: Hashable, value: bytes) -> None:
+        # It refuses a value that is larger than all of it.
+        with self._lock, suppress(ValueError):
+            self._values[key] = value
+
+
+recent = _Recent()
+os.register_at_fork(after_in_child=recent.clear)
 
 
 @contextmanager
@@ -63,14 +93,15 @@ class Copy:
 
     Args:
         folder: Makes requests side by side.
-        shelf: Its place in the disk cache, if there is one.
+        shelf: Where it may be kept, if anywhere.
         label: What messages call it.
         identity: A JSON value that changes with the files' contents.
     """
 
     def __init__(self, folder: Folder, shelf: Shelf | None, label: str, identity: Any, sizes: Sequence[int]) -> None:
         self._folder, self._label, self._sizes = folder, label, sizes
-        self._on_disk = _OnDisk(folder, shelf, label, identity, sizes) if shelf else None
+        self._on_disk = _OnDisk(folder, shelf, label, identity, sizes) if shelf and shelf.gigabytes != 0 else None
+        self._wants_memory = bool(shelf and shelf.in_memory)
         self._in_memory: dict[Range, bytes] | None = None
 
     def read(
@@ -86,8 +117,9 @@ class Copy:
         if not wanted:
             return []
         if self._on_disk and self._in_memory is None and self._on_disk.has_room():
-            return self._on_disk.read(wanted, fetch, afresh, versions or _no_versions)
-        if self._in_memory is None and _for_all_hosts.get() and _memory.admit(self, sum(self._sizes), self._label):
+            return self._on_disk.read(wanted, fetch, afresh, versions or (lambda files: dict.fromkeys(files, "")))
+        wants = self._wants_memory or _for_all_hosts.get()
+        if self._in_memory is None and wants and _memory.admit(self, sum(self._sizes), self._label):
             self._in_memory = {}
         if (kept := self._in_memory) is None:
             return [None] * len(wanted)
@@ -200,10 +232,6 @@ class _OnDisk:
                     written += os.pwrite(file, raw[written:], first * _STRIDE + written)
             return True
         return False
-
-
-def _no_versions(files: set[int]) -> dict[int, str]:
-    return dict.fromkeys(files, "")
 
 
 def _chunks_under(part: Range, sizes: Sequence[int]) -> list[Range]:

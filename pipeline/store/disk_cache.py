@@ -187,18 +187,24 @@ _caches: dict[str, DiskCache] = {}
 
 
 class Shelf:
-    """A store's or a plan's part of the host's disk cache. Unpickled on another host, it is a part of that host's."""
+    """A store's or a plan's part of the host's disk cache. Unpickled on another host, it is a part of that host's.
 
-    def __init__(self, folder: Folder, gigabytes: float | None) -> None:
-        self.folder, self.gigabytes = folder, gigabytes
+    Args:
+        gigabytes: The size of the whole cache: None for the default, and 0 for none.
+        in_memory: Copy to memory what has no room on disk. This is for reads that cover a whole global batch, since
+            small requests for those would grow with the number of hosts.
+    """
+
+    def __init__(self, folder: Folder, gigabytes: float | None, in_memory: bool = False) -> None:
+        self.folder, self.gigabytes, self.in_memory = folder, gigabytes, in_memory
         parent = os.environ.get(FOLDER_VARIABLE) or os.environ.get("XDG_CACHE_HOME") or "~/.cache"
         path = os.path.join(os.path.abspath(os.path.expanduser(parent)), f"oneshape-{os.geteuid()}")
         self.cache = _caches.setdefault(path, DiskCache(path))
         self.owner = fingerprint([os.fsencode(folder.path).hex(), os.fsencode(folder.name).hex()])[:15]
-        self._hold = self.cache.hold(self.owner)
+        self._hold = None if gigabytes == 0 else self.cache.hold(self.owner)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Shelf, (self.folder, self.gigabytes)
+        return Shelf, (self.folder, self.gigabytes, self.in_memory)
 
 
 @contextmanager

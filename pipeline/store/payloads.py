@@ -10,20 +10,19 @@ Besides, each 65,536 bytes of the file begin with 24 of their own, which the pla
 """
 
 import os
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import xxhash
+from array_record.python.array_record_module import ArrayRecordWriter
 
 from oneshape.core.errors import StoreError
 from oneshape.fs.folder import Folder
-from oneshape.store.copies import Copy, Range
+from oneshape.store.copies import RECENT, Copy, Range, recent
 from oneshape.store.disk_cache import Shelf
-from oneshape.store.fetched import recent
-from oneshape.store.record_file import writing_records
 from oneshape.store.sharded_array import ShardedArray
 
 ENDS = "payload_ends"
@@ -45,6 +44,26 @@ class PayloadFile(NamedTuple):
         folder.require(self.name, self.size)
         if _digest(folder, self.name, self.size) != self.digest:
             raise folder.damaged(self.name, "it fails its checksum")
+
+
+@contextmanager
+def writing_records(path: str, options: str) -> Iterator[Callable[[bytes], None]]:
+    """Gives the function that adds a record. A full disk is an OSError, as it is for any other file."""
+
+    def call(method: Callable[..., None], *arguments: bytes) -> None:
+        try:
+            method(*arguments)
+        except RuntimeError as error:
+            raise OSError(str(error).partition(";")[0]) from error
+
+    writer = ArrayRecordWriter(path, options)
+    try:
+        yield lambda record: call(writer.write, record)
+    except BaseException:
+        with suppress(RuntimeError):
+            writer.close()
+        raise
+    call(writer.close)
 
 
 class PayloadWriter:
@@ -101,7 +120,7 @@ class Payloads:
         bounds = self._ends.gather(shard[has], index[has], np.full(has.sum(), 2)).reshape(-1, 2)
         wanted = np.column_stack([shard[has], index[has], bounds])
         # More would push the first ones out again before they are read.
-        fitting = wanted[np.cumsum(bounds[:, 1] - bounds[:, 0]) < recent.limit // 2]
+        fitting = wanted[np.cumsum(bounds[:, 1] - bounds[:, 0]) < RECENT // 2]
         self._folder.each(lambda place: self._read(*place), fitting.tolist())
 
     def verify(self) -> None:

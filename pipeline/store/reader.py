@@ -52,12 +52,16 @@ class Store:
     def __reduce__(self) -> tuple[Any, ...]:
         return Store, (self.folder, self.manifest, self._files, self._storage_options, self.shelf)
 
-    def cached(self, gigabytes: float | None) -> "Store":
+    def cached(self, gigabytes: float | None, in_memory: bool = False) -> "Store":
         """The same store. What it reads from a URL goes through a disk cache of this size; None is the default size."""
-        remote = self.folder.remote or (self.in_place and any(is_url(file.path) for file in self.files))
-        if gigabytes == 0 or not remote:
+        if not (self.folder.remote or (self.in_place and any(is_url(file.path) for file in self.files))):
             return self
-        return Store(self.folder, self.manifest, self._files, self._storage_options, Shelf(self.folder, gigabytes))
+        shelf = Shelf(self.folder, gigabytes, in_memory)
+        return Store(self.folder, self.manifest, self._files, self._storage_options, shelf)
+
+    def for_all_hosts(self) -> "Store":
+        """The same store, for reads that cover a whole global batch."""
+        return self.cached(self.shelf.gigabytes if self.shelf else 0, in_memory=True)
 
     @property
     def files(self) -> Sequence[InputFile]:

@@ -10,9 +10,8 @@ import numpy as np
 
 from oneshape.fs.folder import Folder
 from oneshape.store.array_file import DTYPES, ArrayInfo
-from oneshape.store.copies import CHUNK, Copy, Range
+from oneshape.store.copies import CHUNK, Copy, Range, recent
 from oneshape.store.disk_cache import Shelf
-from oneshape.store.fetched import recent
 from oneshape.store.kernels import BLOCK, HEADER, block_sums
 from oneshape.store.sharded_array import ShardedArray
 
@@ -48,6 +47,11 @@ class RemoteArray(ShardedArray):
     def cached(self, gigabytes: float | None) -> "RemoteArray":
         """The same column, read through a disk cache of this size."""
         return RemoteArray(self._folder, self._names, self._infos, Shelf(self._folder, gigabytes))
+
+    def for_all_hosts(self) -> "RemoteArray":
+        """The same column, for reads that cover a whole global batch."""
+        shelf = Shelf(self._folder, self._shelf.gigabytes if self._shelf else 0, in_memory=True)
+        return RemoteArray(self._folder, self._names, self._infos, shelf)
 
     def gather(self, file: np.ndarray, start: np.ndarray, count: np.ndarray, dtype: type = np.int64) -> np.ndarray:
         outside = (count < 0) | (start < 0) | (start + count > self.lengths[file])

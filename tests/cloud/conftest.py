@@ -20,7 +20,7 @@ def emulator():
 @pytest.fixture
 def gcs(emulator):
     """The emulator, with no request in its log and no fault. Pass `gcs.options` as `storage_options`."""
-    from oneshape.store.fetched import recent
+    from oneshape.store.copies import recent
 
     emulator.reset()
     recent.clear()

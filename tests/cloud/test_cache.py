@@ -26,7 +26,7 @@ from oneshape import Pipeline
 from oneshape.core.errors import ConfigError, StoreError
 from oneshape.prepare import stores
 from oneshape.store import copies, disk_cache
-from oneshape.store.fetched import recent
+from oneshape.store.copies import recent
 
 TOKENS = "column.input_ids.npy"
 STEPS = range(0, 200, 20)

@@ -13,7 +13,7 @@ from oneshape.fs import lease
 from oneshape.fs.bucket import folder_at
 from oneshape.fs.folder import MANIFEST, sealed
 from oneshape.prepare import plans, stores
-from oneshape.prepare.notes import Note
+from oneshape.prepare.contents import Note
 
 HOSTS = 32
 

@@ -9,7 +9,7 @@ from store_support import configuration, documents, jsonl, load, small_shards, s
 
 from oneshape import Pipeline, cli
 from oneshape.store import copies
-from oneshape.store.fetched import recent
+from oneshape.store.copies import recent
 
 HOSTS, STEPS = 32, range(4)
 KINDS = {

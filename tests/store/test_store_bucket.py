@@ -31,8 +31,8 @@ from oneshape import Pipeline, cli
 from oneshape.core.errors import StoreError
 from oneshape.fs import bucket, lease, storage
 from oneshape.fs.bucket import folder_at
-from oneshape.store import array_file
-from oneshape.store.fetched import recent
+from oneshape.store import array_file, copies
+from oneshape.store.copies import recent
 from oneshape.store.remote_array import open_array
 
 
@@ -130,7 +130,8 @@ def test_the_tokens_of_a_batch_are_fetched_side_by_side(s3, corpus):
 
 def test_the_cache_is_bounded(s3, corpus, monkeypatch):
     local, remote, _ = corpus
-    monkeypatch.setattr(recent, "limit", 20_000)
+    monkeypatch.setattr(copies, "RECENT", 20_000)
+    recent.clear()
     assert_same(remote.shard(0, 8)[1], local.shard(0, 8)[1])
     assert sum(s3.sent) > 20_000 >= sum(map(len, recent._values.values())) > 0
 

@@ -40,7 +40,7 @@ def test_an_unexpected_error_is_printable_too(monkeypatch, capsys):
     def run(arguments):
         raise RuntimeError(STEERING)
 
-    monkeypatch.setattr("oneshape.cli.prepare.run", run)
+    monkeypatch.setattr("oneshape.cli.prepare.prepare", run)
     monkeypatch.setattr(sys, "excepthook", sys.excepthook)
     with pytest.raises(RuntimeError) as raised:
         cli.main(["prepare", "c.yaml"])
