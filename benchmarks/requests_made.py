@@ -16,8 +16,8 @@ import corpus
 import numpy as np
 
 import oneshape
+from oneshape.store.copies import recent
 from oneshape.store.disk_cache import FOLDER_VARIABLE
-from oneshape.store.fetched import recent
 
 sys.path.append(str(Path(__file__).parent.parent / "tests" / "support"))
 import gcs_emulator

@@ -6,7 +6,8 @@ from typing import Any
 
 import orjson
 
-from oneshape.collators.base import Collator
+from oneshape.collators.base import Collator, option_names
+from oneshape.core.code import code_digest
 from oneshape.core.options import changed_fields
 
 _OF_ROWS = ("length", "target_length", "max_segments", "max_pairs", "pad_id", "target_padding_side", "truncation_side")
@@ -23,36 +24,40 @@ def collator_identity(collator: Collator) -> dict[str, Any]:
     return orjson.loads(orjson.dumps(described, default=lambda value: type(value).__qualname__, option=flags))
 
 
-def is_limit(option: str) -> bool:
-    """Whether an option of a collator says how much a row holds."""
-    return option in ("length", "target_length") or option.startswith("max_")
-
-
-def limits_of(identity: Mapping[str, Any]) -> dict[str, Any]:
-    """The options in a `collator_identity` that say how much a row holds."""
-    options = {key.removeprefix("collator."): value for key, value in identity.items() if key.startswith("collator.")}
-    return {name: value for name, value in options.items() if is_limit(name)}
+def limits_of(collator: Collator, identity: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """The options that say how much a row holds, as its own `collator_identity` or another of its kind has them."""
+    identity = identity or collator_identity(collator)
+    return {name: identity[key] for name in collator.needs.limits if (key := f"collator.{name}") in identity}
 
 
 def with_limits(collator: Collator, limits: Mapping[str, Any]) -> Collator:
     """The same collator, but with the rows of one whose `limits_of` were these."""
-    if not dataclasses.is_dataclass(collator) or limits == limits_of(collator_identity(collator)):
+    if not dataclasses.is_dataclass(collator) or limits == limits_of(collator):
         return collator
     # A limit that is not named gets its default.
-    kept = (field.name for field in dataclasses.fields(collator) if field.init and not is_limit(field.name))
+    kept = {field.name for field in dataclasses.fields(collator) if field.init}.difference(collator.needs.limits)
     return type(collator)(**{name: getattr(collator, name) for name in kept}, **limits)
 
 
 def store_identity(collator: Collator) -> dict[str, Any] | None:
-    """What a store takes from the collator. That of a columnar family serves rows of any size."""
+    """What a store takes from the collator. That of a columnar family serves rows of any size, unless it converts."""
     needs, identity = collator.needs, collator_identity(collator)
     fields = {key: [field.dtype.name, list(field.shape), field.per_token] for key, field in needs.fields.items()}
+    if needs.columns is not None or not (needs.cuttable or needs.columnar):
+        return identity | {key: value for key, value in (("fields", fields), ("columns", needs.columns)) if value}
     if needs.cuttable:
         return {"fields": fields, "loss_weights": "collator.loss_weights" in identity} if fields else None
-    if needs.columnar:
-        own = {key: value for key, value in identity.items() if key.removeprefix("collator.") not in _OF_ROWS}
-        return own | {"budget": sorted(collator.budget), "fields": fields, "target": needs.target}
-    return identity | {key: value for key, value in (("fields", fields), ("columns", needs.columns)) if value}
+    own = {key: value for key, value in identity.items() if key.removeprefix("collator.") not in _OF_ROWS}
+    return own | {"budget": sorted(collator.budget), "fields": fields, "target": needs.target}
+
+
+def code_identity(collator: Collator, encoder: type | None) -> str | None:
+    """A digest of the user's code that has a say in what a store holds, if any has."""
+    code: list[Any] = [encoder]
+    if "collator" in (store_identity(collator) or {}):
+        options = [getattr(collator, name) for name in option_names(type(collator))]
+        code += [type(collator), *filter(callable, options)]
+    return code_digest(*code)
 
 
 def plan_identity(collator: Collator) -> dict[str, Any]:

@@ -5,25 +5,24 @@ import dataclasses
 import logging
 from typing import Any
 
-import orjson
-
-from oneshape.collators.defaults import configured
-from oneshape.collators.registry import family
+from oneshape import migrate
+from oneshape.collators.registry import configured, family
 from oneshape.config import Config, RunOptions, SourceConfig, SplitSource
 from oneshape.config.media import ProcessorOptions
 from oneshape.core.errors import ConfigError, DataError
 from oneshape.encoders.reading import Reading
 from oneshape.encoders.source import SourceEncoder
 from oneshape.fs.bucket import folder_at
+from oneshape.fs.folder import Folder
 from oneshape.prepare.overlap import warn_of_validation_files
-from oneshape.prepare.stores import prepare_store
+from oneshape.prepare.pinned import Cache, named_store
+from oneshape.prepare.stores import prepare_store, require_examples
 from oneshape.prepare.workers import Workers, local_workers
 from oneshape.schedule.report import surprises
-from oneshape.schedule.run import Run
+from oneshape.schedule.schedule import Schedule
 from oneshape.schedule.source import Rules, Source, whole_plan
-from oneshape.tables.stored import StoredTable, TokenTable
-from oneshape.text.tokenizer import load_tokenizer, token_options
-from oneshape.text.vocabulary import vocabulary_of
+from oneshape.tables.stored import StoredTable
+from oneshape.text.tokenizer import load_tokenizer, token_options, vocabulary_of
 
 logger = logging.getLogger("oneshape")
 
@@ -31,8 +30,10 @@ logger = logging.getLogger("oneshape")
 class Assembler:
     """Makes the runs of one configuration, and prepares whatever they lack."""
 
-    def __init__(self, config: Config, workers: Workers = local_workers) -> None:
+    def __init__(self, config: Config, workers: Workers = local_workers, survey: list[Folder] | None = None) -> None:
         self.config, self._workers = config, workers
+        folder = folder_at(config.cache, config.base, config.storage_options)
+        self._cache = Cache(dataclasses.replace(folder, survey=survey), migrate.manifest)
         options = dict(config.collator)
         # A mistyped name should not wait for the tokenizer to load.
         kind = family(options.pop("name", "causal_lm"))
@@ -55,13 +56,13 @@ class Assembler:
                 "Leave it out; no mask depends on it."
             )
 
-    def run(self, split: str) -> Run:
+    def run(self, split: str) -> Schedule:
         """The run over `train`, `validation` or `validation/NAME`."""
         config, parts = self.config, self.config.parts_of(split)
         sources = [self._source(part, split.partition("/")[0]) for part in parts]
         if split == "train" or config.validation is None:
             warn_of_validation_files(_without_holdout(config))
-            run = Run.of(sources, config, config.stages(), config.mix, config.source_ids)
+            run = Schedule(sources, config, config.stages(), config.mix, config.source_ids)
             for warning in surprises(run):
                 logger.warning("%s", warning)
             return run
@@ -72,7 +73,7 @@ class Assembler:
                 f"validation.holdout: {config.validation.holdout} holds out no example for {split}. Raise it."
             )
         options = RunOptions(batch_size=config.validation.batch_size or config.batch_size, shuffle=False)
-        return Run.of(sources, options, source_ids=config.source_ids)
+        return Schedule(sources, options, source_ids=config.source_ids)
 
     def table(self, source: SourceConfig) -> StoredTable:
         """The examples of a source, of both splits."""
@@ -83,12 +84,15 @@ class Assembler:
             storage_options=source.storage_options or config.storage_options,
         )
         encoder = SourceEncoder(source, config, collator, self._tokenizers, self._processor)
-        cache = folder_at(config.cache, config.base, config.storage_options)
-        store = prepare_store(source, encoder, collator, base=config.base, cache=cache, workers=self._workers)
+        if folder := named_store(source, config.base):
+            store = self._cache.open(folder, source, encoder, collator)
+        else:
+            cache = self._cache.folder
+            store = prepare_store(source, encoder, collator, base=config.base, cache=cache, workers=self._workers)
+        require_examples(store, source)
         store = store.cached(config.disk_cache_gb)
         decoder, reading = encoder.decoder(bool(store.payloads)), Reading.of(store, source)
-        kind = TokenTable if collator.needs.cuttable else StoredTable
-        return kind(store, collator, decoder, reading, source.on_error == "skip")
+        return StoredTable(store, collator, decoder, reading, source.on_error == "skip", self._cache)
 
     def _source(self, part: SplitSource, split: str) -> Source:
         number, source, holdout = part
@@ -97,12 +101,12 @@ class Assembler:
         if split == "validation" and validation:
             grouped = rules.grouped_batch_size and (validation.batch_size or self.config.batch_size)
             rules = dataclasses.replace(rules, shuffle=False, grouped_batch_size=grouped)
-        options: dict[str, Any] = {"holdout": holdout, "split": split} if holdout else {}
+        selection: dict[str, Any] = {"holdout": holdout, "split": split} if holdout else {}
         # Runs that take more or less of a source are still judged on the same holdout.
         if source.take is not None and not (holdout and split == "validation"):
-            options["take"] = source.take
-        planned = whole_plan(table, rules, options)
-        if isinstance(take := options.get("take"), int) and take > planned.counts.examples:
+            selection["take"] = source.take
+        planned = whole_plan(table, rules, selection)
+        if isinstance(take := selection.get("take"), int) and take > planned.counts.examples:
             logger.warning(
                 "%s: take is %d, but there are only %d examples.", source.label, take, planned.counts.examples
             )
@@ -113,10 +117,8 @@ class Assembler:
             )
         for warning in table.reading.warnings:
             logger.warning("%s: %s", source.label, warning)
-        # A manifest that was just written may hold tuples, where one that was read has lists.
-        made = orjson.loads(orjson.dumps(table.store.manifest["recipe"]))
-        encoding, max_passes = made["encoder"] | made["options"], source.max_passes if split == "train" else None
-        return Source(source.label, table, rules, planned, options, encoding, number, max_passes)
+        max_passes = source.max_passes if split == "train" else None
+        return Source(source.label, table, rules, planned, selection, number, max_passes)
 
 
 def _without_holdout(config: Config) -> Config:

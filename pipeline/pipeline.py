@@ -3,11 +3,12 @@
 import operator
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from oneshape import migrate
 from oneshape.batches.filling import batch_spec, count_loss_tokens, fill_step, read_examples
 from oneshape.batches.lookahead import Lookahead
 from oneshape.collators.base import Collator
@@ -18,9 +19,9 @@ from oneshape.core.examples import Example
 from oneshape.core.options import NonNegative, Positive, build, convert
 from oneshape.core.spec import ArraySpec, Batch
 from oneshape.schedule.report import Report, report_of
-from oneshape.schedule.run import PlannedStep, Run
+from oneshape.schedule.resuming import resumed
+from oneshape.schedule.schedule import PlannedStep, Schedule
 from oneshape.schedule.source import Rules, Source
-from oneshape.store.copies import reading_for_all_hosts
 from oneshape.tables.live import LiveTable
 
 if TYPE_CHECKING:
@@ -33,10 +34,11 @@ class Pipeline:
     A pipeline never changes, any step costs the same to reach, and it can be read from several threads or be pickled.
     """
 
-    def __init__(self, run: Run, places: np.ndarray | None = None, tokenizer: Any = None) -> None:
-        self._run, self._tokenizer = run, tokenizer
-        self._places = np.arange(run.timeline.batch_size) if places is None else places
-        self._lookahead = Lookahead(run, self._places)
+    def __init__(self, schedule: Schedule, places: np.ndarray | None = None, tokenizer: Any = None) -> None:
+        self._schedule, self._tokenizer = schedule, tokenizer
+        self._run = schedule  # To be deleted
+        self._places = np.arange(schedule.timeline.batch_size) if places is None else places
+        self._lookahead = Lookahead(schedule, self._places)
 
     @classmethod
     def from_config(
@@ -101,22 +103,22 @@ class Pipeline:
         rules = Rules.choose(table, options, None)
         if rules.overflow != "split":
             table.measure_oversize()
-        return cls(Run.of([Source("examples", table, rules, rules.plan(table, table.members()))], options))
+        return cls(Schedule([Source("examples", table, rules, rules.plan(table, table.members({})))], options))
 
     @property
     def spec(self) -> dict[str, ArraySpec]:
         """The shape and dtype of each array of every batch."""
-        return batch_spec(self._run, len(self._places))
+        return batch_spec(self._schedule, len(self._places))
 
     @property
     def batch_size(self) -> int:
         """Rows in the global batch, of which a shard has only some."""
-        return self._run.timeline.batch_size
+        return self._schedule.timeline.batch_size
 
     @property
     def collator(self) -> Collator:
         """The collator that fills the rows."""
-        return self._run.collator
+        return self._schedule.collator
 
     @property
     def tokenizer(self) -> Any:
@@ -125,22 +127,23 @@ class Pipeline:
 
     def __len__(self) -> int:
         """The steps of all epochs; `sys.maxsize` if there is no end."""
-        return len(self._run.timeline)
+        return len(self._schedule.timeline)
 
     def __getitem__(self, step: int) -> Batch:
-        return fill_step(self._run, self._plan(step))
+        return fill_step(self._schedule, self._plan(step))
 
     def __iter__(self) -> Iterator[Batch]:
         return map(self.__getitem__, range(len(self)))
 
     def __repr__(self) -> str:
-        steps = "endless" if self._run.timeline.endless else len(self)
+        steps = "endless" if self._schedule.timeline.endless else len(self)
         return f"Pipeline({self.collator.name}, steps={steps}, rows={len(self._places)} of {self.batch_size})"
 
     def examples(self, step: int) -> list[list[Example]]:
         """The examples in each row of a batch, with what the arrays leave out, such as paths and `keep_columns`."""
         return [
-            [example for example in row if example is not None] for row in read_examples(self._run, self._plan(step))
+            [example for example in row if example is not None]
+            for row in read_examples(self._schedule, self._plan(step))
         ]
 
     def shard(self, index: int, count: int) -> "Pipeline":
@@ -166,39 +169,39 @@ class Pipeline:
             or chosen.max() >= count
         ):
             raise ConfigError(f"rows: found {chosen.tolist()}, expected a list of row numbers from 0 to {count - 1}.")
-        return Pipeline(self._run, self._places[chosen], self._tokenizer)
+        return Pipeline(self._schedule, self._places[chosen], self._tokenizer)
 
     def loss_tokens(self, step: int) -> int:
         """The tokens with a loss in the step's whole global batch, even on a shard. It needs no other host."""
-        if self._run.masks_failures:
+        if self._schedule.masks_failures:
             raise ConfigError(
                 "with on_error: skip, media can fail during training, so the plan cannot know the loss tokens. "
                 "Call packed_loss without loss_tokens; it then sums the mask inside the step."
             )
-        with reading_for_all_hosts() if len(self._places) < self.batch_size else nullcontext():
-            return count_loss_tokens(self._run, self._run.plan(step, np.arange(self.batch_size)))
+        return count_loss_tokens(self._counted, self._counted.plan(step, np.arange(self.batch_size)))
 
     def position(self, step: int) -> dict[str, Any]:
         """The JSON value that stands for having consumed `step` batches. It is the same on every host."""
-        return self._run.position(step).to_json()
+        return self._schedule.position(step).to_json()
 
     def resume(self, position: Mapping[str, Any]) -> "Pipeline":
         """The batches that follow a position, counted from 0. It may come from other hosts and another batch size.
 
         Under `allow_changes` they can depend on the position's past, so read them from the pipeline that this returns.
         """
-        return Pipeline(self._run.resume(position), self._places, self._tokenizer)
+        schedule = resumed(self._schedule, migrate.position(position, self._schedule))
+        return Pipeline(schedule, self._places, self._tokenizer)
 
     def report(self) -> Report:
         """Steps, fill, each source's share, and what was cut, dropped or skipped."""
-        return report_of(self._run)
+        return report_of(self._schedule)
 
     def dataset(self) -> "grain.MapDataset[Batch]":
         """The batches as a Grain dataset."""
         from oneshape.batches.grain_parts import BatchDataset
 
         # Workers are spared the tokenizer, and with it the import of transformers.
-        return BatchDataset(Pipeline(self._run, self._places))
+        return BatchDataset(Pipeline(self._schedule, self._places))
 
     def data_loader(
         self, worker_count: int | None = 0, *, worker_buffer_size: int = 2, shared_memory: bool = False
@@ -208,12 +211,23 @@ class Pipeline:
         Args:
             worker_count: Processes that fill batches; None for one a core.
             worker_buffer_size: Batches that each holds ready.
-            shared_memory: Hand batches over in shared memory. That is faster for large media batches, but Grain can
-                leave segments behind when a loop ends early.
+            shared_memory: It makes no difference: batches come through temporary files, which is as fast.
         """
         from oneshape.batches.grain_parts import data_loader
 
-        return data_loader(self, worker_count, worker_buffer_size, shared_memory)
+        return data_loader(self, worker_count, worker_buffer_size)
 
     def _plan(self, step: int) -> PlannedStep:
         return self._lookahead.plan(operator.index(step))
+
+    @property
+    def _plans_loss_tokens(self) -> bool:
+        """Whether `loss_tokens` comes from stored counts, and so is cheap."""
+        schedule = self._schedule
+        draws = schedule.collator.random or schedule.collator.needs.objective
+        return not (draws or schedule.masks_failures) and all(source.table.exact_sizes for source in schedule.sources)
+
+    @cached_property
+    def _counted(self) -> Schedule:
+        """The schedule in which loss tokens are counted."""
+        return self._schedule.for_all_hosts() if len(self._places) < self.batch_size else self._schedule

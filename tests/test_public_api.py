@@ -16,10 +16,9 @@ from oneshape.config.media import ProcessorOptions
 from oneshape.config.steering import SkipConfig
 from oneshape.config.tokenizer import TokenizerOptions
 from oneshape.planning.pack import Packing
-from oneshape.schedule.outlook import Draw, StageReport
-from oneshape.schedule.report import Report, SourceReport
-from oneshape.tools import decoding, inspection, showing, verification
-from oneshape.tools.comparison import Alternative
+from oneshape.schedule.report import Draw, Report, SourceReport, StageReport
+from oneshape.tools import inspection, showing, verification
+from oneshape.tools.inspection import Alternative
 
 PINNED = Path(__file__).with_name("public_api.txt")
 MODULES = ["", ".collators", ".collators.parts", ".sharding.jax", ".sharding.xla", ".testing", ".tools"]
@@ -46,8 +45,8 @@ RESULTS = [
     Alternative,
     showing.ShownBatch,
     showing.Appearance,
-    decoding.Segment,
-    decoding.Stretch,
+    showing.Segment,
+    showing.Stretch,
     verification.Verification,
     verification.Check,
 ]
@@ -93,7 +92,7 @@ def public_api():
         for key in module.__all__:
             name, value = f"{module.__name__}.{key}", getattr(module, key)
             is_class = inspect.isclass(value) and not issubclass(value, Exception)
-            yield name + (signature(value) if inspect.isfunction(value) or (is_class and value not in RESULTS) else "")
+            yield name + (signature(value) if inspect.isroutine(value) or (is_class and value not in RESULTS) else "")
             if is_class and value not in RESULTS:
                 yield from members(name, value)
     for cls in RESULTS:

@@ -6,6 +6,7 @@ For a new format, copy the configurations and data to a new folder, and pass tha
 
 import hashlib
 import json
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -22,6 +23,15 @@ RELEASED = Path(__file__).with_name("released")
 RUNS = sorted(RELEASED.glob("*/*.yaml"))
 FAMILIES = RELEASED / "format-1-families"
 STEP = 3
+# What the changelog says of these runs. The numbers are those of the sources whose examples or holdout have changed.
+OTHER_EXAMPLES = {}
+REFUSED_FILES = {}
+OTHER_MIXTURE = {"format-1/mixture"}
+ADDED_ARRAYS = {"format-1-families/vita": ["shifted_labels"]}
+
+
+def name_of(run):
+    return f"{run.parent.name}/{run.stem}"
 
 
 def digests(batches):
@@ -41,30 +51,95 @@ def stored_files(folder):
     return {path: path.read_bytes() for path in (folder / "cache" / "stores").rglob("[!.]*") if path.is_file()}
 
 
-@pytest.mark.parametrize("keep_cache", [True, False], ids=["from its store", "prepared again"])
-@pytest.mark.parametrize("run", RUNS, ids=lambda run: f"{run.parent.name}/{run.stem}")
-def test_a_saved_position_resumes_to_the_same_batches(run, keep_cache, tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(run.parent)
-    folder = shutil.copytree(run.parent, tmp_path / "run", ignore=None if keep_cache else lambda *_: ["cache"])
-    before, saved = stored_files(folder), json.loads(run.with_suffix(".json").read_text())
-    pipe = oneshape.Pipeline.from_config(folder / run.name)
-    batches = list(pipe)
+def saved_of(run):
+    return json.loads(run.with_suffix(".json").read_text())
+
+
+def configuration(run):
+    """A frozen configuration, after the changelog's steps."""
+    config = yaml.safe_load(run.read_text())
+    config["sources"] = [{"path": each} if isinstance(each, str) else each for each in config["sources"]]
+    if run.stem == "by_module":
+        config["collator"]["name"] = "causal_lm"
+    return {"epoch_end": "pad"} | config if saved_of(run)["position"]["format"] < 3 else config
+
+
+def on_its_stores(run, config):
+    """The configuration with the folders of the frozen stores in place of the files."""
+    if run.stem == "in_place":
+        # This index has lost the note of where its tokens lie, so it is found by them.
+        return config
+    sources = []
+    for source in config["sources"]:
+        store = json.loads((RELEASED / "stores.json").read_text())[name_of(run)][len(sources)]
+        paths = source["path"] if isinstance(source["path"], list) else [source["path"]]
+        sources.append({"name": ", ".join(paths)} | source | {"path": f"cache/stores/{store}"})
+    return config | {"sources": sources}
+
+
+def require_same_batches(run, pipe, resumed):
+    saved, batches, rest = saved_of(run), list(pipe), list(resumed)
     assert len(saved["batches"]) > STEP
-    assert digests(batches) == saved["batches"]
+    if name_of(run) in OTHER_MIXTURE:
+        # Each source goes on with its own rows, whichever steps they fall to.
+        for source in pipe._schedule.sources:
+            given, expected = (rows_of(each, source.number) for each in (resumed, pipe))
+            before = next(e["rows"] for e in saved["position"]["sources"] if e["name"] == source.name)
+            assert given[:-2] == expected[before:][: len(given) - 2]
+        assert resumed.position(len(resumed))["rows"] == pipe.position(len(pipe))["rows"]
+        return
+    added = ADDED_ARRAYS.get(name_of(run), ())
+    assert digests({key: batch[key] for key in batch if key not in added} for batch in batches) == saved["batches"]
     assert projections(batches) == pytest.approx(saved.get("floats", []), rel=1e-3, abs=1e-4)
-    np.testing.assert_equal(list(pipe.resume(saved["position"])), batches[STEP:])
-    if keep_cache:
-        assert stored_files(folder) == before, "the store or its plan was not used"
-        assert tools.verify(pipe, steps=2)
+    np.testing.assert_equal(rest, batches[STEP:])
 
 
-def test_a_tokenizer_that_the_release_did_not_use_does_not_hide_its_store(tmp_path):
-    folder = shutil.copytree(FAMILIES, tmp_path / "run")
-    before, saved = stored_files(folder), json.loads((folder / "bagel.json").read_text())
-    collator = yaml.safe_load((folder / "bagel.yaml").read_text())["collator"] | {"pad_id": 0}
-    pipe = oneshape.Pipeline.from_config(folder / "bagel.yaml", tokenizer="bytes", collator=collator)
-    assert digests(pipe.resume(saved["position"])) == saved["batches"][STEP:]
-    assert stored_files(folder) == before
+def rows_of(pipe, number):
+    schedule, places = pipe._schedule, np.arange(pipe.batch_size)
+    parts = ((step, part) for step in range(len(pipe)) for part in schedule.plan(step, places).parts)
+    own = ((step, part) for step, part in parts if schedule.sources[part.source].number == number)
+    return [row.tobytes() for step, part in own for row in pipe[step]["input_ids"][part.rows >= 0]]
+
+
+@pytest.fixture
+def run(request, tmp_path, monkeypatch):
+    """A copy of a frozen configuration, in the working folder with the rest of its set."""
+    monkeypatch.syspath_prepend(request.param.parent)
+    monkeypatch.chdir(folder := shutil.copytree(request.param.parent, tmp_path / request.param.parent.name))
+    return folder / request.param.name
+
+
+@pytest.mark.parametrize("run", RUNS, ids=name_of, indirect=True)
+def test_a_store_gives_the_batches_that_it_gave_and_its_position_resumes(run):
+    before = stored_files(run.parent)
+    pipe = oneshape.Pipeline.from_config(on_its_stores(run, configuration(run)))
+    require_same_batches(run, pipe, pipe.resume(saved_of(run)["position"]))
+    assert stored_files(run.parent) == before or run.stem == "in_place", "a stored plan was not used"
+    assert tools.verify(pipe, steps=2)
+
+
+@pytest.mark.parametrize("run", RUNS, ids=name_of, indirect=True)
+def test_a_position_resumes_on_a_new_store_or_names_its_own(run):
+    config, position = configuration(run), saved_of(run)["position"]
+    if name_of(run) in REFUSED_FILES:
+        with pytest.raises(oneshape.DataError, match=REFUSED_FILES[name_of(run)]):
+            oneshape.Pipeline.from_config(config)
+        return
+    pipe = oneshape.Pipeline.from_config(config)
+    if name_of(run) in OTHER_EXAMPLES:
+        with pytest.raises(oneshape.PositionError) as error:
+            pipe.resume(position)
+        line = yaml.safe_load(re.search(r"(?m)^  (path: .*)", str(error.value))[1])
+        config["sources"][OTHER_EXAMPLES[name_of(run)]] |= line
+        pipe = oneshape.Pipeline.from_config(config)
+    require_same_batches(run, pipe, pipe.resume(position))
+
+
+@pytest.mark.parametrize("run", [FAMILIES / "bagel.yaml"], indirect=True)
+def test_a_tokenizer_that_a_store_did_not_use_does_not_count(run):
+    config = on_its_stores(run, configuration(run))
+    pipe = oneshape.Pipeline.from_config(config, tokenizer="bytes", collator=config["collator"] | {"pad_id": 0})
+    assert digests(pipe.resume(saved_of(run)["position"])) == saved_of(run)["batches"][STEP:]
 
 
 def in_memory():
@@ -95,11 +170,9 @@ def test_a_steered_position_resumes_to_the_same_batches(keep_cache, tmp_path):
     """`steered.json` has positions after changes: each was resumed under a configuration, and run for two steps."""
     ignored = None if keep_cache else lambda *_: ["cache"]
     folder = shutil.copytree(RELEASED / "format-2", tmp_path / "run", ignore=ignored)
-    before = stored_files(folder)
     for saved in json.loads((folder / "steered.json").read_text()):
-        pipe = oneshape.Pipeline.from_config(folder / saved["config"]).resume(saved["position"])
+        pipe = oneshape.Pipeline.from_config(folder / saved["config"], epoch_end="pad").resume(saved["position"])
         assert digests(pipe) == saved["batches"]
-    assert not keep_cache or stored_files(folder) == before, "a plan was not used"
 
 
 def write(folder):

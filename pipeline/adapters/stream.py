@@ -18,7 +18,7 @@ from oneshape.core.spec import Batch
 from oneshape.fs.folder import fingerprint
 from oneshape.planning.permutation import derive
 from oneshape.schedule.source import Rules
-from oneshape.tables.live import HeldTable, warn_of_weights
+from oneshape.tables.live import LiveTable, warn_of_weights
 
 logger = logging.getLogger("oneshape")
 
@@ -51,7 +51,7 @@ class _Packer:
         examples, sizes = self._read(stream, first)
         if not examples:
             return None
-        table = HeldTable(examples, sizes, self.collator, first)
+        table = LiveTable(examples, self.collator, sizes, converted_from=first)
         rules = Rules.choose(table, RunOptions(batch_size=self.batch_size, packing="whole"), self.overflow)
         plan, cost, _ = rules.plan(table, None)
         for name in _COUNTS:

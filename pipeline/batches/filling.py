@@ -8,63 +8,67 @@ from oneshape.batches.noise import noise_key, noised_loss_tokens, read_seeded
 from oneshape.core.examples import Example, Examples, Rows, starts_of
 from oneshape.core.spec import ArraySpec, Batch
 from oneshape.planning.permutation import derive
-from oneshape.schedule.run import PlannedStep, Run, SourceRows
+from oneshape.schedule.schedule import PlannedStep, Schedule, SourceRows
 
 SKIPPED = "skipped"
 """The key that counts each row's masked examples, in a pipeline that masks failures."""
 SOURCE_IDS = "source_ids"
 
 
-def fill_step(run: Run, planned: PlannedStep) -> Batch:
+def fill_step(schedule: Schedule, planned: PlannedStep) -> Batch:
     """The batch of these planned rows."""
-    return collate(run, _read(run, planned, False), source_ids(run, planned) if run.source_ids else None)
+    return collate(
+        schedule, _read(schedule, planned, False), source_ids(schedule, planned) if schedule.source_ids else None
+    )
 
 
-def read_examples(run: Run, planned: PlannedStep) -> Rows:
+def read_examples(schedule: Schedule, planned: PlannedStep) -> Rows:
     """The examples of each row, with all that they keep. None stands for one that failed and is masked."""
-    return _read(run, planned, True)
+    return _read(schedule, planned, True)
 
 
-def collate(run: Run, rows: Rows, sources: np.ndarray | None) -> Batch:
+def collate(schedule: Schedule, rows: Rows, sources: np.ndarray | None) -> Batch:
     """The batch of these rows of converted examples, each of which comes from one of the `sources`."""
     skipped = None
     if rows.examples.items and any(failed := [example is None for example in rows.examples.items]):
         skipped = starts_of(np.array(failed))[rows.offsets]
         rows = Rows(Examples.of([example for example in rows.examples.each if example]), rows.offsets - skipped)
-    batch = run.collator.fill(rows)
-    if run.masks_failures:
+    batch = schedule.collator.fill(rows)
+    if schedule.masks_failures:
         batch[SKIPPED] = np.zeros(len(rows), np.int32) if skipped is None else np.diff(skipped).astype(np.int32)
     if sources is not None:
         batch[SOURCE_IDS] = np.where(batch["row_mask"], sources, -1).astype(np.int32)
     return batch
 
 
-def source_ids(run: Run, planned: PlannedStep) -> np.ndarray:
+def source_ids(schedule: Schedule, planned: PlannedStep) -> np.ndarray:
     """The place in the configuration of each row's source."""
-    numbers = np.array([*(run.sources[part.source].number for part in planned.parts), -1])
+    numbers = np.array([*(schedule.sources[part.source].number for part in planned.parts), -1])
     return numbers[_owners(planned)]
 
 
-def batch_spec(run: Run, rows: int) -> dict[str, ArraySpec]:
+def batch_spec(schedule: Schedule, rows: int) -> dict[str, ArraySpec]:
     """The arrays that `collate` gives."""
-    added = [SKIPPED] * run.masks_failures + [SOURCE_IDS] * run.source_ids
-    return run.collator.spec(rows) | {key: ArraySpec((rows,), np.int32) for key in added}
+    added = [SKIPPED] * schedule.masks_failures + [SOURCE_IDS] * schedule.source_ids
+    return schedule.collator.spec(rows) | {key: ArraySpec((rows,), np.int32) for key in added}
 
 
-def count_loss_tokens(run: Run, planned: PlannedStep) -> int:
+def count_loss_tokens(schedule: Schedule, planned: PlannedStep) -> int:
     """The loss tokens of these rows, from stored counts wherever an example is whole."""
-    if objective := run.sources[0].table.needs.objective:
-        return sum(noised_loss_tokens(run, part, objective) for part in planned.parts)
-    if run.collator.random:
+    if objective := schedule.sources[0].table.needs.objective:
+        return sum(noised_loss_tokens(schedule, part, objective) for part in planned.parts)
+    if schedule.collator.random:
         # What is dropped at random has no loss, and only the example and its seed can tell.
-        return sum(run.collator.loss_tokens(each) for each in _read(run, planned, False).examples.each if each)
+        return sum(
+            schedule.collator.loss_tokens(each) for each in _read(schedule, planned, False).examples.each if each
+        )
     total = 0
     for part in planned.parts:
-        source = run.sources[part.source]
+        source = schedule.sources[part.source]
         total += int(source.table.loss_tokens(part.spans, source.truncates).sum())
         if source.table.needs.wrapped:
             # The EOS that closes a wrapped row belongs to no example. Under loose bounds, a planned row may be empty.
-            offsets = part.spans.offsets if source.table.exact_sizes else _read_part(run, part, False).offsets
+            offsets = part.spans.offsets if source.table.exact_sizes else _read_part(schedule, part, False).offsets
             total += int(np.count_nonzero(np.diff(offsets)))
     return total
 
@@ -77,29 +81,29 @@ def _owners(planned: PlannedStep) -> np.ndarray:
     return owners
 
 
-def _read(run: Run, planned: PlannedStep, whole: bool) -> Rows:
-    parts = [_read_part(run, part, whole) for part in planned.parts]
+def _read(schedule: Schedule, planned: PlannedStep, whole: bool) -> Rows:
+    parts = [_read_part(schedule, part, whole) for part in planned.parts]
     if len(parts) < 2:
         return parts[0] if parts else Rows.of([[]] * planned.row_count)
     # A filler row is empty in every part.
     return Rows.merged(parts, np.maximum(_owners(planned), 0))
 
 
-def _read_part(run: Run, part: SourceRows, whole: bool) -> Rows:
-    source = run.sources[part.source]
+def _read_part(schedule: Schedule, part: SourceRows, whole: bool) -> Rows:
+    source = schedule.sources[part.source]
     if objective := source.table.needs.objective:
-        return read_seeded(run, part, objective, whole)
+        return read_seeded(schedule, part, objective, whole)
     rows = (source.table.examples if whole else source.table.read)(part.spans, source.truncates)
-    if not run.collator.random:
+    if not schedule.collator.random:
         return rows
-    key = noise_key(run, part)
+    key = noise_key(schedule, part)
     seeded: list[Sequence[Example | None]] = []
     for row, first, number in zip(rows, part.spans.offsets.tolist(), part.rows.tolist(), strict=False):
         seeds = (derive(derive(key, source.pass_of(number)), index) for index in part.spans.example[first:])
-        seeded.append([each and _seeded(run, each, seed) for each, seed in zip(row, seeds, strict=False)])
+        seeded.append([each and _seeded(schedule, each, seed) for each, seed in zip(row, seeds, strict=False)])
     return Rows.of(seeded)
 
 
-def _seeded(run: Run, example: Example, seed: int) -> Example:
+def _seeded(schedule: Schedule, example: Example, seed: int) -> Example:
     """A family's `convert` sees the seed, and may draw from it."""
-    return {**example, **run.collator.convert({**example, "seed": seed})}
+    return {**example, **schedule.collator.convert({**example, "seed": seed})}

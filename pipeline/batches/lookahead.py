@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from oneshape.planning.plan import Spans
-from oneshape.schedule.run import PlannedStep, Run, SourceRows
+from oneshape.schedule.schedule import PlannedStep, Schedule, SourceRows
 
 _ROWS = 1024
 
@@ -17,13 +17,13 @@ class Lookahead:
     A reader that jumps about is given single steps. Threads may overwrite each other's notes, which only costs time.
     """
 
-    def __init__(self, run: Run, places: np.ndarray) -> None:
-        self._run, self._places = run, places
+    def __init__(self, schedule: Schedule, places: np.ndarray) -> None:
+        self._schedule, self._places = schedule, places
         self._ready: dict[int, PlannedStep] = {}
         self._last = self._stride = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Lookahead, (self._run, self._places)
+        return Lookahead, (self._schedule, self._places)
 
     def plan(self, step: int) -> PlannedStep:
         """The planned rows of a step."""
@@ -33,15 +33,17 @@ class Lookahead:
         if (planned := self._ready.get(step)) is not None:
             return planned
         count = min(32, _ROWS // len(self._places))
-        steps = range(step, len(self._run.timeline), stride)[:count] if stride == expected > 0 and step > 0 else ()
+        steps = range(step, len(self._schedule.timeline), stride)[:count] if stride == expected > 0 and step > 0 else ()
         if len(steps) < 2:
-            return self._run.plan(step, self._places)
+            return self._schedule.plan(step, self._places)
         ready = self._ready = self._plan_all(steps)
         return ready[step]
 
     def _plan_all(self, steps: Sequence[int]) -> dict[int, PlannedStep]:
         size = len(self._places)
-        parts = self._run.parts(np.concatenate([self._run.timeline.rows(step, self._places) for step in steps]))
+        parts = self._schedule.parts(
+            np.concatenate([self._schedule.timeline.rows(step, self._places) for step in steps])
+        )
         found: list[list[SourceRows]] = [[] for _ in steps]
         for part in parts:
             # A step has only the sources that give it a row, or a large mixture would be read for nothing.

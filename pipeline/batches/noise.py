@@ -6,39 +6,39 @@ import numpy as np
 from oneshape.collators.objectives.objective import SEED, Objective
 from oneshape.core.examples import Rows
 from oneshape.planning.permutation import derive
-from oneshape.schedule.run import Run, SourceRows
+from oneshape.schedule.schedule import Schedule, SourceRows
 
 
-def read_seeded(run: Run, part: SourceRows, objective: Objective, whole: bool) -> Rows:
+def read_seeded(schedule: Schedule, part: SourceRows, objective: Objective, whole: bool) -> Rows:
     """One source's rows of a step. With `whole`, the examples have all that they keep."""
-    source, spans = run.sources[part.source], part.spans
+    source, spans = schedule.sources[part.source], part.spans
     read = source.table.examples if whole else source.table.read
     # Under loose bounds a planned piece may not exist. With a row for each, it is known which do.
     alone = read(spans._replace(offsets=np.arange(len(spans.example) + 1)), source.truncates)
     found = np.flatnonzero(np.diff(alone.offsets))
     objective.check(alone.examples, lambda index: source.table.place(int(spans.example[found[index]])))
-    return Rows(alone.examples.with_values(SEED, _seeds(run, part)[found]), alone.offsets[spans.offsets])
+    return Rows(alone.examples.with_values(SEED, _seeds(schedule, part)[found]), alone.offsets[spans.offsets])
 
 
-def noised_loss_tokens(run: Run, part: SourceRows, objective: Objective) -> int:
+def noised_loss_tokens(schedule: Schedule, part: SourceRows, objective: Objective) -> int:
     """The loss tokens of those rows. No token is read if the lengths and the seeds decide them."""
-    table = run.sources[part.source].table
+    table = schedule.sources[part.source].table
     lengths = table.piece_lengths(part.spans) if objective.resizes else None
-    if lengths is not None and (counts := objective.labelled(lengths, _seeds(run, part))) is not None:
+    if lengths is not None and (counts := objective.labelled(lengths, _seeds(schedule, part))) is not None:
         return int(counts.sum()) - len(counts) * (not table.needs.trains_first_token)
-    examples = read_seeded(run, part, objective, False).examples
-    return int(run.collator.measure(examples)["loss_tokens"].sum()) if examples.count else 0
+    examples = read_seeded(schedule, part, objective, False).examples
+    return int(schedule.collator.measure(examples)["loss_tokens"].sum()) if examples.count else 0
 
 
-def noise_key(run: Run, part: SourceRows) -> int:
+def noise_key(schedule: Schedule, part: SourceRows) -> int:
     """The key of a source's seeds. It differs from that of its permutations, and is there with `shuffle: false` too."""
-    return derive(derive(run.options.seed, run.sources[part.source].course.slot), -1)
+    return derive(derive(schedule.options.seed, schedule.sources[part.source].cursor.slot), -1)
 
 
-def _seeds(run: Run, part: SourceRows) -> np.ndarray:
-    source, spans = run.sources[part.source], part.spans
+def _seeds(schedule: Schedule, part: SourceRows) -> np.ndarray:
+    source, spans = schedule.sources[part.source], part.spans
     passes = np.repeat(np.array([*map(source.pass_of, part.rows.tolist())], np.int64), np.diff(spans.offsets))
-    return _derive_each(noise_key(run, part), passes, spans.example, spans.start)
+    return _derive_each(noise_key(schedule, part), passes, spans.example, spans.start)
 
 
 @numba.njit(cache=True, nogil=True)

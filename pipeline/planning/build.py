@@ -11,6 +11,8 @@ from oneshape.planning.overflow import Counts, OverflowRule
 from oneshape.planning.plan import Plan
 from oneshape.planning.whole import GroupedPlan, ListedPlan, PatternPlan
 
+PLANNING = 1
+"""Raised whenever the same sizes and options come to give other rows. It is part of a stored plan's fingerprint."""
 KINDS: dict[str, type[Plan]] = {plan.kind: plan for plan in (PatternPlan, ListedPlan, GroupedPlan, ConcatPlan)}
 
 

@@ -1,6 +1,7 @@
 """Plans what is left of examples of which some stretches have been trained on."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +21,15 @@ class Stretches(NamedTuple):
     example: np.ndarray
     start: np.ndarray
     stop: np.ndarray
+
+
+def united(*parts: Sequence[np.ndarray]) -> Stretches:
+    """All that any of these stretches hold. No example has 2**31 tokens."""
+    example, start, stop = map(np.concatenate, zip(*parts, strict=True))
+    low, high = (np.sort((example << 31) + np.minimum(edge, 2**31 - 1)) for edge in (start, stop))
+    apart = np.flatnonzero(low[1:] > high[:-1])
+    low, high = np.append(low[:1], low[apart + 1]), np.append(high[apart], high[-1:])
+    return Stretches(low >> 31, low % 2**31, high % 2**31)
 
 
 def unseen(lengths: np.ndarray, seen: Stretches) -> Stretches:

@@ -1,23 +1,30 @@
-"""A finished store as a source's `path`. Nothing but its own folder is read."""
+"""Finished stores that are not found by their inputs: one that a source's `path` names, or one that a position does."""
 
 import os
-from dataclasses import replace
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import orjson
 
+from oneshape import readers
 from oneshape.collators import Collator
-from oneshape.collators.identity import collator_identity, store_identity
+from oneshape.collators.identity import code_identity, collator_identity, store_identity
 from oneshape.config import SourceConfig
 from oneshape.core.errors import ConfigError, StoreError
-from oneshape.encoders.source import SourceEncoder
+from oneshape.encoders.source import SourceEncoder, encoder_class
 from oneshape.fs import storage
 from oneshape.fs.bucket import folder_at
 from oneshape.fs.folder import MANIFEST, Folder, fingerprint
-from oneshape.readers import selection
+from oneshape.prepare.stores import stored_options
+from oneshape.store import origin
 from oneshape.store.reader import Store
 from oneshape.store.shard import shard_file
 
+Manifest = dict[str, Any]
 _BEGINNING = b'{"checksum":"'
 _PARTS = {
     "tokenizer": "tokenizer, or other special tokens",
@@ -36,26 +43,70 @@ def named_store(source: SourceConfig, base: str) -> Folder | None:
     return found
 
 
-def open_store(
-    folder: Folder, source: SourceConfig, options: dict[str, Any], encoder: SourceEncoder, collator: Collator
-) -> Store:
-    """The store, if this configuration would have made it. `options` are the source's keys that change examples."""
-    manifest = replace(folder, known_as=folder.name).read_json(MANIFEST)
-    if manifest is None:
-        raise StoreError(f"{folder.path} is a store that is not finished, or not wholly copied: it has no {MANIFEST}.")
-    store = Store(replace(folder, known_as=fingerprint(manifest["recipe"])), manifest)
-    if store.in_place:
-        raise ConfigError(f"{folder.path} is only the index of files that are read in place. Name those in `path`.")
-    if difference := _difference(store, options, encoder, collator):
-        raise ConfigError(
-            f"{source.label}: the store {folder.path} was made with {difference}. Use what it was made with, or "
-            "prepare another store from the inputs."
-        )
-    return store
+@dataclass
+class Cache:
+    """The cache folder, in which a store can be looked up by its examples.
+
+    Attributes:
+        upgrade: Gives a manifest as this version would have written it.
+    """
+
+    folder: Folder
+    upgrade: Callable[[Manifest], Manifest]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Cache, (self.folder, self.upgrade)
+
+    def open(self, folder: Folder, source: SourceConfig, encoder: SourceEncoder, collator: Collator) -> Store:
+        """The store in any folder, if this configuration could have made it. Nothing but that folder is read."""
+        store = self._store(replace(folder, survey=self.folder.survey), source.storage_options)
+        if store is None:
+            raise StoreError(
+                f"{folder.path} is a store that is not finished, or not wholly copied: it has no {MANIFEST}."
+            )
+        if store.in_place and origin.label_of(folder) is None:
+            raise ConfigError(f"{folder.path} is only the index of files that are read in place. Name those in `path`.")
+        difference = _of_reading(store, stored_options(source), encoder) or _of_collator(store, collator)
+        if difference:
+            raise ConfigError(
+                f"{source.label}: the store {folder.path} was made with {difference}. Use what it was made with, or "
+                "prepare another store from the inputs."
+            )
+        return store
+
+    def find(self, data: str, collator: Collator, encoding: Mapping[str, Any]) -> Store | None:
+        """A store of these examples that suits the collator; if there are several, one with this encoding."""
+        stores = [store for store in self._stores.get(data, ()) if not _of_collator(store, collator)]
+        return min(stores, key=lambda store: encoding_of(store.manifest) != encoding, default=None)
+
+    @cached_property
+    def _stores(self) -> dict[str, list[Store]]:
+        def sound(name: str) -> Store | None:
+            with suppress(StoreError):
+                return self._store(stores / name, {})
+            return None
+
+        found, stores = defaultdict(list), self.folder / "stores"
+        for store in stores.each(sound, stores.names()):
+            if store is not None:
+                found[store.manifest["data"]].append(store)
+        return found
+
+    def _store(self, folder: Folder, storage_options: dict[str, Any]) -> Store | None:
+        if (manifest := replace(folder, known_as=folder.name).read_json(MANIFEST)) is None:
+            return None
+        folder = replace(folder, known_as=fingerprint(manifest["recipe"]))
+        return Store(folder, self.upgrade(manifest), None, storage_options)
+
+
+def encoding_of(manifest: Manifest) -> dict[str, Any]:
+    """What made a store's examples of its records."""
+    recipe = _as_stored(manifest["recipe"])
+    return {"reading": recipe["reading"]} | recipe["encoder"] | recipe["options"]
 
 
 def _is_store(folder: Folder, source: SourceConfig) -> bool:
-    if folder.remote and (storage.is_pattern(folder.path) or selection.format_of(folder.path) or "?" in folder.path):
+    if folder.remote and (storage.is_pattern(folder.path) or readers.format_of(folder.path) or "?" in folder.path):
         return False
     if not folder.remote and os.path.isfile(folder.file(shard_file(0, "key.npy"))):
         return True
@@ -67,13 +118,13 @@ def _is_store(folder: Folder, source: SourceConfig) -> bool:
         return False
 
 
-def _difference(store: Store, options: dict[str, Any], encoder: SourceEncoder, collator: Collator) -> str | None:
+def _of_reading(store: Store, options: dict[str, Any], encoder: SourceEncoder) -> str | None:
     made, given, identity = _as_stored([store.manifest["recipe"], options, encoder.identity])
     # The keys of text have done their work, and may be left out. Those of media also act when a row is filled.
     if key := _first_unlike(made["options"], given, given | made["options"] if encoder.takes_files else given):
         return _contrast(key, made["options"], given)
-    # What is stored stays valid when a later version would read the same records otherwise.
-    idle = {"version", "chat_template"} if store.kinds <= {"text", "tokens"} else {"version"}
+    # Processed examples need no tokenizer, and documents no template.
+    idle = set(identity) if not made["encoder"] else {"chat_template"} if store.kinds <= {"text", "tokens"} else set()
     if key := _first_unlike(made["encoder"], identity, (made["encoder"] | identity).keys() - idle):
         if key == "special_tokens":
             return f"collator.wrap: {str(identity[key]).lower()}"
@@ -81,14 +132,22 @@ def _difference(store: Store, options: dict[str, Any], encoder: SourceEncoder, c
             keys = f" (its source had the keys {made['options']})" if made["options"] != given else ""
             return f"another {_PARTS[key]}{keys}" if made["encoder"].get(key) else f"no {key.replace('_', ' ')}"
         return _contrast(key, made["encoder"], identity)
-    ours = _as_stored(store_identity(collator))
-    if "revision" not in store.manifest and not collator.needs.cuttable:
+    return None
+
+
+def _of_collator(store: Store, collator: Collator) -> str | None:
+    recipe = store.manifest["recipe"]
+    theirs, ours = recipe["collator"] or {}, _as_stored(store_identity(collator)) or {}
+    if not store.manifest["converted"]:
+        # Its sizes hold for the very options that it was made with, from which the fields follow.
+        theirs = {key: value for key, value in theirs.items() if key not in ("fields", "columns")}
         ours = _as_stored(collator_identity(collator))
-    theirs, ours = made["collator"] or {}, ours or {}
+    if theirs.get("collator") != ours.get("collator"):
+        return f"the collator {theirs.get('collator', 'causal_lm')}"
     if key := _first_unlike(theirs, ours, theirs | ours):
-        if theirs.get("collator") != ours.get("collator"):
-            return f"the collator {theirs.get('collator', 'causal_lm')}"
         return _contrast(key, theirs, ours)
+    if recipe.get("code") and recipe["code"] != code_identity(collator, encoder_class(collator.needs)):
+        return "other code of the collator or its encoder"
     return None
 
 

@@ -5,19 +5,20 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from oneshape import readers
 from oneshape.collators import Collator
-from oneshape.collators.identity import collator_identity, store_identity
+from oneshape.collators.identity import code_identity, collator_identity, store_identity
 from oneshape.config import NOT_STORED, SourceConfig
 from oneshape.core.errors import ConfigError, DataError
 from oneshape.core.options import changed_fields
-from oneshape.encoders.source import SourceEncoder
+from oneshape.encoders.source import SourceEncoder, encoder_class
 from oneshape.fs import storage
-from oneshape.fs.folder import FORMAT, MANIFEST, Folder, fingerprint
-from oneshape.prepare import contents, pinned
+from oneshape.fs.folder import FORMAT, Folder, fingerprint
+from oneshape.prepare import contents
+from oneshape.prepare.contents import Note, referenced_digest
 from oneshape.prepare.job import ShardJob
-from oneshape.prepare.notes import Note
-from oneshape.prepare.references import referenced_digest
 from oneshape.prepare.shards import bad_record, write_shards
 from oneshape.prepare.workers import Workers, local_workers
 from oneshape.readers import listing
@@ -26,13 +27,17 @@ from oneshape.store import origin
 from oneshape.store.reader import Store
 from oneshape.store.shard import forget_shards
 
-REVISION = 1
-"""Marks a store whose columnar examples are converted, and whose shards have notes. The first release wrote no mark."""
-
+READING = 2
+"""Raised whenever the same files and options come to give other examples. It is part of a store's fingerprint."""
 SMALLEST_SHARD, LARGEST_SHARD = 2**21, 2**28
 _MUCH_TEXT = 2**26
 WORTH_ENGINE = 2**23
 """Below this many bytes, the tokenizer's own threads finish in about the time that the fast engine takes to load."""
+
+
+def stored_options(source: SourceConfig) -> dict[str, Any]:
+    """The keys of a source that change its examples."""
+    return {key: value for key, value in changed_fields(source).items() if key not in (*NOT_STORED, "engine")}
 
 
 def prepare_store(
@@ -45,24 +50,7 @@ def prepare_store(
     workers: Workers = local_workers,
 ) -> Store:
     """The store of a source. Of several hosts that share the cache, one writes it and the others wait."""
-    options = {key: value for key, value in changed_fields(source).items() if key not in (*NOT_STORED, "engine")}
-    if folder := pinned.named_store(source, base):
-        store = pinned.open_store(folder, source, options, encoder, collator)
-    else:
-        store = _from_inputs(source, options, encoder, collator, base, cache, workers)
-    _require_examples(store, source)
-    return store
-
-
-def _from_inputs(
-    source: SourceConfig,
-    options: dict[str, Any],
-    encoder: SourceEncoder,
-    collator: Collator,
-    base: str,
-    cache: Folder,
-    workers: Workers,
-) -> Store:
+    options = stored_options(source)
     files, listed = listing.find_files(source.paths, base, source)
     if source.in_place:
         _require_indexable(files, source, collator)
@@ -71,29 +59,21 @@ def _from_inputs(
     sizes = {file.path: file.size for file in files}
     _require_unchanged(p for p in paths if p not in signatures or sizes.get(p) not in (None, signatures[p].size))
     digests = contents.digests(signatures, source.storage_options, cache)
-    files = _told_apart(files, digests.now, source, cache)
-    inputs = [fingerprint([[each[path] for path in paths], [file.format for file in files]]) for each in digests]
+    files = _told_apart(files, digests, source, cache)
     recipe = {
         "format": FORMAT,
-        "inputs": inputs[0],
+        "reading": READING,
+        "inputs": fingerprint([[digests[path] for path in paths], [file.format for file in files]]),
         "options": options,
         "encoder": encoder.identity,
         "collator": store_identity(collator),
+        "code": code_identity(collator, encoder_class(collator.needs)),
     }
-    by_versions = {**recipe, "inputs": inputs[1]}
     references, referenced_bytes = None, 0
     if encoder.takes_files:
-        key = [{**by_versions, "collator": collator_identity(collator)}, base, source.media_root]
+        key = [{**recipe, "collator": collator_identity(collator)}, base, source.media_root]
         references = functools.partial(referenced_digest, files, source, encoder.referenced_files, cache, key)
-        referenced, referenced_bytes = references()
-        recipe["references"], by_versions["references"] = referenced
-    # An earlier version knew an object without an MD5 by its URL and generation.
-    if by_versions != recipe:
-        by_versions = _released_recipe(by_versions, encoder, collator, cache) or by_versions
-    if by_versions != recipe and (cache / "stores" / fingerprint(by_versions)).read_json(MANIFEST):
-        recipe = by_versions
-    else:
-        recipe = _released_recipe(recipe, encoder, collator, cache) or recipe
+        recipe["references"], referenced_bytes = references()
     folder = cache / "stores" / fingerprint(recipe)
     total = sum(file.size for file in files)
     # A few lines may name gigabytes of media, so a shard gets the records that stand for its share of all the bytes.
@@ -119,10 +99,12 @@ def _from_inputs(
             require_same_inputs()
             raise
         require_same_inputs()
-        if references and references()[0] != referenced:
+        if references and references()[0] != recipe["references"]:
             forget_shards(folder)
             _require_unchanged([f"a file that the records of {source.label} name"])
-        return manifest | {"revision": REVISION}
+        written, needs = Store(folder, manifest), collator.needs
+        first_key = f"{written.numbers('key', np.zeros(1, np.int64))[0]:x}" if len(written) else None
+        return manifest | {"converted": needs.cuttable or needs.columnar, "first_key": first_key}
 
     return Store(folder, folder.manifest(recipe, write), files, source.storage_options)
 
@@ -149,7 +131,8 @@ def _require_indexable(files: Sequence[InputFile], source: SourceConfig, collato
         raise ConfigError(f"in_place does not go with {culprit}, which needs a copy of the tokens. Unset it.")
 
 
-def _require_examples(store: Store, source: SourceConfig) -> None:
+def require_examples(store: Store, source: SourceConfig) -> None:
+    """Raises if a store is empty, or has left out records that the source does not allow it to."""
     if store.skipped and source.on_error != "skip":
         raise bad_record(*next(store.skips()))
     found = {name for shard in store.manifest["shards"] for name in shard.get("where_found", ())}
@@ -162,18 +145,6 @@ def _require_examples(store: Store, source: SourceConfig) -> None:
         elif store.skipped:
             advice = "All {:,} records are broken; the first is {}: {}".format(store.skipped, *next(store.skips()))
         raise DataError(f"{source.label}: found no example, expected at least one. {advice}")
-
-
-def _released_recipe(
-    recipe: dict[str, Any], encoder: SourceEncoder, collator: Collator, cache: Folder
-) -> dict[str, Any] | None:
-    """The recipe of a store that an earlier version wrote for this very collator, if the cache has one."""
-    if collator.needs.cuttable:
-        return None
-    if (earlier := {**recipe, "encoder": encoder.released_identity, "collator": collator_identity(collator)}) == recipe:
-        return None
-    manifest = (cache / "stores" / fingerprint(earlier)).read_json(MANIFEST)
-    return earlier if manifest and "revision" not in manifest else None
 
 
 def _require_unchanged(changed: Iterable[str]) -> None:

@@ -5,38 +5,43 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import yaml
+
+from oneshape.collators import Collator
 from oneshape.collators.identity import limits_of
-from oneshape.config.steering import Change
 from oneshape.core.errors import PositionError
-from oneshape.schedule.mixture import Stage
+from oneshape.schedule.legs import data_of
 from oneshape.schedule.position import SourcePosition
 from oneshape.schedule.source import Source
-from oneshape.tables.appended import example_count
 
+ALWAYS = "always"
+"""The kind of a change that needs no permission, since the user has not made it."""
 _LISTED = 8
+_SHOWN_BY_PLAN = ("overflow",)
+"""These options count only where they give another plan."""
 
 
 class Difference(NamedTuple):
     """One change, and the entry of `allow_changes` that lets it pass, if any does."""
 
-    kind: Change | None
+    kind: str | None
     text: str
 
 
-def short_name(source: Source) -> str:
-    """What a position calls a source."""
-    return source.name.rsplit("/", 1)[-1][-80:]
+def deciding(identity: Mapping[str, Any]) -> dict[str, Any]:
+    """As much of a source's identity as must be equal for its rows to be."""
+    return {key: value for key, value in identity.items() if key not in _SHOWN_BY_PLAN}
 
 
 def match(saved: Sequence[SourcePosition], sources: Sequence[Source]) -> dict[int, int]:
-    """For each saved source that is still there, its place. The data decides; a name only parts equals."""
+    """For each saved source that is still there, its place. The examples decide; a name only parts equals."""
     found: dict[int, int] = {}
 
     def pair(key: Callable[[str, dict[str, Any]], Hashable]) -> None:
         free, taken = defaultdict(list), set(found.values())
         for place, source in enumerate(sources):
             if place not in taken:
-                free[key(short_name(source), source.identity)].append(place)
+                free[key(source.short_name, source.identity)].append(place)
         for index, each in enumerate(saved):
             if index not in found and (places := free[key(each.name, each.identity)]):
                 found[index] = places.pop(0)
@@ -46,43 +51,93 @@ def match(saved: Sequence[SourcePosition], sources: Sequence[Source]) -> dict[in
 
     pair(lambda name, identity: (name, rules(identity)))
     pair(lambda _, identity: rules(identity))
-    pair(lambda name, identity: (name, identity.get("data")))
-    pair(lambda _, identity: identity.get("data"))
-    free = sorted(set(range(len(sources))) - set(found.values()))
+    pair(lambda name, identity: (name, identity["digest"]))
+    pair(lambda _, identity: identity["digest"])
+    # A source that has grown still begins with the same record, where both sides know theirs.
+    free, by_first = set(range(len(sources))) - set(found.values()), defaultdict(list)
+    for place in sorted(free):
+        by_first[sources[place].table.first_key].append(place)
     for index, each in enumerate(saved):
         if index not in found:
-            likeliest = sorted(free, key=lambda place: short_name(sources[place]) != each.name)
-            longer = next((at for at in likeliest if sources[at].table.begins_with(each.identity["data"])), None)
-            if longer is not None:
+            places = by_first[each.first_key] + by_first[None] if each.first_key else sorted(free)
+            likeliest = sorted((at for at in places if at in free), key=lambda at: sources[at].short_name != each.name)
+            if (longer := next((at for at in likeliest if sources[at].table.begins_with(data_of(each))), -1)) >= 0:
                 found[index] = longer
                 free.remove(longer)
     return found
 
 
-def of_options(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[Difference]:
+def successors(lost: Mapping[int, SourcePosition], others: Mapping[int, Source]) -> dict[int, int]:
+    """For saved sources whose examples are not found, the place of the source that seems to be the same one.
+
+    That is one with the same name or a path in common, one that reads the same files in another way, or any that has
+    another tokenizer. It must not pass for a new source.
+    """
+    known: dict[Hashable, int] = {}
+    for place, source in reversed(others.items()):
+        names = [source.short_name, *source.name.split(", ")]
+        known |= dict.fromkeys([*names, *(f"/{name.rsplit('/', 1)[-1]}" for name in names), source.table.inputs], place)
+    tokenizers = {source.table.encoding.get("tokenizer"): place for place, source in others.items()}
+    found: dict[int, int] = {}
+    for index, entry in lost.items() if others else ():
+        table = next(iter(others.values())).table.found(data_of(entry))
+        names = [entry.name, *entry.name.split(", ")]
+        signs = [*names, *([table.inputs] if table is not None else (f"/{name}" for name in names if name))]
+        places = [known[sign] for sign in signs if sign in known]
+        places += [place for tokenizer, place in tokenizers.items() if tokenizer != entry.encoding.get("tokenizer")]
+        if places := [place for place in places if place not in found.values()]:
+            found[index] = places[0]
+    return found
+
+
+def of_options(saved: Mapping[str, Any], now: Mapping[str, Any], collator: Collator) -> list[Difference]:
     """What has changed in the options of the whole run, but for the weights."""
-    limits = {f"collator.{name}" for name in limits_of(saved) | limits_of(now)}
+    limits = {f"collator.{name}" for name in limits_of(collator, saved) | limits_of(collator, now)}
     changed = dict(_changed({**saved, "weights": None}, now))
     if changed.keys() & limits:
         changed.pop("budget", None)
-    kinds: dict[str, Change] = {**dict.fromkeys(limits, "length"), "mix.epoch_rows": "weights"}
+    kinds = {**dict.fromkeys(limits, "length"), "mix.epoch_rows": "weights"}
     return [Difference(kinds.get(key), text) for key, text in changed.items()]
 
 
-def of_source(saved: SourcePosition, source: Source, same_data: bool) -> list[Difference]:
-    """What has changed in a source, but for its plan. `same_data` also holds where examples were appended."""
-    name, now, found = short_name(source), source.identity, []
-    for key, text in _changed(saved.identity | {"plan": None}, now | {"plan": None}):
-        if key != "data":
-            found.append(Difference("sources" if key == "take" else None, f"{name}: {text}"))
-        elif same_data:
-            before = example_count(saved.identity["data"])
-            found.append(Difference("sources", f"{name}: grew from {before:,} to {len(source.table):,} examples"))
-        else:
-            causes = [Difference(None, f"{name}: {cause}") for _, cause in _changed(saved.encoding, source.encoding)]
-            advice = "" if causes else ". Examples can only be appended; or list new files as a source of their own"
-            found += [Difference(None, f"{name}: {text}{advice}"), *causes]
-    return found
+def of_source(saved: SourcePosition, source: Source, same_examples: bool) -> list[Difference]:
+    """What has changed in a source, but for its plan. `same_examples` also holds where some were appended or moved."""
+    name, before, table = source.short_name, data_of(saved), source.table
+    then, now = saved.identity, source.identity
+    skipped = {"examples", "digest", "plan", *(_SHOWN_BY_PLAN if then["plan"] == now["plan"] else ())}
+    found = [
+        Difference("sources" if key == "take" else None, f"{name}: {text}")
+        for key, text in _changed(then, now)
+        if key not in skipped
+    ]
+    if before == table.data:
+        return found
+    if same_examples:
+        change = "grew" if len(table) > before.examples else "changed"
+        return [*found, Difference("sources", f"{name}: {change} from {before.examples:,} to {len(table):,} examples")]
+    causes = dict(_changed(saved.encoding, table.encoding))
+    if "reading" in causes and saved.encoding.get("tokenizer") == table.encoding.get("tokenizer"):
+        raise on_earlier_store(saved, source, "this version of oneshape reads its files otherwise")
+    advice = "" if causes else ". Examples can only be appended or moved; or list new files as a source of their own"
+    texts = [f"data was {before} and is now {table.data}{advice}", *causes.values()]
+    return found + [Difference(None, f"{name}: {text}") for text in texts]
+
+
+def on_earlier_store(saved: SourcePosition, source: Source, reason: str, other_way: str = "") -> PositionError:
+    """The error for a position that can go on only from the store on which it was saved."""
+    table = source.table.found(data_of(saved), saved.encoding)
+    if table is None or table.encoding.get("reading") != saved.encoding.get("reading"):
+        way_out = (
+            f"The store that the run was reading has {data_of(saved)}, and is not in the cache. Set the source's "
+            "`path` to a copy of it, or prepare it again with the version that saved the position.\n"
+        )
+    else:
+        line = yaml.safe_dump({"path": table.folder}, width=math.inf, allow_unicode=True)
+        way_out = f"To go on with the store that the run was reading, give the source this line as its path:\n  {line}"
+    return PositionError(
+        f"{source.short_name}: {reason} than when the position was saved. {way_out}"
+        f"Or {other_way}start the data from the beginning."
+    )
 
 
 def of_shares(names: Sequence[str], saved: Sequence[int], now: Sequence[int], when: str = "") -> list[Difference]:
@@ -98,23 +153,13 @@ def of_shares(names: Sequence[str], saved: Sequence[int], now: Sequence[int], wh
     ]
 
 
-def of_stages(names: Sequence[str], saved: Sequence[Stage], now: Sequence[Stage]) -> list[Difference]:
-    """The first difference in shares between two lists of stages that begin at the same row."""
-    for row in sorted({stage.start for stage in (*saved, *now)}):
-        before, after = ([parts for start, parts in stages if start <= row][-1] for stages in (saved, now))
-        if found := of_shares(names, before, after, f" from row {row:,}"):
-            return found
-    return []
-
-
-def require_allowed(differences: Sequence[Difference], allowed: Collection[Change]) -> None:
+def require_allowed(differences: Sequence[Difference], allowed: Collection[str]) -> None:
     """Raises unless `allow_changes` lets every change pass."""
-    refused = sorted(dict.fromkeys(d for d in differences if d.kind not in allowed), key=lambda d: d.kind is not None)
+    refused = dict.fromkeys(each for each in differences if each.kind not in (*allowed, ALWAYS))
     if not refused:
         return
-    lines = [text for _, text in refused[:_LISTED]] + [f"and {len(refused) - _LISTED:,} more"] * (
-        len(refused) > _LISTED
-    )
+    lines = [text for _, text in sorted(refused, key=lambda each: each.kind is not None)]
+    lines[_LISTED:] = [f"and {len(lines) - _LISTED:,} more"] if len(lines) > _LISTED else []
     remedy = "Undo these changes, or start the data from the beginning."
     if all(kind for kind, _ in refused):
         kinds = ", ".join(sorted({*allowed, *(kind for kind, _ in refused if kind)}))

@@ -9,65 +9,121 @@ from typing import Any
 
 import numpy as np
 
-from oneshape.collators.identity import with_limits
+from oneshape.collators.identity import limits_of, with_limits
 from oneshape.core.errors import PositionError
 from oneshape.planning.build import Planned
-from oneshape.planning.rest import Stretches, plan_stretches, unseen
-from oneshape.schedule.position import Course, Leg, SourcePosition
+from oneshape.planning.rest import Stretches, plan_stretches, united, unseen
+from oneshape.schedule.position import Cursor, Leg, SourcePosition
 from oneshape.schedule.source import Source, whole_plan
-from oneshape.tables.appended import example_count
+from oneshape.tables.table import SELECTING, Data, Table
+
+_NOTHING = Stretches(*np.empty((3, 0), np.int64))
 
 
-def on_course(source: Source, course: Course, seed: int, seen: Stretches | None = None) -> Source:
-    """The source with a course, and with the plan of what its legs leave. `seen` saves working out what they hold."""
-    source = replace(source, course=course, rest=None)
-    if not course.legs:
+def data_of(saved: SourcePosition) -> Data:
+    """The examples that a source had."""
+    return Data(saved.identity["examples"], saved.identity["digest"])
+
+
+def with_cursor(source: Source, cursor: Cursor, seed: int, seen: Stretches | None = None) -> Source:
+    """The source with a cursor, and with the plan of what its legs leave. `seen` saves working out what they hold."""
+    source = replace(source, cursor=cursor, rest=None)
+    if not cursor.legs:
         return source
-    past = {"legs": [asdict(leg) for leg in course.legs], "pass": course.first_pass, "key": source.key(seed)}
-    recipe = source.rules.recipe(source.table) | source.options | past
+    past = {"legs": [asdict(leg) for leg in cursor.legs], "pass": cursor.first_pass, "key": source.key(seed)}
+    recipe = source.rules.recipe(source.table) | source.selection | past
     return replace(source, rest=source.table.kept(recipe, lambda: _rest(source, seen or seen_in_legs(source, seed))))
 
 
 def seen_in_legs(source: Source, seed: int) -> Stretches:
-    """All that the legs of a source's course hold."""
-    course, seen = source.course, Stretches(*np.empty((3, 0), np.int64))
-    for index, leg in enumerate(course.legs):
-        then = _earlier(source, leg.limits, leg.examples, leg.take)
-        then = on_course(then, replace(course, offset=0, legs=course.legs[:index]), seed, seen)
+    """All that the legs of a source's cursor hold."""
+    cursor, seen = source.cursor, _NOTHING
+    for index, leg in enumerate(cursor.legs):
+        if leg.other:
+            if (table := source.table.found(data_of(leg.other), leg.other.encoding)) is None:
+                raise PositionError(
+                    f"{source.name} has taken over examples of {leg.other.name}, whose store is needed until this pass "
+                    "ends and is not in the cache. Run `oneshape prepare` on the configuration that had that source."
+                )
+            other = as_saved(source, leg.other, seed, table)
+            seen = united(seen, _moved(other, seen_since(other, leg.other.rows, seed), source.table, leg))
+            continue
+        then = _earlier(source, leg.limits, leg.selection)
+        then = with_cursor(then, replace(cursor, offset=0, legs=cursor.legs[:index]), seed, seen)
         _require_same(source, (then.rest or then.planned).digest, leg.plan)
-        parts = [seen, *(spans[1:] for _, spans in then.scan(range(leg.rows), source.key(seed)))]
-        seen = Stretches(*map(np.concatenate, zip(*parts, strict=True)))
+        seen = united(seen, *(spans[1:] for _, spans in then.scan(range(leg.rows), source.key(seed))))
     return seen
 
 
-def as_saved(source: Source, saved: SourcePosition, course: Course, seed: int) -> Source:
-    """A source as it was when a position was saved."""
-    then = _earlier(source, course.limits, example_count(saved.identity["data"]), saved.identity.get("take"))
-    _require_same(source, then.planned.digest, saved.identity["plan"])
-    return on_course(then, course, seed)
+def seen_since(source: Source, rows: int, seed: int) -> Stretches:
+    """What a source has given of the pass that holds the last of its first `rows` rows."""
+    number = source.last_pass(rows)
+    before = seen_in_legs(source, seed) if number == source.cursor.first_pass else _NOTHING
+    scanned = source.scan(range(source.rows_of(number).start, rows), source.key(seed))
+    return united(before, *(spans[1:] for _, spans in scanned))
 
 
-def carried_over(then: Source, rows: int, now: Source, limits: dict[str, Any], epoch: int) -> Course:
-    """The course on which a source goes on, after it has given `rows` rows as it was `then`."""
-    course = then.course
-    number = then.pass_of(rows - 1) if rows > course.offset else course.first_pass
+def as_saved(source: Source, saved: SourcePosition, seed: int, table: Table | None = None) -> Source:
+    """A source as it was when a position was saved. `table` has its examples, if they are not those of `source`."""
+    identity = saved.identity
+    rules = replace(source.rules, packing=identity["packing"], overflow=identity["overflow"])
+    if table is not None or (identity, saved.cursor.limits) != (source.identity, limits_of(source.table.collator)):
+        source = replace(source, name=saved.name, table=source.table if table is None else table, rules=rules)
+        source = _earlier(source, saved.cursor.limits, {key: identity[key] for key in SELECTING if key in identity})
+        _require_same(source, source.planned.digest, identity["plan"])
+    return with_cursor(source, saved.cursor, seed)
+
+
+def current_pass(then: Source, rows: int, max_passes: int | None, epoch: int) -> int:
+    """The pass in which a source goes on after so many rows."""
+    number = then.last_pass(rows)
     # A pass that has just ended is still the source's if it was this epoch's or the last, so what is new joins it.
-    if rows == then.rows_of(number).stop and number < epoch + course.lead and number + 1 != now.max_passes:
-        number += 1
-    legs, start = course.legs if number == course.first_pass else (), then.rows_of(number).start
-    if rows > start and (then.options, course.limits) != (now.options, limits):
+    is_over = rows == then.rows_of(number).stop and number < epoch + then.cursor.lead and number + 1 != max_passes
+    return number + is_over
+
+
+def carried_over(then: Source, saved: SourcePosition, now: Source, epoch: int, moves: tuple[Leg, ...]) -> Cursor:
+    """The cursor with which a source goes on, after it has given the saved rows as it was `then`.
+
+    `moves` has the legs for what other sources have read of its examples.
+    """
+    cursor, rows, limits = then.cursor, saved.rows, limits_of(now.table.collator)
+    number = current_pass(then, rows, now.max_passes, epoch)
+    legs, start = cursor.legs if number == cursor.first_pass else (), then.rows_of(number).start
+    if then.table.data != now.table.data:
+        # Its examples stand in another store, so what it has read comes back as that of any other source does.
+        legs, start = (), rows
+    elif rows > start and (moves or (then.selection, cursor.limits) != (now.selection, limits)):
         planned = then.rest if legs and then.rest else then.planned
-        examples, take = then.options.get("examples", len(then.table)), then.options.get("take")
-        leg = Leg(limits=course.limits, examples=examples, take=take, plan=planned.digest, rows=rows - start)
-        legs, start = (*legs, leg), rows
-    return replace(course, limits=limits, since=rows, first_pass=number, offset=start, legs=legs, lead=number - epoch)
+        selection = {"examples": len(then.table)} | then.selection
+        legs, start = (
+            (*legs, Leg(selection=selection, limits=cursor.limits, plan=planned.digest, rows=rows - start)),
+            rows,
+        )
+    changed: dict[str, Any] = {
+        "limits": limits,
+        "since": rows,
+        "owed": saved.owed,
+        "offset": start,
+        "legs": legs + moves,
+    }
+    return replace(cursor, first_pass=number, lead=number - epoch, **changed)
 
 
-def _earlier(source: Source, limits: dict[str, Any], examples: int, take: float | None) -> Source:
+def _moved(other: Source, seen: Stretches, table: Table, leg: Leg) -> Stretches:
+    """What another source has read, in terms of a table's examples. The n-th copy of a record is its n-th copy here."""
+    theirs, ours = other.table.keys(), table.keys()[leg.first : leg.selection["examples"]]
+    their_order, our_order = np.argsort(theirs, kind="stable"), np.argsort(ours, kind="stable")
+    keys, places = theirs[seen.example], np.argsort(their_order)[seen.example]
+    found = np.searchsorted(ours[our_order], keys) + places - np.searchsorted(theirs[their_order], keys)
+    here = np.append(ours[our_order], -1)[np.minimum(found, len(ours))] == keys
+    return Stretches(leg.first + our_order[found[here]], seen.start[here], seen.stop[here])
+
+
+def _earlier(source: Source, limits: dict[str, Any], selection: dict[str, Any]) -> Source:
     table = source.table.for_rows_of(with_limits(source.table.collator, limits))
-    options = source.options | {"take": take, "examples": examples if examples < len(table) else None}
-    options = {key: value for key, value in options.items() if value is not None}
-    return replace(source, table=table, options=options, planned=whole_plan(table, source.rules, options))
+    selection = {key: value for key, value in selection.items() if (key, value) != ("examples", len(table))}
+    return replace(source, table=table, selection=selection, planned=whole_plan(table, source.rules, selection))
 
 
 def _rest(source: Source, seen: Stretches) -> Planned:

@@ -1,60 +1,82 @@
 """How far training has come, in a form that does not depend on hosts, workers or the batch size."""
 
 import dataclasses
-from collections.abc import Mapping
+import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from oneshape.core.errors import ConfigError, PositionError
-from oneshape.core.options import NonNegative, Positive, build
+from oneshape.core.options import NonNegative, Positive
 
-FORMAT = 2
-"""Only a position with `steering` has this format. Any other has format 1."""
+FORMAT = 3
 
 
 @dataclass(frozen=True, kw_only=True)
 class Leg:
-    """The first `rows` rows of a plan that a change replaced in the middle of a pass, and all that rebuilds it."""
+    """Rows that were read in a pass before a change, and all that it takes to find them again.
 
-    limits: dict[str, Any]
-    """The collator's options that said how much a row holds."""
-    examples: NonNegative
-    """How many the source had, before any were appended."""
-    take: int | float | None
-    plan: str
-    rows: NonNegative
+    They are the first `rows` rows of one of the source's earlier plans, or else what `other` read of these examples.
+
+    Attributes:
+        selection: What picked the source's examples then. Its `examples` is how many there were.
+        limits: The collator's options that said how much a row holds.
+        other: A source from which examples have moved to this one, as it was then.
+        first: The examples before this one were this source's already.
+    """
+
+    selection: dict[str, Any]
+    limits: dict[str, Any] = field(default_factory=dict)
+    plan: str = ""
+    rows: NonNegative = 0
+    other: "SourcePosition | None" = None
+    first: NonNegative = 0
 
 
 @dataclass(frozen=True, kw_only=True)
-class Course:
-    """How a source's rows, counted from the start of the run, lie in its passes since the run's last change."""
+class Cursor:
+    """How a source's rows, counted from the start of the run, lie in its passes since the run's last change.
+
+    Attributes:
+        slot: With the seed, this picks its order. It stays with a source when others are added, removed or moved.
+        limits: The collator's options that say how much a row holds.
+        since: Its rows before the change.
+        owed: What its share had come to beyond those, in the mixture's fractions of a row.
+        first_pass: The pass that it was in.
+        offset: The row at which that pass begins, or what the legs have left of it.
+        lead: The number of that pass, less that of the epoch.
+    """
 
     slot: NonNegative = 0
-    """With the seed, this picks its order. It stays with a source when others are added, removed or moved."""
     limits: dict[str, Any] = field(default_factory=dict)
     since: NonNegative = 0
-    """Its rows before the change."""
+    owed: int = 0
     first_pass: NonNegative = 0
     offset: NonNegative = 0
-    """The row at which `first_pass` begins, or what the legs have left of it."""
     legs: tuple[Leg, ...] = ()
     lead: int = 0
-    """The number of the pass that it was in at the change, less that of the epoch."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class SourcePosition:
-    """One source that training has drawn from."""
+    """One source that training has drawn from.
+
+    Attributes:
+        name: For messages, and to tell a source whose examples have changed from a new one.
+        rows: Its real rows that have been consumed, over all epochs.
+        owed: What its share has come to beyond those.
+        quota: Its part of the rows in the latest stage.
+        identity: The number and the digest of its examples, the digest of its plan, and the options behind that.
+        encoding: What made the examples. It only explains a change: equal examples are all that counts.
+        first_key: The hash of its first record, which spares a search for the source that has it now.
+    """
 
     name: str
-    """For messages only: a source may be moved or renamed."""
     rows: NonNegative
-    """Its real rows that have been consumed, over all epochs."""
+    owed: int = 0
+    quota: NonNegative
     identity: dict[str, Any]
-    """Fingerprints of its data and its plan, and the options behind them."""
     encoding: dict[str, Any]
-    """The tokenizer and the options that made the data. They only explain a change: equal data is all that counts."""
-    course: Course | None = None
+    first_key: str | None = None
+    cursor: Cursor
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,52 +101,34 @@ class Skipped:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Steering:
-    """What a run needs in order to go on after changes and skips, or to be changed."""
+class Position:
+    """The real rows that training has consumed, and all that decides which rows those were.
 
+    Attributes:
+        mixing: The version of the rule that dealt the rows to the sources.
+        step: Batches consumed since the run began, at whatever batch sizes.
+        rows: Real rows consumed since the run began. Filler does not count, and skipped rows do.
+        epoch_left: The rows of this epoch that are still ahead, of the `epoch_rows` of a whole one.
+        options: Those of the whole run, and under `weights` a digest of the stages since the last change.
+        removed: These sources go on where they were if they come back.
+        waiting: The digests of the sources that are listed but have not been drawn.
+    """
+
+    format: int = FORMAT
+    mixing: Positive
+    step: NonNegative
+    epoch: NonNegative
+    rows: NonNegative
     tokens: NonNegative
     epoch_rows: Positive
     epoch_left: NonNegative
-    """The rows of this epoch that are still ahead."""
-    origin: Origin | None
-    skipped: tuple[Skipped, ...]
-    removed: tuple[SourcePosition, ...]
-    """These go on where they were if they come back."""
-    waiting: tuple[str, ...]
-    """The data of the sources that are listed but have not been drawn."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Position:
-    """The real rows that training has consumed, and all that decides which rows those were."""
-
-    format: int = 1
-    step: NonNegative
-    """Batches consumed since the run began, at whatever batch sizes."""
-    epoch: NonNegative
-    rows: NonNegative
-    """Real rows consumed since the run began. Filler does not count, and skipped rows do."""
     options: dict[str, Any]
     sources: tuple[SourcePosition, ...]
-    steering: Steering | None = None
+    origin: Origin | None = None
+    skipped: tuple[Skipped, ...] = ()
+    removed: tuple[SourcePosition, ...] = ()
+    waiting: tuple[str, ...] = ()
 
     def to_json(self) -> dict[str, Any]:
         """The position in plain dicts, lists, strings and numbers."""
-        return dataclasses.asdict(self, dict_factory=_plain)
-
-    @classmethod
-    def from_json(cls, value: Mapping[str, Any]) -> "Position":
-        """Reads what `to_json` gave."""
-        found = value.get("format") if isinstance(value, Mapping) else None
-        if isinstance(found, int) and found > FORMAT:
-            raise PositionError(f"the position has format {found}, but this version reads {FORMAT}. Upgrade oneshape.")
-        try:
-            return build(cls, value, "position")
-        except ConfigError as error:
-            raise PositionError(f"this is not what a loader's state_dict() returned. {error}") from None
-
-
-def _plain(fields: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Format 1 lacks the keys that format 2 added."""
-    present = ((key, value) for key, value in fields if value is not None or key not in ("course", "steering"))
-    return {key: list(value) if isinstance(value, tuple) else value for key, value in present}
+        return json.loads(json.dumps(dataclasses.asdict(self)))

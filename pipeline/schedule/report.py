@@ -1,12 +1,41 @@
 """What a pipeline's plan uses, repeats and loses."""
 
+import itertools
 import math
 from dataclasses import asdict, dataclass
 
 from oneshape.core.printable import printable
 from oneshape.encoders.reading import Reading
-from oneshape.schedule.outlook import StageReport, stages_ahead
-from oneshape.schedule.run import Run
+from oneshape.schedule.schedule import Schedule
+
+_MOST_DRY = 64
+"""If more sources run dry, the stages are not parted there: each part lists every source."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Draw:
+    """What a stage takes of one source. `tokens` are those trained on, so skipped rows count only in the others."""
+
+    name: str
+    rows: int
+    tokens: int
+    passes: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class StageReport:
+    """A stretch of the run with one mixture. A stage of the schedule is parted where a source runs dry.
+
+    Attributes:
+        first_step: Counted from the start of the run. A step belongs to the stage of its first row.
+        endless: Whether it goes on for ever. The figures are then those of an epoch's worth of rows.
+    """
+
+    first_step: int
+    steps: int
+    tokens: int
+    endless: bool
+    sources: tuple[Draw, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,10 +113,10 @@ class Report:
         return printable("\n".join([*lines, *(f"warning: {warning}" for warning in self.warnings)]))
 
 
-def report_of(run: Run) -> Report:
+def report_of(schedule: Schedule) -> Report:
     """Works a report out from the plans, without reading an example."""
-    timeline, budget = run.timeline, run.collator.budget
-    origin = run.schedule.origin
+    timeline, budget = schedule.timeline, schedule.collator.budget
+    origin = schedule.origin
     end = timeline.epoch_stop(origin.rows) if timeline.endless else timeline.consumed(len(timeline))
     sources = tuple(
         SourceReport(
@@ -99,11 +128,11 @@ def report_of(run: Run) -> Report:
             },
             skipped=source.table.skipped,
             reading=source.table.reading,
-            share=(drawn - source.course.since) / (end - origin.rows or 1),
+            share=(drawn - source.cursor.since) / (end - origin.rows or 1),
             repeats=source.passes(drawn),
             **asdict(source.planned.counts),
         )
-        for source, drawn in zip(run.sources, run.mixture.consumed(end), strict=True)
+        for source, drawn in zip(schedule.sources, schedule.mixture.consumed(end), strict=True)
     )
     return Report(
         batch_size=timeline.batch_size,
@@ -112,30 +141,67 @@ def report_of(run: Run) -> Report:
         steps_per_epoch=timeline.steps_per_epoch,
         fill={name: sum(source.share * source.fill[name] for source in sources) for name in budget},
         sources=sources,
-        stages=stages_ahead(run),
-        skipped_rows=sum(skip.stop_row - skip.first_row for skip in run.schedule.skipped if skip.first_row < end),
-        warnings=(*surprises(run), *_thin_steps(run)),
+        stages=_stages_ahead(schedule),
+        skipped_rows=sum(skip.stop_row - skip.first_row for skip in schedule.skipped if skip.first_row < end),
+        warnings=(*surprises(schedule), *_thin_steps(schedule)),
     )
 
 
-def surprises(run: Run) -> list[str]:
+def _stages_ahead(schedule: Schedule) -> tuple[StageReport, ...]:
+    """From the pipeline's first step to its last."""
+    timeline, dry = schedule.timeline, list(itertools.islice(schedule.mixture.dry_rows(), _MOST_DRY + 1))
+    turns = {stage.start for stage in schedule.mixture.stages}.union(dry if len(dry) <= _MOST_DRY else ()) - {
+        schedule.mixture.end
+    }
+    starts = [timeline.first_row, *sorted(row for row in turns if row > timeline.first_row)]
+    end = starts[-1] + timeline.epoch_rows if timeline.endless else timeline.consumed(len(timeline))
+    edges = [
+        (row, schedule.mixture.consumed(row), schedule.tokens_by_source(row))
+        for row in (*(start for start in starts if start < end), end)
+    ]
+    stages = []
+    for (start, given, before), (stop, rows, after) in itertools.pairwise(edges):
+        draws = tuple(
+            Draw(
+                name=source.name,
+                rows=rows[at] - given[at],
+                tokens=after[at] - before[at],
+                passes=source.passes(rows[at]) - source.passes(given[at]),
+            )
+            for at, source in enumerate(schedule.sources)
+            if rows[at] > given[at]
+        )
+        first = timeline.steps_before(start)
+        stages.append(
+            StageReport(
+                first_step=timeline.first_step + first,
+                steps=timeline.steps_before(stop) - first,
+                tokens=sum(after) - sum(before),
+                endless=timeline.endless and stop == end,
+                sources=draws,
+            )
+        )
+    return tuple(stages)
+
+
+def surprises(schedule: Schedule) -> list[str]:
     """Where the run is not what its configuration seems to say. These are logged too."""
-    setup, timeline, found = run.schedule.setup, run.timeline, []
-    amounts = [source.amount(setup.mix.by) for source in setup.sources]
-    for _, weights in setup.stages:
+    timeline, found = schedule.timeline, []
+    amounts = [source.amount(schedule.mix.by) for source in schedule.listed]
+    for _, weights in schedule.stages:
         given = sum(weight or 0 for weight in weights)
         if given > 1 and None in weights:
             place, drawn = weights.index(None), sum(a for a, w in zip(amounts, weights, strict=True) if w != 0)
             others = sum(amount for amount, weight in zip(amounts, weights, strict=True) if weight is None) / drawn
             share = amounts[place] / drawn / (given + others)
             found.append(
-                f"{setup.sources[place].name} has no weight, so it gets {share:.1%} "
-                f"of the {setup.mix.by}: a missing weight is at most 1, and the others add up to {given:g}. "
+                f"{schedule.listed[place].name} has no weight, so it gets {share:.1%} "
+                f"of the {schedule.mix.by}: a missing weight is at most 1, and the others add up to {given:g}. "
                 "Give every source a weight."
             )
             break
-    if (budget := run.options.max_tokens) and (
-        tokens := run.schedule.tokens(timeline.consumed(len(timeline)))
+    if (budget := schedule.options.max_tokens) and (
+        tokens := schedule.tokens(timeline.consumed(len(timeline)))
     ) < budget:
         found.append(
             f"the run ends after {tokens:,} tokens, short of max_tokens: {budget:,.0f}. Raise epochs or max_passes."
@@ -143,8 +209,8 @@ def surprises(run: Run) -> list[str]:
     return found
 
 
-def _thin_steps(run: Run) -> list[str]:
-    timeline = run.timeline
+def _thin_steps(schedule: Schedule) -> list[str]:
+    timeline = schedule.timeline
     size, stop = timeline.batch_size, timeline.epoch_stop(timeline.first_row)
     end = math.inf if timeline.endless else timeline.consumed(len(timeline))
     for rows, row in ((stop - timeline.first_row, stop), (timeline.epoch_rows, stop + timeline.epoch_rows)):

@@ -1,114 +1,82 @@
-"""From a schedule to a position, and back: as it was if nothing has changed, and else laid out anew from there."""
+"""The schedule that follows a position: as it was if nothing has changed, and else laid out anew from there."""
 
 import itertools
 import logging
 from collections.abc import Mapping
 from dataclasses import replace
 
+import numpy as np
+
 from oneshape.collators.identity import limits_of
 from oneshape.core.errors import PositionError
-from oneshape.schedule import changes
-from oneshape.schedule.changes import Difference, short_name
-from oneshape.schedule.legs import as_saved, carried_over, on_course
-from oneshape.schedule.mixture import Stage, quotas
-from oneshape.schedule.position import FORMAT, Course, Origin, Position, SourcePosition, Steering
-from oneshape.schedule.schedule import Past, Schedule, Setup, left_of_pass, spelled, unspelled
+from oneshape.core.examples import ranges
+from oneshape.schedule import changes, mixture
+from oneshape.schedule.changes import Difference
+from oneshape.schedule.legs import as_saved, carried_over, current_pass, data_of, seen_since, with_cursor
+from oneshape.schedule.position import Cursor, Leg, Origin, Position, SourcePosition
+from oneshape.schedule.schedule import Schedule
 from oneshape.schedule.source import Source
+from oneshape.tables.table import Table
 
 logger = logging.getLogger("oneshape")
 
 
-def position_at(schedule: Schedule, step: int, rows: int) -> Position:
-    """Where a run stands after so many steps and rows. Nothing that lies ahead enters it."""
-    setup, past, timeline = schedule.setup, schedule.past, schedule.timeline
-    stages, listed = schedule.begun(rows), schedule.in_use(rows)
-    sources = list(itertools.compress(zip(schedule.sources, schedule.mixture.consumed(rows), strict=True), listed))
-    options = dict(setup.identity)
-    if len(sources) > 1:
-        options["weights"] = spelled([Stage(at, tuple(itertools.compress(parts, listed))) for at, parts in stages])
-    skipped, steering = tuple(skip for skip in schedule.skipped if skip.step < step), None
-    moved = any(source.course.slot != index for index, (source, _) in enumerate(sources))
-    if past.origin or skipped or moved or setup.options.allow_changes:
-        steering = Steering(
-            tokens=schedule.tokens(rows),
-            epoch_rows=timeline.epoch_rows,
-            epoch_left=timeline.epoch_stop(rows) - rows,
-            origin=past.origin,
-            skipped=skipped,
-            removed=past.removed,
-            waiting=tuple(s.table.data for s, is_listed in zip(schedule.sources, listed, strict=True) if not is_listed),
-        )
-    return Position(
-        format=FORMAT if steering else 1,
-        step=step,
-        epoch=timeline.epoch_of(rows),
-        rows=rows,
-        options=options,
-        sources=tuple(
-            SourcePosition(
-                name=short_name(source),
-                rows=count,
-                identity=source.identity,
-                encoding=source.encoding,
-                course=source.course if steering else None,
-            )
-            for source, count in sources
-        ),
-        steering=steering,
-    )
-
-
-def resumed(setup: Setup, saved: Position) -> Schedule:
-    """The schedule that follows a position."""
-    return _Resumption(setup, saved).schedule()
+def resumed(schedule: Schedule, saved: Position) -> Schedule:
+    """The rest of a configuration's run after a position."""
+    return _Resumption(schedule, saved).schedule()
 
 
 class _Resumption:
-    """`entries` has the position's sources and then its removed ones, and `courses` the course of each."""
+    """Finds out what has changed since a position was saved.
 
-    def __init__(self, setup: Setup, saved: Position) -> None:
-        self.setup, self.saved, self.seed = setup, saved, setup.options.seed
-        self.entries = [*saved.sources, *(saved.steering.removed if saved.steering else ())]
-        limits = limits_of(saved.options)
-        self.courses = [each.course or Course(slot=slot, limits=limits) for slot, each in enumerate(self.entries)]
-        self.past = Past(saved.rows, saved.step, saved.steering.skipped if saved.steering else ())
+    Attributes:
+        entries: The position's sources, and then its removed ones.
+        places: For each entry that goes on, its place among the configuration's sources.
+        earlier: For each entry that goes on with other examples, the table that it had.
+    """
+
+    def __init__(self, fresh: Schedule, saved: Position) -> None:
+        self.fresh, self.saved, self.listed, self.seed = fresh, saved, fresh.listed, fresh.options.seed
+        self.entries = [*saved.sources, *saved.removed]
+        self.places: dict[int, int] = {}
+        self.earlier: dict[int, Table] = {}
 
     def schedule(self) -> Schedule:
-        setup, saved, allowed = self.setup, self.saved, self.setup.options.allow_changes
+        fresh, saved = self.fresh, self.saved
         self._require_skips_taken()
-        origin = saved.steering.origin if saved.steering else None
-        if not origin and self._agrees(same := Schedule(setup, self.past)):
+        if not saved.origin and self._agrees(same := fresh.following(saved, {})):
             return same
-        places = changes.match(self.entries, setup.sources)
-        found = changes.of_options(saved.options, setup.identity) + self._of_sources(places)
+        self.places = changes.match(self.entries, self.listed)
+        found = changes.of_options(saved.options, fresh.identity, fresh.collator) + self._of_sources()
         if not found:
-            if origin:
-                kept = {
-                    at: on_course(setup.sources[at], self.courses[index], self.seed) for index, at in places.items()
-                }
-                same = Schedule(setup, replace(self.past, origin=origin, sources=kept, removed=self._removed(places)))
-                if self._agrees(same):
+            if saved.origin:
+                cursors = {at: self.entries[index].cursor for index, at in self.places.items()}
+                carried = {at: with_cursor(self.listed[at], cursor, self.seed) for at, cursor in cursors.items()}
+                if self._agrees(same := fresh.following(replace(saved, removed=self._removed()), carried)):
                     return same
-            found = self._of_past(same, places)
-        # Whatever can be refused is, before the work of planning the past again.
-        changes.require_allowed(found, allowed)
-        then = {i: as_saved(setup.sources[at], self.entries[i], self.courses[i], self.seed) for i, at in places.items()}
-        tokens = self._tokens(then)
-        found += self._of_mixture(places, then, tokens)
-        changes.require_allowed(found, allowed)
+            found = self._of_past(same)
+        if not all(kind for kind, _ in found):
+            changes.require_allowed(found, fresh.options.allow_changes)
+        then = {
+            index: as_saved(self.listed[at], self.entries[index], self.seed, self.earlier.get(index))
+            for index, at in self.places.items()
+        }
+        kinds = {kind for kind, _ in found}
+        found += [each for each in self._of_mixture(then) if each.kind != "weights" or each.kind not in kinds]
+        changes.require_allowed(found, fresh.options.allow_changes)
         logger.info("From step %d on: %s", saved.step, "; ".join(dict.fromkeys(text for _, text in found)))
-        return self._changed(places, then, tokens)
+        return self._changed(then)
 
     def _agrees(self, schedule: Schedule) -> bool:
-        now = position_at(schedule, self.saved.step, self.saved.rows)
-        ours, theirs = ([(each.identity, each.rows) for each in one.sources] for one in (now, self.saved))
-        slots = [each.course.slot if each.course else index for index, each in enumerate(now.sources)]
-        saved_slots = [course.slot for course in self.courses[: len(theirs)]]
-        return (now.options, ours, slots) == (self.saved.options, theirs, saved_slots)
+        ours, theirs = (
+            (one.options, [(changes.deciding(each.identity), each.rows, each.cursor.slot) for each in one.sources])
+            for one in (schedule.position_at(self.saved.step, self.saved.rows), self.saved)
+        )
+        return ours == theirs
 
     def _require_skips_taken(self) -> None:
-        taken = {skip.step: skip.batches for skip in self.past.skipped}
-        for skip in self.setup.options.skip:
+        taken = {skip.step: skip.batches for skip in self.saved.skipped}
+        for skip in self.fresh.options.skip:
             if skip.step < self.saved.step and taken.get(skip.step) != skip.batches:
                 raise PositionError(
                     f"skip: found {skip.batches:,} batches at step {skip.step:,}, but the position is at step "
@@ -116,132 +84,149 @@ class _Resumption:
                     f"checkpoint at or before step {skip.step:,}, or move the skip to the position's step or later."
                 )
 
-    def _of_sources(self, places: Mapping[int, int]) -> list[Difference]:
+    def _of_sources(self) -> list[Difference]:
         """What has changed in the sources that the position knows."""
-        sources, found = self.setup.sources, []
-        others = [sources[place] for place in sorted(set(range(len(sources))) - set(places.values()))]
+        lost = {index: entry for index, entry in enumerate(self.saved.sources) if index not in self.places}
+        taken = set(self.places.values())
+        heirs = changes.successors(lost, {at: each for at, each in enumerate(self.listed) if at not in taken})
+        new_keys = np.concatenate([keys for _, keys in self._new_examples().values()]) if heirs else None
+        found = []
         for index, entry in enumerate(self.entries):
-            in_use = index < len(self.saved.sources)
-            if index in places:
-                found += changes.of_source(entry, sources[places[index]], True)
-                found += [] if in_use else [Difference("sources", f"{entry.name}: is back")]
-            elif (successor := self._successor(entry, others, in_use)) is not None:
-                found += changes.of_source(entry, successor, False)
-            elif in_use:
+            if index in self.places:
+                found += changes.of_source(entry, self.listed[self.places[index]], same_examples=True)
+                found += [] if index < len(self.saved.sources) else [Difference("sources", f"{entry.name}: is back")]
+            elif index in heirs:
+                source = self.listed[heirs[index]]
+                table = source.table.found(data_of(entry)) if entry.encoding == source.table.encoding else None
+                # Files may move, but an example that is nowhere any longer means that the data has changed.
+                if moved := table is not None and bool(np.isin(table.keys(), new_keys).all()):
+                    self.places[index], self.earlier[index] = heirs[index], table
+                found += changes.of_source(entry, source, same_examples=moved)
+            elif index in lost:
                 found.append(Difference("sources", f"{entry.name}: is gone, after {entry.rows:,} rows"))
         return found
 
-    def _successor(self, entry: SourcePosition, others: list[Source], in_use: bool) -> Source | None:
-        """The source that seems to be this one with other examples, and must not pass for a new one."""
-        if not in_use:
-            return None
-        alone = len(others) == 1 and "sources" not in self.setup.options.allow_changes
-        for source in others:
-            # A source with no name of its own is called by all its paths.
-            names = [short_name(source), *(path.rsplit("/", 1)[-1] for path in source.name.split(", "))]
-            if entry.name in names or source.encoding.get("tokenizer") != entry.encoding.get("tokenizer"):
-                return source
-        return others[0] if alone and len(self.setup.sources) == len(self.saved.sources) else None
+    def _new_examples(self) -> dict[int, tuple[int, np.ndarray]]:
+        """For each source that has examples which it did not have: the first that may be one, and their keys."""
+        stayed = (i for i in self.places if i not in self.earlier and i < len(self.saved.sources))
+        known = {self.places[index]: data_of(self.entries[index]).examples for index in stayed}
+        firsts = ((at, known.get(at, 0), source.table) for at, source in enumerate(self.listed))
+        return {at: (first, table.keys()[first:]) for at, first, table in firsts if first < len(table)}
 
-    def _of_past(self, same: Schedule, places: Mapping[int, int]) -> list[Difference]:
+    def _of_past(self, same: Schedule) -> list[Difference]:
         """Why the same sources under the same options do not arrive at the position."""
-        saved, names = self.saved, [each.name for each in self.saved.sources]
-        order = [places[index] for index in range(len(names))]
-        index_of = {place: index for index, place in enumerate(same.places)}
-        if added := sorted(set(itertools.compress(same.places, same.in_use(saved.rows))) - set(order)):
+        saved, now = self.saved, same.position_at(self.saved.step, self.saved.rows)
+        order = [self.places[index] for index in range(len(saved.sources))]
+        in_use = list(itertools.compress(same.places, same.in_use(saved.rows)))
+        if added := sorted(set(in_use) - set(order)):
             return self._added(added)
-        for entry, source in zip(saved.sources, (self.setup.sources[place] for place in order), strict=True):
+        for entry, source in zip(saved.sources, (self.listed[place] for place in order), strict=True):
             if (plan := entry.identity["plan"]) != source.planned.digest:
                 return [Difference(None, f"{entry.name}: plan was {plan} and is now {source.planned.digest}")]
-        now = [Stage(at, tuple(parts[index_of[place]] for place in order)) for at, parts in same.begun(saved.rows)]
-        if found := changes.of_stages(names, unspelled(saved.options.get("weights"), same.origin.rows), now):
+        by_place, names = dict(zip(in_use, now.sources, strict=True)), [entry.name for entry in saved.sources]
+        parts = [by_place[place].quota if place in by_place else 0 for place in order]
+        when = f" from row {same.begun(saved.rows)[-1].start:,}"
+        if found := changes.of_shares(names, [entry.quota for entry in saved.sources], parts, when):
             return found
-        for index, (name, place) in enumerate(zip(names, order, strict=True)):
-            if index_of[place] != index and order != sorted(order, key=index_of.__getitem__):
-                return [
-                    Difference("sources", f"{name}: was drawn as source {index + 1}, and is now {index_of[place] + 1}")
-                ]
-        given = same.mixture.consumed(saved.rows)
-        counts = [
-            (each.name, each.rows, given[index_of[place]]) for each, place in zip(saved.sources, order, strict=True)
+        if len(in_use) == len(order):
+            for index, (name, place) in enumerate(zip(names, order, strict=True)):
+                if in_use[index] != place:
+                    text = f"{name}: was drawn as source {index + 1}, and is now {in_use.index(place) + 1}"
+                    return [Difference("sources", text)]
+        if saved.options != now.options:
+            return [Difference("weights", "the stages that the run has passed had other weights or starts")]
+        return [
+            Difference(
+                "weights" if saved.mixing == mixture.VERSION else changes.ALWAYS,
+                f"{then.name}: gave {then.rows:,} rows, where weights and max_passes now give {each.rows:,}",
+            )
+            for then, each in zip(saved.sources, now.sources, strict=True)
+            if then.rows != each.rows
         ]
-        texts = [
-            f"{name}: gave {a:,} rows, where weights and max_passes now give {b:,}" for name, a, b in counts if a != b
-        ]
-        return [Difference("weights", text) for text in texts or ["the weights differ in their last digits"]]
 
     def _added(self, places: list[int]) -> list[Difference]:
-        waiting = self.saved.steering.waiting if self.saved.steering else ()
+        waiting = set(self.saved.waiting)
         return [
-            Difference("weights", f"{short_name(source)}: had no weight, and now has one")
-            if source.table.data in waiting
-            else Difference("sources", f"{short_name(source)}: is new, with {len(source.table):,} examples")
-            for source in (self.setup.sources[place] for place in places)
+            Difference("weights", f"{source.short_name}: had no weight, and now has one")
+            if source.table.data.digest in waiting
+            else Difference("sources", f"{source.short_name}: is new, with {len(source.table):,} examples")
+            for source in (self.listed[place] for place in places)
         ]
 
-    def _of_mixture(self, places: Mapping[int, int], then: Mapping[int, Source], tokens: int) -> list[Difference]:
+    def _of_mixture(self, then: Mapping[int, Source]) -> list[Difference]:
         """What else has changed in the stage that gave the last row. Shares are compared on the plans as they were."""
-        setup, saved, known = self.setup, self.saved, set(places.values())
-        kept = [index for index in range(len(saved.sources)) if index in places]
-        before = unspelled(saved.options.get("weights"))[-1].quotas
-        amounts, rows = [then[index].amount(setup.mix.by) for index in kept], [len(then[index]) for index in kept]
+        fresh, saved, known = self.fresh, self.saved, set(self.places.values())
+        kept = [index for index in range(len(saved.sources)) if index in self.places]
+        names, before = [self.entries[index].name for index in kept], [self.entries[index].quota for index in kept]
+        amounts, rows = [then[index].amount(fresh.mix.by) for index in kept], [len(then[index]) for index in kept]
         # Only the tokens after the last row are known, so a stage that starts within it may or may not have begun.
-        first = setup.stage_at(saved.rows - 1, tokens - saved.options["budget"].get("tokens", 0))
+        first = fresh.stage_at(saved.rows - 1, saved.tokens - saved.options["budget"].get("tokens", 0))
         verdicts = []
-        for _, weights in setup.stages[first : setup.stage_at(saved.rows, tokens) + 1]:
-            now = quotas([weights[places[index]] for index in kept], amounts, rows)
-            found = changes.of_shares([self.entries[index].name for index in kept], [before[i] for i in kept], now)
+        for _, weights in fresh.stages[first : fresh.stage_at(saved.rows, saved.tokens) + 1]:
+            found = changes.of_shares(
+                names, before, mixture.quotas([weights[self.places[i]] for i in kept], amounts, rows)
+            )
             verdicts.append(found + self._added([at for at, w in enumerate(weights) if w != 0 and at not in known]))
         return min(verdicts, key=len)
 
-    def _tokens(self, then: Mapping[int, Source]) -> int:
-        """Format 1 does not have them. The rows of a source that is gone count as full."""
-        if self.saved.steering:
-            return self.saved.steering.tokens
-        full = self.saved.options["budget"].get("tokens", 0)
-        return sum(then[i].tokens(each.rows) if i in then else each.rows * full for i, each in enumerate(self.entries))
+    def _removed(self) -> tuple[SourcePosition, ...]:
+        return tuple(entry for index, entry in enumerate(self.entries) if index not in self.places)
 
-    def _removed(self, places: Mapping[int, int]) -> tuple[SourcePosition, ...]:
-        gone = (index for index in range(len(self.entries)) if index not in places)
-        return tuple(replace(self.entries[index], course=self.courses[index]) for index in gone)
-
-    def _changed(self, places: Mapping[int, int], then: Mapping[int, Source], tokens: int) -> Schedule:
+    def _changed(self, then: Mapping[int, Source]) -> Schedule:
         """The schedule that begins at the position."""
-        setup, saved, limits = self.setup, self.saved, limits_of(self.setup.identity)
-        stage, (rows, whole), kept = setup.stage_at(saved.rows, tokens), self._epoch_left(then), {}
+        fresh, saved, stage = self.fresh, self.saved, self.fresh.stage_at(self.saved.rows, self.saved.tokens)
         # What is added to a run that has just ended joins its last epoch, as it would have a row earlier.
-        epoch = saved.epoch - (setup.is_one_pass(stage) and saved.epoch == setup.options.epochs and rows == whole)
-        for index, place in places.items():
-            course = carried_over(then[index], self.entries[index].rows, setup.sources[place], limits, epoch)
-            kept[place] = on_course(setup.sources[place], course, self.seed)
-        drawn = [place for place, weight in enumerate(setup.stages[stage][1]) if weight != 0]
-        if setup.is_one_pass(stage):
-            left = sum(left_of_pass(kept[at], epoch) if at in kept else len(setup.sources[at]) for at in drawn)
+        has_ended = saved.epoch == fresh.options.epochs and saved.epoch_left == saved.epoch_rows
+        epoch = saved.epoch - (fresh.is_one_pass(stage) and has_ended)
+        moves, taken = self._moves(then, epoch), {entry.cursor.slot for entry in self.entries}
+        cursors = {
+            at: carried_over(then[index], self.entries[index], self.listed[at], epoch, moves.pop(at, ()))
+            for index, at in self.places.items()
+        }
+        for at, slot in zip(moves, (slot for slot in itertools.count() if slot not in taken), strict=False):
+            cursors[at] = Cursor(slot=slot, limits=limits_of(fresh.collator), legs=moves[at], lead=-epoch)
+        carried = {at: with_cursor(self.listed[at], cursor, self.seed) for at, cursor in cursors.items()}
+        if fresh.is_one_pass(stage):
+            drawn = [place for place, weight in enumerate(fresh.stages[stage][1]) if weight != 0]
+            left = sum(carried[at].left_of_pass(epoch) if at in carried else len(self.listed[at]) for at in drawn)
         else:
-            left = -(-rows * setup.epoch_rows // whole)
-        new = [short_name(setup.sources[place]) for place in drawn if place not in kept]
-        gone = [
-            each.name
-            for index, each in enumerate(self.entries)
-            if index not in places and each.rows and (index < len(saved.sources) or each.name in new)
-        ]
-        if gone and new:
-            logger.warning(
-                "%s is gone and %s is new. Any example that they share is trained on again. A source goes on where "
-                "it was only if its examples are the same or have others appended.",
-                *(", ".join(names[:5]) for names in (gone, new)),
-            )
-        origin = Origin(rows=saved.rows, tokens=tokens, epoch=epoch, epoch_stop=saved.rows + left)
-        return Schedule(setup, replace(self.past, origin=origin, sources=kept, removed=self._removed(places)))
+            left = -(-saved.epoch_left * fresh.epoch_rows // saved.epoch_rows)
+        origin = Origin(rows=saved.rows, tokens=saved.tokens, epoch=epoch, epoch_stop=saved.rows + left)
+        return fresh.following(replace(saved, origin=origin, removed=self._removed()), carried)
 
-    def _epoch_left(self, then: Mapping[int, Source]) -> tuple[int, int]:
-        """The rows that were left of the epoch, and those of a whole one. In format 1, removed sources do not count."""
-        saved = self.saved
-        if saved.steering:
-            return saved.steering.epoch_left, saved.steering.epoch_rows
-        if whole := saved.options.get("mix.epoch_rows"):
-            return whole - saved.rows % whole, whole
-        first = unspelled(saved.options.get("weights"))[0].quotas
-        whole = sum(len(source) for index, source in then.items() if first[index]) or 1
-        left = (saved.epoch + 1) * whole - sum(self.entries[index].rows for index in then)
-        return min(max(left, 1), whole), whole
+    def _moves(self, then: Mapping[int, Source], epoch: int) -> dict[int, tuple[Leg, ...]]:
+        """For each source with examples that another has read in its current pass, the legs that say which."""
+        begun = (index for index, entry in enumerate(self.entries) if entry.rows or entry.cursor.legs)
+        givers = [index for index in begun if index not in self.places or index in self.earlier]
+        new = self._new_examples() if givers else {}
+        seen = [self._seen_keys(index, then.get(index), new, epoch) for index in givers] if new else []
+        if not seen:
+            return {}
+        keys, owners = np.concatenate(seen), np.repeat(givers, [len(each) for each in seen])
+        order, moves = np.argsort(keys), {}
+        keys, owners = keys[order], owners[order]
+        for at, (first, own) in new.items():
+            low, high = (np.searchsorted(keys, own, side) for side in ("left", "right"))
+            others = (self.entries[index] for index in np.unique(owners[ranges(low, high - low)]))
+            if legs := tuple(Leg(selection={"examples": first + len(own)}, other=each, first=first) for each in others):
+                moves[at] = legs
+        return moves
+
+    def _seen_keys(
+        self, index: int, then: Source | None, new: Mapping[int, tuple[int, np.ndarray]], epoch: int
+    ) -> np.ndarray:
+        """The keys of the examples that an entry has read in its current pass, from its store in the cache."""
+        entry, any_source = self.entries[index], self.listed[0]
+        if then is None and (table := any_source.table.found(data_of(entry))) is not None:
+            then = as_saved(any_source, entry, self.seed, table)
+        if then is None:
+            for at, (first, keys) in new.items() if index < len(self.saved.sources) else ():
+                if int(entry.first_key, 16) in keys if entry.first_key else first:
+                    raise PositionError(
+                        f"{self.listed[at].short_name} may have examples of {entry.name}, which is gone. Only that "
+                        "source's store can tell which were read, and it is not in the cache. Run `oneshape prepare` "
+                        "on the earlier configuration, or list both sources as they were."
+                    )
+        elif current_pass(then, entry.rows, then.max_passes, epoch) == then.last_pass(entry.rows):
+            return np.unique(then.table.keys()[seen_since(then, entry.rows, self.seed).example])
+        return np.empty(0, np.int64)

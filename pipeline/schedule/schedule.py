@@ -1,51 +1,185 @@
-"""Lays a run out: where its stages start, where its sources run dry, and where it ends."""
+"""A training run as arithmetic: from a step to its planned rows, and to a position. It reads no example."""
 
 import bisect
+import copy
+import dataclasses
 import itertools
 import math
+import operator
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import Any
+from dataclasses import asdict, dataclass, replace
+from typing import Any, NamedTuple
 
-from oneshape.collators import Collator
+import numpy as np
+
 from oneshape.collators.identity import collator_identity, limits_of
 from oneshape.config import RunOptions
 from oneshape.config.steering import MixConfig, Stages
+from oneshape.core.errors import ConfigError, DataError
+from oneshape.fs.folder import fingerprint
+from oneshape.planning.plan import Spans
+from oneshape.schedule import mixture
 from oneshape.schedule.mixture import Mixture, Stage, quotas, reduced
-from oneshape.schedule.position import Course, Origin, Skipped, SourcePosition
+from oneshape.schedule.position import Cursor, Origin, Position, Skipped, SourcePosition
 from oneshape.schedule.source import Source
 from oneshape.schedule.timeline import MOST_ROWS, Timeline
 
 
+class SourceRows(NamedTuple):
+    """One source's part of a step. `rows` has, for each row of the batch, its number in the source's stream or -1."""
+
+    source: int
+    rows: np.ndarray
+    spans: Spans
+
+
 @dataclass(frozen=True)
-class Setup:
-    """What the configuration says. Sources and their weights stand in its order."""
+class PlannedStep:
+    """The planned rows of one step: which part of which example stands where, but not yet the examples."""
 
-    sources: tuple[Source, ...]
-    options: RunOptions
-    stages: Stages
-    mix: MixConfig
+    step: int
+    row_count: int
+    parts: tuple[SourceRows, ...]
 
-    @property
-    def collator(self) -> Collator:
-        """What fills the rows."""
-        return self.sources[0].table.collator
 
-    @cached_property
-    def identity(self) -> dict[str, Any]:
-        """The options that a position must agree on, but for the weights."""
-        options = {"seed": self.options.seed, "shuffle": self.options.shuffle} | collator_identity(self.collator)
-        return options | ({"mix.epoch_rows": self.mix.epoch_rows} if self.mix.epoch_rows else {})
+class Schedule:
+    """Every row from the start of the run, or from its last change. It never changes once it is made.
 
-    @cached_property
-    def epoch_rows(self) -> int:
-        """The rows of a whole epoch."""
-        first = zip(self.sources, self.stages[0][1], strict=True)
-        return self.mix.epoch_rows or sum(len(source) for source, weight in first if weight != 0)
+    Args:
+        listed: The sources, in the order of the configuration.
+        options: The keys for the whole run.
+        stages: The weights of the listed sources. By default none has one.
+        mix: How they are weighed.
+        source_ids: Whether a batch says which source gives each row.
+
+    Attributes:
+        identity: The options that a position must agree on, but for the weights.
+        start: The position that it follows, if any.
+        origin: Where its mixture and its epochs begin.
+        sources: In the order in which they are first drawn, so that one that starts later moves no other.
+        places: Where each of those stands in `listed`.
+        weights: The stages as the weights alone have them, which is what a position records.
+        mixture: Which source gives each row.
+        timeline: Which rows each step holds.
+        skipped: Every skip, behind or ahead.
+    """
+
+    def __init__(
+        self,
+        listed: Sequence[Source],
+        options: RunOptions,
+        stages: Stages | None = None,
+        mix: MixConfig | None = None,
+        source_ids: bool = False,
+    ) -> None:
+        self.listed, self.stages, self.mix = tuple(listed), stages or [(0, [None] * len(listed))], mix or MixConfig()
+        # A whole configuration may hold a tokenizer, which workers are spared.
+        self.options = RunOptions(**{key.name: getattr(options, key.name) for key in dataclasses.fields(RunOptions)})
+        self.collator, self.source_ids = listed[0].table.collator, source_ids
+        self.masks_failures = any(source.table.masks_failures for source in listed)
+        self._require_sound()
+        self.identity = {"seed": options.seed, "shuffle": options.shuffle} | collator_identity(self.collator)
+        self.identity |= {"mix.epoch_rows": self.mix.epoch_rows} if self.mix.epoch_rows else {}
+        first = zip(listed, self.stages[0][1], strict=True)
+        self.epoch_rows = self.mix.epoch_rows or sum(len(source) for source, weight in first if weight != 0)
+        self._lay_out(None, {})
+
+    def final_identity(self) -> str:
+        """To be deleted."""
+        return self.fingerprint()
+
+    def following(self, start: Position, carried: Mapping[int, Source]) -> "Schedule":
+        """The rest of the run after a position. `carried` has the listed sources that bring a cursor, by place."""
+        other = copy.copy(self)
+        other._lay_out(start, carried)
+        return other
+
+    def restarted(self, batch_size: int) -> "Schedule":
+        """The configuration's run from its beginning, at a batch size."""
+        options = replace(self.options, batch_size=batch_size)
+        return Schedule(self.listed, options, self.stages, self.mix, self.source_ids)
+
+    def for_all_hosts(self) -> "Schedule":
+        """The same, for a host that looks at every host's rows. What it needs for that is worth a copy in memory."""
+        other = copy.copy(self)
+        other.sources = tuple(source.for_all_hosts() for source in self.sources)
+        return other
+
+    def plan(self, step: int, places: np.ndarray) -> PlannedStep:
+        """The rows at these places of a step's global batch."""
+        return PlannedStep(step, len(places), self.parts(self.timeline.rows(step, places)))
+
+    def parts(self, rows: np.ndarray) -> tuple[SourceRows, ...]:
+        """What these rows of the run hold. A row of -1 is filler."""
+        return tuple(
+            SourceRows(index, own, self.sources[index].spans(own, self.key(index)))
+            for index, own in self.mixture.locate(rows).items()
+        )
+
+    def key(self, source: int) -> int:
+        """The key of a source's permutations."""
+        return self.sources[source].key(self.options.seed)
+
+    def position(self, step: int) -> Position:
+        """Where the run stands after `step` steps."""
+        step = operator.index(step)
+        if not 0 <= step <= len(self.timeline):
+            raise IndexError(f"there is no position after {step} steps: the pipeline has {len(self.timeline)}.")
+        return self.position_at(self.timeline.first_step + step, self.timeline.consumed(step))
+
+    def position_at(self, step: int, rows: int) -> Position:
+        """Where the run stands after so many steps and rows. No stage or skip that lies ahead enters it."""
+        stages, in_use = self.begun(rows), self.in_use(rows)
+        counts = zip(self.sources, self.mixture.consumed(rows), self.mixture.owed(rows), stages[-1].quotas, strict=True)
+        return Position(
+            mixing=mixture.VERSION,
+            step=step,
+            epoch=self.timeline.epoch_of(rows),
+            rows=rows,
+            tokens=self.tokens(rows),
+            epoch_rows=self.epoch_rows,
+            epoch_left=self.timeline.epoch_stop(rows) - rows,
+            options=self.identity | weights_option([(at, [*itertools.compress(own, in_use)]) for at, own in stages]),
+            sources=tuple(
+                SourcePosition(
+                    name=source.short_name,
+                    rows=count,
+                    owed=owed,
+                    quota=quota,
+                    identity=source.identity,
+                    encoding=source.table.encoding,
+                    first_key=source.table.first_key,
+                    cursor=source.cursor,
+                )
+                for source, count, owed, quota in itertools.compress(counts, in_use)
+            ),
+            origin=self.start and self.start.origin,
+            skipped=tuple(skip for skip in self.skipped if skip.step < step),
+            removed=self.start.removed if self.start else (),
+            waiting=tuple(s.table.data.digest for s, used in zip(self.sources, in_use, strict=True) if not used),
+        )
+
+    def fingerprint(self) -> str:
+        """A digest of all that decides the batches of every stage. Grain accepts a checkpoint by it."""
+        timeline, position = self.timeline, self.position_at(0, self.weights[-1].start + 1)
+        options, drawn = dict(position.options), list(itertools.compress(self.sources, self.in_use(position.rows)))
+        if len(drawn) > 1 and len(self.weights) == 1:
+            options["weights"] = f"{':'.join(str(each.quota) for each in position.sources)} rows from row 0"
+        sources = [{key: value for key, value in s.identity.items() if key not in s.table.data._fields} for s in drawn]
+        limits = [source.limit for source in self.sources]
+        steering = {
+            # Another number of epochs would put rows in place of the last step's filler.
+            "continues": timeline.continues and timeline.epochs != 1 and (timeline.epochs or True),
+            "skips": [[step - timeline.first_step, batches] for step, batches in timeline.skips],
+            "mixing": len(limits) > 1 and any(limits) and mixture.VERSION,
+            "limits": any(limit is not None for limit in limits) and limits,
+            "changes": position.origin and [asdict(position.origin), *(asdict(s.cursor) for s in self.sources)],
+        }
+        identity = [options, [own | {"data": str(s.table.data)} for own, s in zip(sources, drawn, strict=True)]]
+        return fingerprint([identity + [[key, value] for key, value in steering.items() if value], timeline.first_row])
 
     def stage_at(self, rows: int, tokens: int) -> int:
-        """The stage that gives the next row after so many rows and tokens."""
+        """The one of `stages` that gives the next row after so many rows and tokens."""
         passed = tokens if self.mix.in_tokens else rows
         return max(0, bisect.bisect_right([start for start, _ in self.stages], passed) - 1)
 
@@ -54,69 +188,14 @@ class Setup:
         drawn = [weight for weight in self.stages[stage][1] if weight != 0]
         return stage == 0 and not self.mix.epoch_rows and (len(drawn) == 1 or not any(drawn))
 
-
-@dataclass(frozen=True)
-class Past:
-    """What a run takes from a position.
-
-    Attributes:
-        sources: Those that have a course already, by their place in the setup.
-    """
-
-    rows: int = 0
-    step: int = 0
-    skipped: tuple[Skipped, ...] = ()
-    origin: Origin | None = None
-    sources: Mapping[int, Source] = field(default_factory=dict)
-    removed: tuple[SourcePosition, ...] = ()
-
-
-class Schedule:
-    """Every row from the start of the run, or from its last change. It never changes once it is made.
-
-    Attributes:
-        origin: Where it begins.
-        sources: In the order in which they are first drawn.
-        places: Where each of those stands in the setup.
-        weights: The stages as the weights alone have them, which is what a position records.
-        mixture: The stages as they are drawn, in which sources also finish a pass or run dry.
-        skipped: Every skip, behind or ahead.
-    """
-
-    def __init__(self, setup: Setup, past: Past) -> None:
-        self.setup, self.past, options = setup, past, setup.options
-        self.origin = origin = past.origin or Origin(rows=0, tokens=0, epoch=0, epoch_stop=setup.epoch_rows)
-        current = setup.stage_at(origin.rows, origin.tokens)
-        stages = setup.stages[current:]
-        self.places = sorted(
-            range(len(setup.sources)),
-            key=lambda place: next((at for at, (_, weights) in enumerate(stages) if weights[place] != 0), math.inf),
-        )
-        self.sources = self._with_courses()
-        skips = tuple((skip.step, skip.batches) for skip in options.skip if skip.step >= past.step)
-        timeline = Timeline(
-            *(setup.epoch_rows, options.batch_size, options.epochs, past.rows, past.step),
-            later_epoch=origin.epoch + 1,
-            later_row=origin.epoch_stop,
-            continues=options.epoch_end == "continue",
-            skips=skips,
-        )
-        self.skipped = past.skipped + tuple(
-            Skipped(step=step, batches=batches, first_row=first, stop_row=stop)
-            for (step, batches), (first, stop) in zip(skips, timeline.gaps(), strict=True)
-        )
-        self._mix(stages, setup.is_one_pass(current))
-        budget_row = self._row_of(options.max_tokens) if options.max_tokens else None
-        self.timeline = replace(timeline, last_row=self.mixture.end, budget_row=budget_row)
-
     def begun(self, rows: int) -> list[Stage]:
         """The `weights` that have a say in the rows before this one; always the first."""
         return [stage for stage in self.weights if stage.start < rows] or self.weights[:1]
 
     def in_use(self, rows: int) -> list[bool]:
-        """For each source, whether those stages draw it, or it has a course from before them."""
+        """For each source, whether those stages draw it, or it has a cursor from before them."""
         drawn = map(any, zip(*(stage.quotas for stage in self.begun(rows)), strict=True))
-        return [is_drawn or place in self.past.sources for is_drawn, place in zip(drawn, self.places, strict=True)]
+        return [is_drawn or place in self._carried for is_drawn, place in zip(drawn, self.places, strict=True)]
 
     def tokens(self, rows: int) -> int:
         """The tokens that are trained on before a row."""
@@ -124,7 +203,7 @@ class Schedule:
 
     def tokens_by_source(self, rows: int) -> list[int]:
         """The tokens of each source from the origin up to a row, without those that are skipped."""
-        first, rows = self.origin.rows, rows if self.mixture.end is None else min(rows, self.mixture.end)
+        first = self.origin.rows
         gaps = [(skip.first_row, min(skip.stop_row, rows)) for skip in self.skipped if first <= skip.first_row < rows]
         edges = [self.mixture.consumed(row) for row in (first, *itertools.chain(*gaps), rows)]
         return [
@@ -132,57 +211,94 @@ class Schedule:
             for source, own in zip(self.sources, zip(*edges, strict=True), strict=True)
         ]
 
+    def _require_sound(self) -> None:
+        collator = self.collator
+        for source in self.listed:
+            if dropped := not len(source) and source.planned.counts.dropped:
+                raise DataError(
+                    f"{source.name}: nothing is left to train on, as overflow: {source.rules.overflow} dropped all "
+                    f"{dropped:,} examples. Raise the collator's budget of {collator.budget}."
+                )
+            if not len(source):
+                raise DataError(
+                    f"{source.name}: found no example, expected at least one. Check the source, and any validation "
+                    "data, take or filter."
+                )
+        if collator.grouped and (len(self.listed) > 1 or self.mix.epoch_rows):
+            raise ConfigError(
+                "grouped steps cannot be mixed. List all files under the `path` of one source, without `mix`."
+            )
+        if (self.options.max_tokens or self.mix.in_tokens) and "tokens" not in collator.budget:
+            raise ConfigError(
+                f"max_tokens and start_tokens need a budget of tokens, but {collator.name} has only "
+                f"{', '.join(collator.budget)}. Use epochs and start_row."
+            )
+
+    def _lay_out(self, start: Position | None, carried: Mapping[int, Source]) -> None:
+        self.start, self._carried, options = start, set(carried), self.options
+        first_row, first_step, skipped = (start.rows, start.step, start.skipped) if start else (0, 0, ())
+        self.origin = (start and start.origin) or Origin(rows=0, tokens=0, epoch=0, epoch_stop=self.epoch_rows)
+        current = self.stage_at(self.origin.rows, self.origin.tokens)
+        stages = self.stages[current:]
+        self.places = sorted(
+            range(len(self.listed)),
+            key=lambda place: next((at for at, (_, weights) in enumerate(stages) if weights[place] != 0), math.inf),
+        )
+        self.sources = self._with_cursors(carried)
+        skips = tuple((skip.step, skip.batches) for skip in options.skip if skip.step >= first_step)
+        timeline = Timeline(
+            *(self.epoch_rows, options.batch_size, options.epochs, first_row, first_step),
+            later_epoch=self.origin.epoch + 1,
+            later_row=self.origin.epoch_stop,
+            continues=options.epoch_end == "continue",
+            skips=skips,
+        )
+        self.skipped = skipped + tuple(
+            Skipped(step=step, batches=batches, first_row=first, stop_row=stop)
+            for (step, batches), (first, stop) in zip(skips, timeline.gaps(), strict=True)
+        )
+        self._mix(stages, one_pass=bool(start and start.origin) and self.is_one_pass(current))
+        budget_row = self._row_of(options.max_tokens) if options.max_tokens else None
+        self.timeline = replace(timeline, last_row=self.mixture.end, budget_row=budget_row)
+
     def _row_of(self, tokens: float) -> int:
         """The fewest rows that hold so many tokens, or all that there are."""
         rows = range(self.origin.rows, MOST_ROWS if self.mixture.end is None else self.mixture.end)
         return rows.start + bisect.bisect_left(rows, tokens, key=self.tokens)
 
-    def _with_courses(self) -> tuple[Source, ...]:
-        """A source that has no course yet begins its first pass, in the first slot that is free."""
-        past, limits = self.past, limits_of(self.setup.identity)
-        taken = {source.course.slot for source in past.sources.values()}
-        taken |= {each.course.slot for each in past.removed if each.course}
+    def _with_cursors(self, carried: Mapping[int, Source]) -> tuple[Source, ...]:
+        """A source that has no cursor yet begins its first pass, in the first slot that is free."""
+        taken = {each.cursor.slot for each in (*carried.values(), *(self.start.removed if self.start else ()))}
         free = (slot for slot in itertools.count() if slot not in taken)
-
-        def fresh(source: Source) -> Source:
-            return replace(source, course=Course(slot=next(free), limits=limits, lead=-self.origin.epoch))
-
-        return tuple(past.sources[at] if at in past.sources else fresh(self.setup.sources[at]) for at in self.places)
+        fresh = Cursor(limits=limits_of(self.collator), lead=-self.origin.epoch)
+        return tuple(
+            carried[at] if at in carried else replace(self.listed[at], cursor=replace(fresh, slot=next(free)))
+            for at in self.places
+        )
 
     def _mix(self, stages: Stages, one_pass: bool) -> None:
-        origin, mix, sources = self.origin, self.setup.mix, self.sources
-        amounts, rows = [source.amount(mix.by) for source in sources], [len(source) for source in sources]
+        origin, sources = self.origin, self.sources
+        amounts, rows = [source.amount(self.mix.by) for source in sources], [len(source) for source in sources]
         limits = {index: source.limit for index, source in enumerate(sources) if source.limit is not None}
         parts = [reduced(quotas([weights[place] for place in self.places], amounts, rows)) for _, weights in stages]
         self.weights = [Stage(origin.rows, parts[0])]
-        self.mixture = mixture = Mixture(self.weights, [source.course.since for source in sources])
-        left = [left_of_pass(s, origin.epoch) if part else 0 for s, part in zip(sources, parts[0], strict=True)]
-        if self.past.origin and one_pass and 0 < sum(left) == origin.epoch_stop - origin.rows:
-            # Each source is drawn by what it has left, so that all finish their pass with the epoch.
-            mixture.follow(Stage(origin.rows, tuple(left)), {})
-            mixture.follow(Stage(origin.epoch_stop, parts[0]), limits)
+        owed = None if one_pass else [source.cursor.owed for source in sources]
+        self.mixture = Mixture(self.weights[0], [source.cursor.since for source in sources], owed)
+        left = [s.left_of_pass(origin.epoch) if part else 0 for s, part in zip(sources, parts[0], strict=True)]
+        if one_pass and 0 < sum(left) == origin.epoch_stop - origin.rows:
+            # After a change, each source is drawn by what it has left, so that all finish their pass with the epoch.
+            self.mixture.follow(Stage(origin.rows, tuple(left)), {})
+            self.mixture.follow(Stage(origin.epoch_stop, parts[0]), limits)
         else:
-            mixture.follow(self.weights[0], limits)
+            self.mixture.follow(self.weights[0], limits)
         for (start, _), own in zip(stages[1:], parts[1:], strict=True):
-            row = self._row_of(start) if mix.in_tokens else int(start)
+            row = self._row_of(start) if self.mix.in_tokens else int(start)
             # A stage whose sources have all run dry gives way to the next.
-            stage = Stage(row if mixture.end is None else min(row, mixture.end), own)
-            self.weights = [*(earlier for earlier in self.weights if earlier.start < stage.start), stage]
-            mixture.follow(stage, limits)
+            stage = Stage(row if self.mixture.end is None else min(row, self.mixture.end), own)
+            self.weights[bisect.bisect_left(self.weights, (stage.start,)) :] = [stage]
+            self.mixture.follow(stage, limits)
 
 
-def left_of_pass(source: Source, epoch: int) -> int:
-    """The rows that a source had left of its pass when the run was changed in this epoch."""
-    stop = source.rows_of(epoch + source.course.lead).stop
-    return max(0, (stop if source.limit is None else min(stop, source.limit)) - source.course.since)
-
-
-def spelled(stages: Sequence[Stage]) -> str:
-    """Stages as a position has them."""
-    return ", ".join(f"{':'.join(map(str, parts))} rows from row {start}" for start, parts in stages)
-
-
-def unspelled(text: str | None, first_row: int = 0) -> list[Stage]:
-    """The reverse of `spelled`. A position with one source has no text."""
-    stages = (stage.split(" rows from row ") for stage in (text or f"1 rows from row {first_row}").split(", "))
-    return [Stage(int(start), tuple(map(int, parts.split(":")))) for parts, start in stages]
+def weights_option(stages: Sequence[tuple[int, Sequence[int]]]) -> dict[str, Any]:
+    """What a position's options say of these stages: nothing if there is only one source."""
+    return {"weights": fingerprint(str([[at, *own] for at, own in stages]))} if len(stages[0][1]) > 1 else {}

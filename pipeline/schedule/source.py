@@ -1,7 +1,7 @@
 """One source with its plan, as an endless stream of rows."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -15,7 +15,8 @@ from oneshape.planning.overflow import OverflowRule
 from oneshape.planning.permutation import derive
 from oneshape.planning.plan import Spans
 from oneshape.planning.rest import joined_spans, rest_spans
-from oneshape.schedule.position import Course
+from oneshape.prepare.plans import for_all_hosts
+from oneshape.schedule.position import Cursor
 from oneshape.tables.table import Table
 
 _SPANS = 2**20
@@ -98,23 +99,9 @@ class Rules:
         )
 
 
-def members_of(
-    table: Table,
-    holdout: float | None = None,
-    split: str = "train",
-    take: float | None = None,
-    examples: int | None = None,
-) -> np.ndarray | None:
-    """The examples that a source with these options draws, or None for all. `examples` keeps it to the first ones."""
-    members = table.members(holdout, split)
-    if examples is not None:
-        members = np.arange(examples) if members is None else members[members < examples]
-    return members if take is None else table.taken(members, take)
-
-
-def whole_plan(table: Table, rules: Rules, options: dict[str, Any]) -> Planned:
+def whole_plan(table: Table, rules: Rules, selection: dict[str, Any]) -> Planned:
     """The plan of a whole pass."""
-    return table.kept(rules.recipe(table) | options, lambda: rules.plan(table, members_of(table, **options)))
+    return table.kept(rules.recipe(table) | selection, lambda: rules.plan(table, table.members(selection)))
 
 
 @dataclass(frozen=True)
@@ -123,33 +110,41 @@ class Source:
 
     Attributes:
         planned: The plan of a whole pass.
-        options: What picks its examples from the table, which a position must agree on.
-        encoding: What made the data, to explain a refused position.
+        selection: What picks its examples from the table, which a position must agree on.
         number: Its place among the configuration's sources.
-        rest: If its course has legs, the plan of what they have left of their pass.
+        rest: If its cursor has legs, the plan of what they have left of their pass.
     """
 
     name: str
     table: Table
     rules: Rules
     planned: Planned
-    options: dict[str, Any] = field(default_factory=dict)
-    encoding: dict[str, Any] = field(default_factory=dict)
+    selection: dict[str, Any] = field(default_factory=dict)
     number: int = 0
     max_passes: int | None = None
-    course: Course = field(default_factory=Course)
+    cursor: Cursor = field(default_factory=Cursor)
     rest: Planned | None = None
 
     def __len__(self) -> int:
         return len(self.planned.plan)
 
+    @property
+    def short_name(self) -> str:
+        """What a position calls it."""
+        return self.name[-200:]
+
+    def for_all_hosts(self) -> "Source":
+        """The same, for a host that looks at every host's rows."""
+        planned, rest = for_all_hosts(self.planned), self.rest and for_all_hosts(self.rest)
+        return replace(self, table=self.table.for_all_hosts(), planned=planned, rest=rest)
+
     def members(self) -> np.ndarray | None:
         """The examples that belong to its split, or None for all."""
-        return members_of(self.table, **self.options)
+        return self.table.members(self.selection)
 
     def key(self, seed: int) -> int:
         """The key of its permutations."""
-        return derive(seed, self.course.slot) if self.rules.shuffle else -1
+        return derive(seed, self.cursor.slot) if self.rules.shuffle else -1
 
     def spans(self, rows: np.ndarray, key: int) -> Spans:
         """The contents of some rows. Row -1 is filler."""
@@ -159,9 +154,9 @@ class Source:
         later = self.planned.plan.spans(np.where(rows < self._rest_stop, -1, rows + self._shift), key)
         if self.rest is None or not early.any():
             return later
-        course = self.course
-        key = derive(derive(key, course.first_pass), -len(course.legs)) if key >= 0 else key
-        return joined_spans(rest_spans(self.rest.plan, np.where(early, rows - course.offset, -1), key), later)
+        cursor = self.cursor
+        key = derive(derive(key, cursor.first_pass), -len(cursor.legs)) if key >= 0 else key
+        return joined_spans(rest_spans(self.rest.plan, np.where(early, rows - cursor.offset, -1), key), later)
 
     def scan(self, rows: range, key: int) -> Iterator[tuple[np.ndarray, Spans]]:
         """Many rows in bounded memory: the numbers of some, and what they hold."""
@@ -172,12 +167,21 @@ class Source:
 
     def pass_of(self, row: int) -> int:
         """The pass that a row belongs to."""
-        return self.course.first_pass if row < self._rest_stop else (row + self._shift) // len(self)
+        return self.cursor.first_pass if row < self._rest_stop else (row + self._shift) // len(self)
+
+    def last_pass(self, rows: int) -> int:
+        """The pass that holds the last of its first `rows` rows, or else that in which it was at the last change."""
+        return self.pass_of(rows - 1) if rows > self.cursor.offset else self.cursor.first_pass
+
+    def left_of_pass(self, epoch: int) -> int:
+        """The rows that it had left of its pass when the run was changed in this epoch."""
+        stop = self.rows_of(epoch + self.cursor.lead).stop
+        return max(0, (stop if self.limit is None else min(stop, self.limit)) - self.cursor.since)
 
     def rows_of(self, number: int) -> range:
-        """The rows of a pass from `course.first_pass` on; after a change in it, those that are left."""
-        if self.rest is not None and number == self.course.first_pass:
-            return range(self.course.offset, self._rest_stop)
+        """The rows of a pass from `cursor.first_pass` on; after a change in it, those that are left."""
+        if self.rest is not None and number == self.cursor.first_pass:
+            return range(self.cursor.offset, self._rest_stop)
         return range(number * len(self) - self._shift, (number + 1) * len(self) - self._shift)
 
     def passes(self, rows: int) -> float:
@@ -185,10 +189,10 @@ class Source:
         return max(0, rows + self._shift) / len(self)
 
     def tokens(self, rows: int) -> int:
-        """The tokens from `course.offset` up to a row, if every row held its plan's mean. Whole passes are exact."""
+        """The tokens from `cursor.offset` up to a row, if every row held its plan's mean. Whole passes are exact."""
         total = max(0, rows - self._rest_stop) * self.planned.counts.used.get("tokens", 0) // len(self)
         if self.rest is not None and (count := len(self.rest.plan)):
-            total += min(rows - self.course.offset, count) * self.rest.counts.used.get("tokens", 0) // count
+            total += min(rows - self.cursor.offset, count) * self.rest.counts.used.get("tokens", 0) // count
         return total
 
     def amount(self, by: str) -> int:
@@ -202,16 +206,16 @@ class Source:
         """The rows that `max_passes` lets it give in all."""
         if self.max_passes is None:
             return None
-        return self.rows_of(self.max_passes - 1).stop if self.max_passes > self.course.first_pass else 0
+        return self.rows_of(self.max_passes - 1).stop if self.max_passes > self.cursor.first_pass else 0
 
     @cached_property
     def _rest_stop(self) -> int:
-        return self.course.offset + (0 if self.rest is None else len(self.rest.plan))
+        return self.cursor.offset + (0 if self.rest is None else len(self.rest.plan))
 
     @cached_property
     def _shift(self) -> int:
         """From the number of a row after the rest, to its number in the passes of the whole plan."""
-        return (self.course.first_pass + (self.rest is not None)) * len(self) - self._rest_stop
+        return (self.cursor.first_pass + (self.rest is not None)) * len(self) - self._rest_stop
 
     @property
     def truncates(self) -> bool:
@@ -224,5 +228,5 @@ class Source:
         rules: dict[str, Any] = {"packing": self.rules.packing, "overflow": self.rules.overflow}
         if self.rules.grouped_batch_size:
             rules["batch_size"] = self.rules.grouped_batch_size
-        decoding = {key: self.encoding[key] for key in _DECODING if key in self.encoding}
-        return {"data": self.table.data, "plan": self.planned.digest, **rules, **decoding, **self.options}
+        decoding = {key: value for key, value in self.table.encoding.items() if key in _DECODING}
+        return {**self.table.data._asdict(), "plan": self.planned.digest, **rules, **decoding, **self.selection}

@@ -16,7 +16,7 @@ from oneshape.core.examples import Example, Examples, Rows
 from oneshape.planning.pack import size_table
 from oneshape.planning.plan import Spans
 from oneshape.store.digest import Digest, example_hashes
-from oneshape.tables.table import Table
+from oneshape.tables.table import Data, Table
 
 logger = logging.getLogger("oneshape")
 
@@ -24,10 +24,15 @@ _MEASURED_AT_ONCE = 512
 
 
 class LiveTable(Table):
-    """Reads each example once to learn its size, unless `sizes` gives upper bounds."""
+    """Reads each example once to learn its size, unless `sizes` gives upper bounds.
+
+    A window of a stream is converted already: `converted_from` is the number of its first example, and `sizes` has what
+    `Collator.size` gave for each.
+    """
 
     _present: np.ndarray | None = None
-    _warned = False
+    _warned = _converted = False
+    _first = 0
 
     def __init__(
         self,
@@ -35,6 +40,8 @@ class LiveTable(Table):
         collator: Collator,
         sizes: Any = None,
         decode: Callable[[Any], Example] | None = None,
+        *,
+        converted_from: int | None = None,
     ) -> None:
         super().__init__(collator)
         if isinstance(source, Mapping | str | bytes) or not (
@@ -49,12 +56,15 @@ class LiveTable(Table):
         self._source, self._decode = source, decode
         self._names = [*collator.budget, *(["group"] if collator.grouped else [])]
         self.exact_sizes = sizes is None
-        if sizes is None:
+        if converted_from is not None:
+            self.exact_sizes, self._converted, self._first = True, True, converted_from
+            self._sizes = np.array([[size.get(name, 0) for name in self._names] for size in sizes], np.int64)
+        elif sizes is None:
             self._names.append("loss_tokens")
             self._sizes = self._measure()
         else:
             self._sizes = self._declared(sizes)
-            self.data = f"{len(self)} examples (sizes {xxhash.xxh3_64_hexdigest(self._sizes.astype('<i8').tobytes())})"
+            self.data = Data(len(self), f"sizes {xxhash.xxh3_64_hexdigest(self._sizes.astype('<i8').tobytes())}")
 
     def __len__(self) -> int:
         return len(self._source)
@@ -63,7 +73,7 @@ class LiveTable(Table):
         rows = self._sizes if examples is None else self._sizes[examples]
         return rows[:, [self._names.index(name) for name in names]]
 
-    def members(self, holdout: float | None = None, split: str = "train") -> np.ndarray | None:
+    def members(self, selection: Mapping[str, Any]) -> np.ndarray | None:
         """A filtered Grain dataset has None in place of the examples that it leaves out."""
         return self._present
 
@@ -72,7 +82,9 @@ class LiveTable(Table):
 
     def read(self, spans: Spans, truncate: bool) -> Rows:
         records = self.fetch(spans)
-        if self.cuttable and (examples := self.collator.convert_batch(records)):
+        if self._converted and (self.sizes(list(self.limits)) <= list(self.limits.values())).all():
+            return Rows(Examples.of(records), spans.offsets)
+        if self.cuttable and not self._converted and (examples := self.collator.convert_batch(records)):
             lengths = examples.lengths("input_ids")
             counts = np.minimum(spans.stop, lengths) - spans.start
             if (lengths <= self._sizes[spans.example, 0]).all() and counts.min() > 0:
@@ -90,6 +102,8 @@ class LiveTable(Table):
     def restore(self, fetched: Any, index: int, start: int, stop: int) -> Example:
         if fetched is None and not self.exact_sizes:
             return {}
+        if self._converted:
+            return self.cut(fetched, start, stop)
         example = self.collator.convert(fetched)
         self.require_planned_size(
             example, index, "Give sizes that are upper bounds, and a source that does not change."
@@ -105,7 +119,7 @@ class LiveTable(Table):
             self._sizes[index] = [size.get(name, 0) for name in self._names]
 
     def place(self, index: int) -> str:
-        return f"example {index}"
+        return f"example {self._first + index}"
 
     def _records(self, indices: Sequence[int]) -> list[Any]:
         records = [self._source[index] for index in indices]
@@ -130,18 +144,18 @@ class LiveTable(Table):
             indices = first + np.arange(len(records))
             if (examples := self.collator.convert_batch(records)) is None:
                 indices = indices[[record is not None for record in records]]
-                examples = Examples.of([self._converted(records[index - first], index) for index in indices.tolist()])
+                examples = Examples.of([self._convert(records[index - first], index) for index in indices.tolist()])
             measured = self.collator.measure(examples)
             sizes[indices], present[indices] = np.stack([measured[name] for name in self._names], axis=1), True
             digest = digest.extend(example_hashes(examples))
         if (empty := present & ~sizes[:, : len(self.collator.budget)].any(axis=1)).any():
             place, budgets = self.place(int(empty.argmax())), list(self.collator.budget)
             raise DataError(f"{place}: found the size 0, expected some of {budgets}. Remove it.")
-        self.data, self.skipped = str(digest), int((~present).sum())
+        self.data, self.skipped = Data.of(digest), int((~present).sum())
         self._present = np.flatnonzero(present) if self.skipped else None
         return sizes
 
-    def _converted(self, record: Any, index: int) -> Example:
+    def _convert(self, record: Any, index: int) -> Example:
         with located(self.place(index)):
             return self.collator.convert(record)
 
@@ -156,38 +170,6 @@ class LiveTable(Table):
             table[:, given.index(name)] if name in given else np.ones(len(table), np.int64) for name in self._names
         ]
         return np.stack(columns, axis=1)
-
-
-class HeldTable(Table):
-    """Converted examples in memory, such as a window of a stream, with the `sizes` that `Collator.size` gave."""
-
-    def __init__(self, examples: list[Example], sizes: list[dict[str, int]], collator: Collator, first: int) -> None:
-        super().__init__(collator)
-        self._examples, self._first = examples, first
-        self._sizes = {name: np.array([size.get(name, 0) for size in sizes], np.int64) for name in collator.budget}
-
-    def __len__(self) -> int:
-        return len(self._examples)
-
-    def sizes(self, names: Sequence[str], examples: np.ndarray | None = None) -> np.ndarray:
-        return np.stack([self._sizes[name] for name in names], axis=1)[slice(None) if examples is None else examples]
-
-    def members(self, holdout: float | None = None, split: str = "train") -> np.ndarray | None:
-        return None
-
-    def read(self, spans: Spans, truncate: bool) -> Rows:
-        if any((self._sizes[name] > limit).any() for name, limit in self.limits.items()):
-            return self.examples(spans, truncate)
-        return Rows(Examples.of(self.fetch(spans)), spans.offsets)
-
-    def fetch(self, spans: Spans) -> Sequence[Any]:
-        return [self._examples[index] for index in spans.example.tolist()]
-
-    def restore(self, fetched: Any, index: int, start: int, stop: int) -> Example:
-        return self.cut(fetched, start, stop)
-
-    def place(self, index: int) -> str:
-        return f"example {self._first + index}"
 
 
 def warn_of_weights(records: Sequence[Any], needs: Needs) -> bool:

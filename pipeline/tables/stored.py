@@ -1,14 +1,17 @@
 """The examples of a store."""
 
-from collections.abc import Callable, Sequence
-from contextvars import copy_context
+import copy
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from fractions import Fraction
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from oneshape.collators.base import Collator
 from oneshape.collators.inputs import IGNORE
+from oneshape.collators.layouts import WEIGHT
 from oneshape.core.examples import Column, Example, Examples, Rows, starts_of
 from oneshape.encoders.carried import KEPT, from_words, words_each
 from oneshape.encoders.reading import Reading
@@ -16,26 +19,44 @@ from oneshape.encoders.source import Decoder
 from oneshape.planning.build import Planned
 from oneshape.planning.permutation import derive_all
 from oneshape.planning.plan import WHOLE, Spans
+from oneshape.prepare.pinned import Cache, encoding_of
 from oneshape.prepare.plans import stored_plan
+from oneshape.store.digest import Digest, example_hash
 from oneshape.store.reader import Store
-from oneshape.store.remote_array import RemoteArray
-from oneshape.tables.appended import begins_with
-from oneshape.tables.table import Table
+from oneshape.tables.table import Data, Table
 
 _TAKE_SALT = 0x74616B65
-"""Makes `take` independent of the holdout, which goes by the same hashes."""
+"""Makes `take` independent of the holdout, which may go by the same hashes."""
+_HASHED_AT_ONCE = 1024
 
 
 class StoredTable(Table):
-    """Examples of any family. Those of a columnar one go from the store to the collator with no work for each."""
+    """Examples of any family. Converted ones go from the store to the collator in columns, with no work for each.
 
-    def __init__(self, store: Store, collator: Collator, decoder: Decoder, reading: Reading, skip_errors: bool) -> None:
+    The sizes of cuttable examples are their lengths, and the loss tokens of any piece of one can be counted.
+    """
+
+    def __init__(
+        self, store: Store, collator: Collator, decoder: Decoder, reading: Reading, skip_errors: bool, cache: Cache
+    ) -> None:
         super().__init__(collator)
-        self.store, self._decoder, self.reading = store, decoder, reading
-        self.data, self.skipped = store.manifest["data"], store.skipped
+        self.store, self._decoder, self.reading, self._skip_errors, self._cache = (
+            store,
+            decoder,
+            reading,
+            skip_errors,
+            cache,
+        )
+        self.data, self.skipped, self.folder = (
+            Data.of(_digest(store.manifest["shards"])),
+            store.skipped,
+            store.folder.path,
+        )
+        self.encoding, self.inputs = encoding_of(store.manifest), store.manifest["recipe"]["inputs"]
+        self.first_key, self._converted = store.manifest.get("first_key"), store.manifest["converted"]
+        self.cuttable &= self._converted
         # Only payloads are decoded during training; all else was checked when the store was written.
         self.masks_failures = skip_errors and bool(store.payloads)
-        self._converted = self.cuttable or (self.needs.columnar and "revision" in store.manifest)
         self._filled = [name for name in store.columns if name != KEPT]
 
     def __len__(self) -> int:
@@ -53,10 +74,11 @@ class StoredTable(Table):
             budget = self.collator.budget
             over = np.flatnonzero((self.sizes(list(budget), spans.example) > list(budget.values())).any(axis=1))
             if len(over):
-                items = list(examples.each)
-                for at in over.tolist():
-                    items[at] = self._piece((items[at], None), spans.example[at], 0, WHOLE, truncate=True)
+                items, oversize = list(examples.each), Spans(spans.offsets, *(array[over] for array in spans[1:]))
+                for at, shortened in zip(over.tolist(), self.pieces(oversize, True), strict=True):
+                    items[at] = shortened
                 examples = Examples.of(items)
+        examples.whole = lambda: self.examples(spans, truncate).examples.each
         return Rows(examples, spans.offsets)
 
     def fetch(self, spans: Spans) -> Sequence[Any]:
@@ -67,80 +89,69 @@ class StoredTable(Table):
 
     def restore(self, fetched: Any, index: int, start: int, stop: int) -> Example:
         columns, place = fetched
-        payload = place and self.store.payloads.read(*place)
+        payload = self.store.payloads.read(*place)
         example, kept = self._decoder.example(columns, payload)
-        if not self.cuttable:
+        if not (self.cuttable or (self._converted and self.needs.columns is not None)):
             example = self.collator.convert(example if self.needs.columns is None else {**kept, **example})
-        if payload is not None:
+        if payload is not None and not self._converted:
             advice = "The media decodes to more than its header says; encode it again."
             self.require_planned_size(example, index, advice)
         return {**kept, **example}
 
-    def _columns(self, names: Sequence[str], spans: Spans) -> Examples:
-        if self.store.folder.remote:
-            context = copy_context()
-            found = self.store.folder.each(lambda name: context.copy().run(self._column, name, spans), names)
-            columns = dict(zip(names, found, strict=True))
-        else:
-            columns = {name: self._column(name, spans) for name in names}
-        return Examples(len(spans.example), columns)
-
-    def _column(self, name: str, spans: Spans) -> Column:
-        _, examples, start, stop = spans
-        field = self.needs.fields.get(name)
-        if name == KEPT or (field and not field.per_token):
-            start, stop = np.zeros_like(start), np.full_like(stop, WHOLE)
-        elif field:
-            start, stop = start * (words := words_each(field)), np.minimum(stop, WHOLE // words) * words
-        column = self.store.pieces(name, examples, start, stop)
-        return from_words(column, field) if field else column
-
     def place(self, index: int) -> str:
         return self.store.place(index)
 
-    def members(self, holdout: float | None = None, split: str = "train") -> np.ndarray | None:
-        """A record's side depends on its content alone: it stays put as data is added, and its copies go with it."""
-        if not holdout:
+    def members(self, selection: Mapping[str, Any]) -> np.ndarray | None:
+        if not selection:
             return None
-        held_out = self.store.all_numbers("key") < int(Fraction(str(holdout)) * 2**63)
-        return np.flatnonzero(held_out == (split == "validation"))
-
-    def taken(self, members: np.ndarray | None, take: float) -> np.ndarray:
-        """Those with the lowest hashes, so that a smaller count or share is part of every larger one."""
-        members = np.arange(len(self)) if members is None else members
-        ranks = derive_all(self.store.all_numbers("key")[members], _TAKE_SALT)
+        members = np.arange(selection.get("examples", len(self)))
+        if holdout := selection.get("holdout"):
+            # A record's side depends on its content alone: it stays put as data is added, and its copies go with it.
+            held_out = self.keys()[members] < int(Fraction(str(holdout)) * 2**63)
+            members = members[held_out == (selection["split"] == "validation")]
+        if (take := selection.get("take")) is None:
+            return members
+        # Those with the lowest hashes are taken, so that a smaller count or share is part of every larger one.
+        ranks = derive_all(self.keys()[members], _TAKE_SALT)
         if isinstance(take, int):
             return members[np.sort(np.argsort(ranks, kind="stable")[:take])]
         return members[ranks <= int(Fraction(str(take)) * 2**63) - 1]
 
-    def begins_with(self, data: str) -> bool:
-        return begins_with(self.store, data)
+    def keys(self) -> np.ndarray:
+        return self.store.all_numbers("key")
+
+    def begins_with(self, data: Data) -> bool:
+        """It reads a part of one shard at most."""
+        if data.examples >= len(self):
+            return False
+        shards, columns = self.store.manifest["shards"], self.store.columns
+        digest = _digest(shards[: self.store.locate(np.array([data.examples]))[0][0]])
+        # Kept columns are hashed only for a family that reads them, and a weight only if the record gave one.
+        ways = itertools.product(dict.fromkeys([tuple(self._filled), tuple(columns)]), {False, WEIGHT in columns})
+        hashes = (self._hashes(*way, range(digest.examples, data.examples)) for way in ways)
+        return any(Data.of(digest.extend(list(each))) == data for each in hashes)
+
+    def found(self, data: Data, encoding: Mapping[str, Any] | None = None) -> Self | None:
+        if (store := self._cache.find(str(data), self.collator, encoding or self.encoding)) is None:
+            return None
+        return type(self)(store, self.collator, self._decoder, Reading(), self._skip_errors, self._cache)
+
+    def for_all_hosts(self) -> Self:
+        other = copy.copy(self)
+        other.store = self.store.for_all_hosts()
+        return other
 
     def kept(self, recipe: dict[str, Any], build: Callable[[], Planned]) -> Planned:
-        planned, shelf = stored_plan(self.store.folder, recipe, build), self.store.shelf
-        for name, array in planned.plan.arrays.items():
-            if shelf and isinstance(array, RemoteArray):
-                planned.plan.arrays[name] = array.cached(shelf.gigabytes)
-        return planned
-
-    def _size(self, name: str, examples: np.ndarray | None) -> np.ndarray:
-        name = f"size.{name}"
-        return self.store.all_numbers(name) if examples is None else self.store.numbers(name, examples)
-
-
-class TokenTable(StoredTable):
-    """Examples that are plain runs of tokens. Their sizes are their lengths, and any piece can be counted."""
-
-    @property
-    def _labelled(self) -> bool:
-        return "labels" in self.store.columns
+        return stored_plan(self.store, recipe, build)
 
     def loss_tokens(self, spans: Spans, truncate: bool) -> np.ndarray:
+        if not self.cuttable:
+            return super().loss_tokens(spans, truncate)
         shard, local = self.store.locate(spans.example)
         length = self.store.spans("input_ids", shard, local)[1]
         stop, skip = np.minimum(spans.stop, length), 0 if self.needs.trains_first_token else 1
         counts = stop - spans.start - skip
-        if self._labelled:
+        if "labels" in self.store.columns:
             first, labelled = self.store.spans("labels", shard, local)
             has = np.flatnonzero(labelled)
             # The store counts a whole example's labels after the first, so at most that first one is left to read.
@@ -152,10 +163,12 @@ class TokenTable(StoredTable):
         return counts
 
     def shortened_sizes(self, examples: np.ndarray) -> np.ndarray:
+        if not self.cuttable:
+            return super().shortened_sizes(examples)
         length = self.limits["tokens"]
         sizes = np.ones((len(examples), len(self.collator.budget)), np.int64)
         sizes[:, 0] = length
-        if self._labelled:
+        if "labels" in self.store.columns:
             labelled = np.flatnonzero(self.store.spans("labels", *self.store.locate(examples))[1])
             for part in np.array_split(labelled, len(labelled) * length // 2**22 + 1):
                 start = np.zeros(len(part), np.int64)
@@ -164,8 +177,42 @@ class TokenTable(StoredTable):
         return sizes
 
     def _size(self, name: str, examples: np.ndarray | None) -> np.ndarray:
+        store = self.store
+        if not self.cuttable:
+            return store.all_numbers(f"size.{name}") if examples is None else store.numbers(f"size.{name}", examples)
         if name != "tokens":
             return np.full(len(self if examples is None else examples), name == "segments", np.int64)
         if examples is None:
-            return self.store.all_numbers("ends.input_ids")
-        return self.store.spans("input_ids", *self.store.locate(examples))[1]
+            return store.all_numbers("ends.input_ids")
+        return store.spans("input_ids", *store.locate(examples))[1]
+
+    def _columns(self, names: Sequence[str], spans: Spans) -> Examples:
+        columns = self.store.folder.each(lambda name: self._column(name, spans), names)
+        return Examples(len(spans.example), dict(zip(names, columns, strict=True)))
+
+    def _column(self, name: str, spans: Spans) -> Column:
+        _, examples, start, stop = spans
+        field = self.needs.fields.get(name)
+        if name == KEPT or (field and not field.per_token):
+            start, stop = np.zeros_like(start), np.full_like(stop, WHOLE)
+        elif field:
+            start, stop = start * (words := words_each(field)), np.minimum(stop, WHOLE // words) * words
+        column = self.store.pieces(name, examples, start, stop)
+        return from_words(column, field) if field else column
+
+    def _hashes(self, names: tuple[str, ...], drop_ones: bool, examples: range) -> Iterator[int]:
+        """What the encoder's hashes were, wherever the store holds its drafts as they came."""
+        store = self.store
+        for first in examples[::_HASHED_AT_ONCE]:
+            some = np.arange(first, min(first + _HASHED_AT_ONCE, examples.stop))
+            columns = [store.pieces(name, some, np.zeros_like(some), np.full_like(some, WHOLE)) for name in names]
+            for shard, index, *arrays in zip(*(part.tolist() for part in store.locate(some)), *columns, strict=True):
+                present = {name: array for name, array in zip(names, arrays, strict=True) if array is not None}
+                if drop_ones and WEIGHT in present and present[WEIGHT].view(np.float32)[0] == 1:
+                    del present[WEIGHT]
+                payload = store.payloads.read(shard, index) if store.payloads else None
+                yield example_hash({"columns": present, "payload": payload})
+
+
+def _digest(shards: Sequence[Mapping[str, Any]]) -> Digest:
+    return functools.reduce(Digest.then, (Digest(int(each["digest"]), each["examples"]) for each in shards), Digest())

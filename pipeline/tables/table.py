@@ -4,8 +4,8 @@ import copy
 import itertools
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -17,24 +17,48 @@ from oneshape.encoders.reading import Reading
 from oneshape.planning.build import Planned
 from oneshape.planning.permutation import derive
 from oneshape.planning.plan import WHOLE, Spans
+from oneshape.store.digest import Digest
 
 logger = logging.getLogger("oneshape")
 
+SELECTING = ("examples", "holdout", "split", "take")
+"""The keys of a selection, which picks the examples that a source draws from its table."""
 _AT_ONCE = 64
+
+
+class Data(NamedTuple):
+    """Tells a table's examples from any others, wherever and however they are stored."""
+
+    examples: int
+    digest: str
+
+    @classmethod
+    def of(cls, digest: Digest) -> "Data":
+        """The examples that have this digest."""
+        return cls(digest.examples, f"{digest.value:023x}")
+
+    def __str__(self) -> str:
+        return f"{self.examples} examples ({self.digest})"
 
 
 class Table(ABC):
     """Numbered examples for one collator.
 
     Attributes:
-        data: A digest of the examples.
+        encoding: The tokenizer, the options and the version of reading that made its examples.
+        folder: Where its store is.
+        inputs: A digest of the files that it was made from.
+        first_key: The hash of its first record.
         skipped: How many records were left out before planning.
         reading: How its records were read.
         exact_sizes: False where they are only upper bounds.
         masks_failures: Whether an example that fails while a row is filled is left out, rather than an error.
     """
 
-    data: str
+    data: Data
+    encoding: dict[str, Any]
+    folder = inputs = ""
+    first_key: str | None = None
     skipped = 0
     reading = Reading()
     exact_sizes = True
@@ -42,7 +66,7 @@ class Table(ABC):
 
     def __init__(self, collator: Collator) -> None:
         self.collator, self.needs = collator, collator.needs
-        self.cuttable = self.needs.cuttable
+        self.cuttable, self.encoding = self.needs.cuttable, {}
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -64,16 +88,24 @@ class Table(ABC):
         """Where an example comes from, for messages."""
 
     @abstractmethod
-    def members(self, holdout: float | None = None, split: str = "train") -> np.ndarray | None:
-        """The examples of a split, or None for all."""
+    def members(self, selection: Mapping[str, Any]) -> np.ndarray | None:
+        """The examples of a selection, or None for all."""
 
-    def taken(self, members: np.ndarray | None, take: float) -> np.ndarray:
-        """A count or a share of these examples, or of all. Only a store has the hashes for it."""
-        raise NotImplementedError
+    def keys(self) -> np.ndarray:
+        """The hash of each example's record. Only a store has them."""
+        return np.empty(0, np.int64)
 
-    def begins_with(self, data: str) -> bool:
-        """Whether its first examples are known to be those of a shorter table, which had this `data`."""
+    def begins_with(self, data: Data) -> bool:
+        """Whether its first examples are known to be those of a shorter table."""
         return False
+
+    def found(self, data: Data, encoding: Mapping[str, Any] | None = None) -> Self | None:
+        """Another table for the same collator, if its cache has one with these examples; best, one made in that way."""
+        return None
+
+    def for_all_hosts(self) -> Self:
+        """The same, for a host that looks at every host's rows."""
+        return self
 
     def kept(self, recipe: dict[str, Any], build: Callable[[], Planned]) -> Planned:
         """The plan for a recipe. A table that has a place for plans builds each only once."""

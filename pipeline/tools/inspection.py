@@ -17,9 +17,8 @@ from oneshape.core.printable import one_line, table
 from oneshape.pipeline import Pipeline
 from oneshape.planning.build import build_plan
 from oneshape.planning.permutation import shuffled_rows
-from oneshape.schedule.outlook import StageReport
-from oneshape.schedule.report import Report
-from oneshape.schedule.run import Run
+from oneshape.schedule.report import Report, StageReport
+from oneshape.schedule.schedule import Schedule
 from oneshape.schedule.source import Source
 from oneshape.tools.page import page
 
@@ -87,7 +86,7 @@ class Inspection:
         return "\n\n".join([self._headline(), *sections, *warnings])
 
     def _headline(self) -> str:
-        report, timeline = self.report, self._pipe._run.timeline
+        report, timeline = self.report, self._pipe._schedule.timeline
         epochs = {None: "without end", 1: "for one epoch"}.get(report.epochs, f"for {report.epochs} epochs")
         if any(row is not None for row in (timeline.last_row, timeline.budget_row)):
             epochs = f"for {len(self._pipe):,} steps"
@@ -144,8 +143,8 @@ def inspect(pipe: Pipeline, *, budgets: Mapping[str, Sequence[int]] | None = Non
         pipe: The pipeline.
         budgets: The limits to compare, as `{"tokens": [1024, 4096]}`. By default, halves and doubles of each budget.
     """
-    samples = [_sample_sizes(source) for source in pipe._run.sources]
-    return Inspection(pipe.report(), _compare(pipe._run, samples, budgets), pipe, samples)
+    samples = [_sample_sizes(source) for source in pipe._schedule.sources]
+    return Inspection(pipe.report(), _compare(pipe._schedule, samples, budgets), pipe, samples)
 
 
 def _amounts(amounts: Mapping[str, int]) -> str:
@@ -175,7 +174,9 @@ def _sample_sizes(source: Source) -> np.ndarray:
     return source.table.sizes(list(source.table.collator.budget), chosen if members is None else members[chosen])
 
 
-def _compare(run: Run, samples: Sequence[np.ndarray], wanted: Mapping[str, Sequence[int]] | None) -> list[Alternative]:
+def _compare(
+    run: Schedule, samples: Sequence[np.ndarray], wanted: Mapping[str, Sequence[int]] | None
+) -> list[Alternative]:
     """The alternatives for each budget, of which one is suggested."""
     budget, objective = run.collator.budget, run.collator.needs.objective
     if wanted is None and (run.collator.grouped or run.collator.needs.wrapped):
@@ -207,7 +208,7 @@ def _candidates(limit: int, largest: int) -> list[int]:
     return [candidate for candidate in near if 0 < candidate <= 2 * max(enough, limit)]
 
 
-def _try(run: Run, samples: Sequence[np.ndarray], name: str, limit: int) -> Alternative:
+def _try(run: Schedule, samples: Sequence[np.ndarray], name: str, limit: int) -> Alternative:
     budget = run.collator.budget | {name: limit}
     rows = oversize = examples = 0.0
     used = dict.fromkeys(budget, 0.0)

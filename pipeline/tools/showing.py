@@ -18,7 +18,7 @@ from oneshape.core.options import NonNegative, Positive, convert
 from oneshape.core.printable import one_line
 from oneshape.pipeline import Pipeline
 from oneshape.planning.plan import Spans
-from oneshape.schedule.run import PlannedStep, Run
+from oneshape.schedule.schedule import PlannedStep, Schedule
 from oneshape.schedule.source import Source
 from oneshape.schedule.timeline import MOST_ROWS
 from oneshape.store.reader import Store
@@ -60,7 +60,7 @@ class Segment:
 
 def _decode_step(pipe: Pipeline, step: int, tokenizer: Any) -> list[list[Segment]]:
     """The segments of each row."""
-    run, collator = pipe._run, pipe.collator
+    run, collator = pipe._schedule, pipe.collator
     planned = pipe._plan(step)
     rows: list[list[Segment]] = [[] for _ in range(planned.row_count)]
     for part in planned.parts:
@@ -153,7 +153,7 @@ def show(pipe: Pipeline, step: int, *, rows: Sequence[int] | None = None, tokeni
     """
     if convert(NonNegative, step, "step") >= len(pipe):
         raise ConfigError(f"there is no step {step:,}: {len(pipe):,} are left in the run, counted from 0.")
-    chosen, timeline = pipe if rows is None else pipe.select(rows), pipe._run.timeline
+    chosen, timeline = pipe if rows is None else pipe.select(rows), pipe._schedule.timeline
     decoded = _decode_step(chosen, step, pipe.tokenizer if tokenizer is None else tokenizer)
     epoch = timeline.epoch_of(timeline.first(step))
     return ShownBatch(timeline.first_step + step, epoch, dict(zip(chosen._places.tolist(), decoded, strict=True)))
@@ -172,7 +172,7 @@ def find(
         file: The file's path, or the end of it. It may be left out where there is only one.
         passes: How many passes over the record's source to search.
     """
-    run, found = pipe._run, []
+    run, found = pipe._schedule, []
     record, passes = convert(NonNegative, record, "record"), convert(Positive, passes, "passes")
     matches = list(_examples(run, record, None if file is None else os.fspath(file)))
     absent = []
@@ -186,7 +186,7 @@ def find(
                 for span in np.flatnonzero(spans.example == example)
             ]
             # What is left of a pass after a change lacks what came before it.
-            if not pieces and not (source.rest and epoch == source.course.first_pass):
+            if not pieces and not (source.rest and epoch == source.cursor.first_pass):
                 absent.append(f"{source.table.place(example)} {_absence(source, example)}.")
                 break
             found += [Appearance(*place, start) for row, start in pieces if (place := _place_in_run(run, index, row))]
@@ -220,7 +220,7 @@ def _marked(stretch: Stretch, full: bool, colour: bool) -> str:
     return f"\x1b[32m{_OPEN}{text}{_CLOSE}\x1b[0m" if colour else f"{_OPEN}{text}{_CLOSE}"
 
 
-def _examples(run: Run, record: int, file: str | None) -> Iterator[tuple[int, int]]:
+def _examples(run: Schedule, record: int, file: str | None) -> Iterator[tuple[int, int]]:
     """Each source that holds the record, with its number as an example there."""
     tables = [source.table for source in run.sources]
     if not isinstance(tables[0], StoredTable):
@@ -265,17 +265,17 @@ def _only_match(paths: list[str], file: str | None) -> str:
 def _absence(source: Source, example: int) -> str:
     members = source.members()
     if members is not None and example not in members:
-        others = source.table.members(**{key: value for key, value in source.options.items() if key != "take"})
-        if "take" in source.options and (others is None or example in others):
-            return f"is left out by take: {source.options['take']}"
-        return "belongs to the other split" if source.options else "is filtered out"
+        others = source.table.members({key: value for key, value in source.selection.items() if key != "take"})
+        if "take" in source.selection and (others is None or example in others):
+            return f"is left out by take: {source.selection['take']}"
+        return "belongs to the other split" if source.selection else "is filtered out"
     return f"is dropped by overflow: {source.rules.overflow}"
 
 
-def _place_in_run(run: Run, source: int, row: int) -> tuple[int, int] | None:
+def _place_in_run(run: Schedule, source: int, row: int) -> tuple[int, int] | None:
     """The step and the row of its batch that hold a row of a source's stream, or None if the run does not get there."""
     timeline = run.timeline
-    rows = range(run.schedule.origin.rows, min(timeline.consumed(len(timeline)), MOST_ROWS))
+    rows = range(run.origin.rows, min(timeline.consumed(len(timeline)), MOST_ROWS))
     if row < run.mixture.consumed(timeline.first_row)[source]:
         return None
     place = rows.start + bisect.bisect_right(rows, row, key=lambda place: run.mixture.consumed(place + 1)[source])

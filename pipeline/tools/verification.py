@@ -19,7 +19,7 @@ from oneshape.core.printable import one_line
 from oneshape.core.spec import Batch, spec_mismatch
 from oneshape.pipeline import Pipeline
 from oneshape.schedule.legs import seen_in_legs
-from oneshape.schedule.run import Run
+from oneshape.schedule.schedule import Schedule
 from oneshape.schedule.timeline import MOST_ROWS
 from oneshape.store.sharded_array import ShardedArray
 from oneshape.tables.stored import StoredTable
@@ -59,9 +59,11 @@ def verify(pipe: Pipeline, *, hosts: int | None = None, steps: int = 64) -> Veri
         hosts: How many shards to compare with the global batch. By default up to 4, whatever divides it.
         steps: How many batches to fill: the edges of the first epochs, skips and stages, and others spread evenly.
     """
-    past = pipe._run.schedule.past
+    past = pipe._schedule.start
     whole = Pipeline(
-        pipe._run if past.origin or past.skipped or not past.rows else pipe._run.restarted(pipe.batch_size)
+        pipe._schedule
+        if not past or past.origin or past.skipped or not past.rows
+        else pipe._schedule.restarted(pipe.batch_size)
     )
     hosts = hosts if hosts is not None else max(count for count in (1, 2, 3, 4) if pipe.batch_size % count == 0)
     whole.shard(0, hosts)
@@ -84,8 +86,8 @@ class _Checker:
     step_count: int
 
     @property
-    def run(self) -> Run:
-        return self.pipe._run
+    def run(self) -> Schedule:
+        return self.pipe._schedule
 
     @cached_property
     def steps(self) -> list[int]:
@@ -122,7 +124,7 @@ class _Checker:
     def coverage(self) -> str:
         for index, source in enumerate(self.run.sources):
             for number in (0, 1):
-                _check_pass(self.run, index, source.course.first_pass + number)
+                _check_pass(self.run, index, source.cursor.first_pass + number)
         _check_interleaving(self.run)
         counts = [source.planned.counts for source in self.run.sources]
         dropped = sum(count.dropped for count in counts)
@@ -143,8 +145,8 @@ class _Checker:
             fresh: Pipeline = pickle.loads(cloudpickle.dumps(self.pipe))
         except (TypeError, pickle.PicklingError) as error:
             raise _Failure(f"the pipeline cannot be pickled, so no worker process can read it: {error}") from error
-        timeline, grouped = fresh._run.timeline, self.pipe.collator.grouped
-        by_row = Pipeline(fresh._run.restarted(1))
+        timeline, grouped = fresh._schedule.timeline, self.pipe.collator.grouped
+        by_row = Pipeline(fresh._schedule.restarted(1))
         skips = {step - timeline.first_step for step, _ in timeline.skips}
         for step in reversed(self.steps):
             position, batch = json.loads(json.dumps(self.pipe.position(step))), self.pipe[step]
@@ -166,7 +168,7 @@ def _require_equal(found: Batch, expected: Batch, complaint: str) -> None:
             raise _Failure(f"{complaint}, in {key!r}. An example or a row must not depend on what was read before it.")
 
 
-def _check_pass(run: Run, index: int, epoch: int) -> None:
+def _check_pass(run: Schedule, index: int, epoch: int) -> None:
     """Every example's pieces must join up to exactly what the overflow rule leaves of it, and every row must fit."""
     source, budget = run.sources[index], run.collator.budget
     table, limits = source.table, np.array(list(source.table.limits.values()))
@@ -177,7 +179,7 @@ def _check_pass(run: Run, index: int, epoch: int) -> None:
     if len(over) and source.rules.overflow != "split":
         sizes[over] = table.shortened_sizes(over) if source.truncates else 0
     lengths: Any = sizes[:, 0] if table.cuttable else sizes.any(axis=1).astype(np.int64)
-    seen = seen_in_legs(source, run.options.seed) if source.rest and epoch == source.course.first_pass else None
+    seen = seen_in_legs(source, run.options.seed) if source.rest and epoch == source.cursor.first_pass else None
     if seen and not source.rules.cuts:
         lengths[seen.example] = 0
     # The marks of an example's starts and stops cancel out, but for the first and the last, only if its pieces join up.
@@ -210,7 +212,7 @@ def _mark(places: np.ndarray) -> np.ndarray:
     return (mixed ^ (mixed >> np.uint64(31))) * np.uint64(0xBF58476D1CE4E5B9)
 
 
-def _check_interleaving(run: Run) -> None:
+def _check_interleaving(run: Schedule) -> None:
     """The batches of the first two epochs must take each source's rows in turn, and the steps all but the skipped."""
     timeline, places = run.timeline, np.arange(run.timeline.batch_size)
     plain = dataclasses.replace(timeline, skips=())

@@ -1,6 +1,5 @@
-"""Stores that stand alone, and the command that lists and removes them."""
+"""Stores that stand alone."""
 
-import json
 import shutil
 from pathlib import Path
 
@@ -10,9 +9,7 @@ import yaml
 from store_support import jsonl
 
 from oneshape import ConfigError, OneshapeError, Pipeline, StoreError, cli, tools
-from oneshape.fs.folder import Folder
 
-RELEASED = Path(__file__).parents[1] / "released"
 CONFIG = {
     "sources": ["data/a.jsonl", {"path": "data/b.jsonl", "weight": 2, "where": {"keep": True}, "on_error": "skip"}],
     "validation": {"sources": ["data/c.jsonl"], "batch_size": 1},
@@ -63,22 +60,6 @@ def test_a_pinned_configuration_needs_no_inputs_and_takes_the_same_positions(tar
 
 
 @pytest.mark.parametrize(
-    "run", [*sorted(RELEASED.glob("format-1/*.yaml")), RELEASED / "format-1-families/llama.yaml"], ids=lambda p: p.stem
-)
-def test_a_released_store_can_be_pinned_and_renamed(run, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(run.parent, "released"))
-    expected, position = list(Pipeline.from_config(run.name)), json.loads(run.with_suffix(".json").read_text())
-    assert cli.main(["prepare", run.name, "--pin", "pinned.yaml"]) == 0
-    config = yaml.safe_load(Path("pinned.yaml").read_text())
-    for number, source in enumerate(config["sources"]):
-        source["path"] = shutil.copytree(source["path"], f"store-{number}")
-    for path in Path().glob("*.jsonl"):
-        path.unlink()
-    shutil.rmtree("cache")
-    np.testing.assert_equal(list(Pipeline.from_config(config).resume(position["position"])), expected[3:])
-
-
-@pytest.mark.parametrize(
     ("keys", "source", "message"),
     [
         ({"tokenizer": "text8"}, {}, "another tokenizer"),
@@ -116,27 +97,3 @@ def test_a_store_that_is_damaged_unfinished_or_in_a_list(capsys):
     (store / "manifest.json").unlink()
     with pytest.raises(OneshapeError, match="not finished"):
         Pipeline.from_config("pinned.yaml")
-
-
-def held():
-    return sorted(str(path.parent) for path in Path(".oneshape").rglob("manifest.json"))
-
-
-def test_the_cache_is_listed_and_only_what_is_unused_is_removed_after_asking(capsys, monkeypatch):
-    cli.main(["prepare", "run.yaml", "--pin", "pinned.yaml"])
-    needed = held()
-    cli.main(["prepare", saved("longer.yaml", collator={"length": 64})])
-    cli.main(["prepare", saved("other.yaml", tokenizer="text8")])
-    everything, _ = held(), capsys.readouterr()
-    assert cli.main(["cache"]) == 0
-    listing = capsys.readouterr().out
-    assert "20 examples of data/a.jsonl" in listing and "64 tokens" in listing and "6 store(s) and 9 plan(s)" in listing
-    assert cli.main(["cache", "--prune", "--yes"]) == 1
-    assert cli.main(["cache", "run.yaml", saved("new.yaml", collator={"length": 99}), "--prune", "--yes"]) == 1
-    assert "cannot tell what new.yaml uses" in capsys.readouterr().err
-    monkeypatch.setattr("builtins.input", lambda question: "")
-    assert cli.main(["cache", "run.yaml", "--prune"]) == 0 and held() == everything
-    monkeypatch.setattr("builtins.input", lambda question: "y")
-    with Folder(f".oneshape/stores/{'0' * 24}").locked():
-        assert cli.main(["cache", "pinned.yaml", "--prune"]) == 0 and held() == needed
-        assert Path(f".oneshape/stores/{'0' * 24}").exists()

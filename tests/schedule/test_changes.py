@@ -2,11 +2,12 @@ import collections
 import itertools
 import json
 import random
+import shutil
 
 import jax
 import pytest
 from jax.sharding import PartitionSpec
-from rows import assert_same_batches, from_list, numbered, segments_of, tokens_of, write_jsonl
+from rows import assert_same_batches, from_list, numbered, real_rows, segments_of, tokens_of, write_jsonl
 from steered import NAMES, Lab, examples_of, in_order, name_of, on_hosts, saved, tokens_in
 
 from oneshape import Pipeline, PositionError, tools
@@ -203,8 +204,8 @@ def test_text_that_is_appended_is_told_by_its_content(tmp_path, weighted):
     before = make("x")
     segments = segments_of([before[0], *make("x", "y").resume(saved(before, 1))])
     assert len(set(segments)) == len(segments) == 40
-    with pytest.raises(PositionError, match="can only be appended"):
-        make("y", "x", "z").resume(saved(before, 1))
+    segments = segments_of([before[0], *make("y", "x", "z").resume(saved(before, 1))])
+    assert len(set(segments)) == len(segments) == 60
 
 
 @pytest.mark.parametrize(
@@ -237,7 +238,7 @@ def test_a_source_that_waited_needs_only_a_change_of_weights(lab):
     assert "b" in map(name_of, in_order(make(1).resume(saved(make(0), 3))))
 
 
-def test_what_no_key_allows_is_refused_under_all_of_them(lab, caplog):
+def test_what_no_key_allows_is_refused_under_all_of_them(lab):
     position = saved(lab("ab"), 3)
     for keys, message in (({"seed": 1}, "seed was 0"), ({"packing": "concat"}, "a: packing was whole")):
         with pytest.raises(PositionError, match=f"(?s){message}.*Undo these changes"):
@@ -246,8 +247,10 @@ def test_what_no_key_allows_is_refused_under_all_of_them(lab, caplog):
     write_jsonl(lab.folder / "a0.jsonl", examples_of("d", [*LENGTHS, 3]))
     with pytest.raises(PositionError, match=r"a: data was 30 examples .* can only be appended"):
         lab("ab", allow_changes=ALL).resume(position)
-    lab({"a": {"name": "new"}, "b": {}}, allow_changes=ALL).resume(position)
-    assert "a is gone and new is new" in caplog.text
+    renamed = lab({"a": {"name": "new"}, "b": {}}, allow_changes=ALL).resume(position)
+    assert [token for token in tokens_of(renamed) if name_of(token) == "d"] == tokens_in(
+        examples_of("d", [*LENGTHS, 3])
+    )
 
 
 def test_a_loader_counts_on_through_a_change(lab):
@@ -265,3 +268,62 @@ def test_a_loader_counts_on_through_a_change(lab):
     assert len(second) == second.step and second.state_dict()["epoch"] == 1
     tokens = tokens_of(early + late)
     assert len(set(tokens)) == len(tokens) == len(lab.tokens("ab")) - 4 * 16
+
+
+def arranged(lab, files, length=8, **keys):
+    """A pipeline whose sources have the files of these of the lab's."""
+    sources = [{"name": name, "path": [lab.source(each)["path"][0] for each in own]} for name, own in files.items()]
+    config = {"collator": {"length": length}, "batch_size": 2, "overflow": "split", "cache": lab.folder / "cache"}
+    return Pipeline.from_config(config, sources=sources, allow_changes=ALL, **keys)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_files_that_move_between_sources_are_read_once(tmp_path, seed):
+    rng, position, given = random.Random(seed), None, []
+    lab = Lab(tmp_path, **{name: [rng.choice([1, 3, 8, 20]) for _ in range(rng.randint(4, 14))] for name in NAMES})
+    packing = rng.choice(["whole", "concat"])
+    for leg in range(4):
+        files = collections.defaultdict(list)
+        for name in rng.sample(NAMES, len(NAMES)):
+            files[rng.choice("xyz")].append(name)
+        fresh = arranged(lab, files, rng.choice([8, 8, 11]), packing=packing)
+        pipe = fresh.resume(position) if position else fresh
+        steps = len(pipe) if leg == 3 else min(rng.randint(1, 4), len(pipe))
+        batches, position = list(itertools.islice(pipe, steps)), saved(pipe, steps)
+        assert_same_batches(itertools.islice(fresh.resume(saved(pipe, 0)), steps), batches)
+        given += tokens_of(batches)
+    assert sorted(given) == lab.tokens(NAMES)
+    assert (verification := tools.verify(pipe, steps=1)), str(verification)
+
+
+def test_a_move_is_refused_if_the_store_that_was_read_is_gone_but_a_new_source_is_not(lab):
+    position = saved(arranged(lab, {"x": "a", "y": "b"}), 5)
+    shutil.rmtree(lab.folder / "cache")
+    with pytest.raises(PositionError, match="x may have examples of y, which is gone"):
+        arranged(lab, {"x": "ab"}).resume(position)
+    assert set(tokens_of(arranged(lab, {"x": "a", "z": "c"}).resume(position))) > set(lab.tokens("c"))
+
+
+@pytest.mark.parametrize("ending", ["", "/", "/train.jsonl", "/*.jsonl"])
+def test_a_source_is_replaced_by_one_whose_path_ends_alike(tmp_path, ending):
+    def make(names, **keys):
+        for name in names:
+            (tmp_path / name).mkdir(exist_ok=True)
+            write_jsonl(tmp_path / name / "train.jsonl", examples_of(name, [4] * 9))
+        config = {"collator": {"length": 8}, "batch_size": 2, "cache": tmp_path / "cache"}
+        return Pipeline.from_config(config, sources=[f"{tmp_path / name}{ending}" for name in names], **keys)
+
+    position = saved(make("ab"), 2)
+    with pytest.raises(PositionError, match=r"set allow_changes: \[sources\]"):
+        make("ac").resume(position)
+    assert set(map(name_of, tokens_of(make("ac", allow_changes=["sources"]).resume(position)))) == {"a", "c"}
+
+
+def test_a_small_weight_holds_over_many_changes_of_the_weights(lab):
+    pipe, drawn = None, collections.Counter()
+    for change in range(60):
+        weights = {"a": {"weight": 0.99 + change % 2 / 100}, "b": {"weight": 0.01}}
+        fresh = lab(weights, packing="concat", epochs=None, epoch_end="continue", allow_changes=["weights"])
+        pipe = fresh.resume(saved(pipe, 3)) if pipe else fresh
+        drawn.update(name_of(row[0][0]) for row in real_rows(itertools.islice(pipe, 3)))
+    assert abs(drawn["b"] - 7.2) <= 1

@@ -1,6 +1,8 @@
 """A mixture of many sources costs in proportion to their number."""
 
+import math
 import sys
+from fractions import Fraction
 
 import numpy as np
 from hypothesis import given
@@ -67,10 +69,41 @@ sizes = st.sampled_from([3, 2**10, 2**27, 2**45, 2**70]).flatmap(lambda most: st
 @given(st.lists(st.tuples(sizes, st.none() | sizes), min_size=1, max_size=9), sizes)
 def test_shares_and_limits_are_exact_at_any_magnitude(sources, rows):
     parts, limits = (1, *(part for part, _ in sources)), {at: n for at, (_, n) in enumerate(sources, 1) if n}
-    mixture = Mixture([Stage(0, parts)])
+    mixture = Mixture(Stage(0, parts))
     assert mixture.consumed(rows) == shares(rows, parts)
     mixture.follow(Stage(0, parts), limits)
-    if limits:
-        last = mixture.stages[1].start
-        within = [all(shares(row, parts)[at] <= n for at, n in limits.items()) for row in (last, last + 1)]
-        assert within == [True, False]
+    given, whole = mixture.consumed(rows), sum(parts)
+    assert sum(given) == rows and all(given[at] <= most for at, most in limits.items())
+    # The sources that are not dry share what is left by their quotas.
+    for at in sorted(limits, key=lambda at: Fraction(limits[at], parts[at])):
+        if rows * parts[at] >= limits[at] * whole:
+            rows, whole = rows - limits[at], whole - parts[at]
+    for at, count in enumerate(given):
+        assert abs(count - min(Fraction(rows * parts[at], whole), limits.get(at, math.inf))) <= 2
+
+
+@given(st.lists(st.tuples(st.integers(1, 40), st.none() | st.integers(0, 12)), min_size=2, max_size=9))
+def test_limits_change_no_row_before_one_is_near_and_every_row_comes_once(sources):
+    parts, limits = tuple(part for part, _ in sources), {at: n for at, (_, n) in enumerate(sources) if n is not None}
+    free, limited = Mixture(Stage(0, parts)), Mixture(Stage(0, parts))
+    limited.follow(Stage(0, parts), limits)
+    end = 2000 if limited.end is None else limited.end
+    found, given = limited.locate(np.arange(end)), limited.consumed(end)
+    assert {at: rows[rows >= 0].tolist() for at, rows in found.items()} == {
+        at: list(range(count)) for at, count in enumerate(given) if count
+    }
+    dry = [int(np.flatnonzero(found[at] >= 0)[-1]) + 1 for at, most in limits.items() if given[at] == most > 0]
+    assert set(dry) == {row for row in limited.dry_rows() if row <= end}
+    near = min([end, *(most * sum(parts) // parts[at] - 2 * sum(parts) for at, most in limits.items())])
+    assert all(limited.consumed(row) == free.consumed(row) for row in range(0, near, 7))
+
+
+def test_ten_times_the_sources_with_max_passes_take_about_ten_times_the_calls(tmp_path):
+    def start(count):
+        config = configuration(tmp_path, count)
+        config["sources"] = [source | {"max_passes": 2} for source in config["sources"]]
+        pipe = oneshape.Pipeline.from_config(config, epochs=None)
+        assert len(pipe) == 15 * count and pipe.resume(pipe.position(len(pipe) - 2))[0] and pipe.report()
+
+    start(70)
+    assert calls_in(lambda: start(700)) < 13 * calls_in(lambda: start(70))

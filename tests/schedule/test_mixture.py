@@ -1,5 +1,6 @@
 import collections
 import itertools
+import json
 
 import numpy as np
 import pytest
@@ -35,7 +36,8 @@ quotas = st.lists(st.integers(0, 9) | st.integers(2**33, 2**34), min_size=4, max
 
 @given(quotas, quotas, st.integers(1, 40), st.sampled_from([0, 10**15]))
 def test_each_sources_rows_come_in_order_and_in_proportion(first, second, change, start):
-    mixture = Mixture([Stage(0, first), Stage(change, second)])
+    mixture = Mixture(Stage(0, first))
+    mixture.follow(Stage(change, second), {})
     found = mixture.locate(np.arange(start, start + 90))
     assert (sum(rows >= 0 for rows in found.values()) == 1).all()
     for source, (before, after) in enumerate(zip(mixture.consumed(start), mixture.consumed(start + 90), strict=True)):
@@ -125,3 +127,24 @@ def test_shards_of_a_mixture_make_up_the_batch(mixed):
 def test_a_wrong_mixture_is_refused(mixed, weights, schedule, message):
     with pytest.raises(oneshape.ConfigError, match=message):
         mixed(weights, mix={"schedule": schedule})
+
+
+@given(st.lists(st.tuples(st.integers(1, 30), st.lists(st.integers(0, 400), min_size=5, max_size=5)), max_size=200))
+def test_each_source_stays_within_two_rows_of_its_share_over_any_stages(stages):
+    mixture, start, shares = Mixture(Stage(0, (1,) * 6)), 0, np.zeros(6)
+    for rows, parts in stages:
+        mixture.follow(Stage(start, (1, *parts)), {})
+        start, shares = start + rows, shares + rows * np.array([1, *parts]) / (1 + sum(parts))
+        assert np.abs(mixture.consumed(start) - shares).max() <= 2
+
+
+def test_a_position_stays_small_and_a_small_weight_holds_over_a_thousand_stages(mixed):
+    stages = [{"start_row": 8 * n, "weights": {"a": 0.995 + n % 7 / 1e5}} for n in range(1, 1001)]
+    pipe = mixed({"a": 0.995, "c": 0.005}, mix={"schedule": stages}, epochs=None, epoch_end="continue")
+    position = pipe.position(2003)
+    assert len(json.dumps(position)) < 3000
+    assert abs(position["sources"][1]["rows"] - 40) <= 1
+    assert_same_batches([pipe.resume(position)[9]], [pipe[2012]])
+    stages[3]["weights"]["a"] = 0.9
+    with pytest.raises(oneshape.PositionError, match=r"(?s)stages that the run has passed.*\[weights\]"):
+        mixed({"a": 0.995, "c": 0.005}, mix={"schedule": stages}, epochs=None).resume(position)

@@ -11,7 +11,7 @@ from rows import assert_same_batches, from_list, numbered, real_rows, segments_o
 from steered import Lab, in_order, name_of, saved
 
 from oneshape import ConfigError, DataError, Pipeline, PositionError, StepSource, tools
-from oneshape.sharding.agreement import pipeline_facts
+from oneshape.sharding.loaders.agreement import pipeline_facts
 
 FULL = numbered([8] * 21)
 LENGTHS = [3, 1, 2, 19, 7, 11, 4, 8, 5, 30] * 3
@@ -58,7 +58,7 @@ def test_skips_leave_out_whole_batches_and_the_steps_count_on(skips, end, cut):
     for later in (pipe, make({step: count for step, count in skips.items() if step >= cut})):
         assert_same_batches(later.resume(position), expected[cut:])
         assert later.resume(position).position(len(pipe) - cut) == pipe.position(len(pipe))
-    assert position["format"] == (2 if any(step < cut for step in skips) else 1)
+    assert len(position["skipped"]) == sum(step < cut for step in skips)
 
 
 def test_a_skip_is_kept_at_another_batch_size_and_cannot_be_added_to_the_past():
@@ -225,7 +225,7 @@ def test_find_show_and_verify_follow_a_steered_run(steered):
 
 
 def test_verify_finds_a_token_that_the_rest_of_a_pass_repeats(steered):
-    plan = next(source.rest.plan for source in steered._run.sources if source.name == "a")
+    plan = next(source.rest.plan for source in steered._schedule.sources if source.name == "a")
     plan.arrays["stretch_starts"] = np.zeros(len(plan.arrays["stretch_starts"]), np.int64)
     assert "coverage" in [check.name for check in tools.verify(steered, steps=1).checks if not check.passed]
 

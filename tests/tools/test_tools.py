@@ -212,18 +212,16 @@ def test_state_that_a_position_does_not_hold_fails_the_resume_check():
 )
 def test_a_wrong_plan_fails_the_coverage_check(spoil, message):
     pipe = from_list(numbered([2] * 8 + [8] * 2))
-    spoil(pipe._run.sources[0].planned.plan.arrays["items"])
+    spoil(pipe._schedule.sources[0].planned.plan.arrays["items"])
     assert message in failures(pipe)["coverage"]
 
 
 def test_steps_that_miss_a_row_fail_the_coverage_check():
     pipe = from_list(numbered([8] * 10))
 
-    class Hasty(type(pipe._run.timeline)):
+    class Hasty(type(pipe._schedule.timeline)):
         def consumed(self, step):
             return super().consumed(step) + (step == 1)
 
-    timeline = Hasty(**dataclasses.asdict(pipe._run.timeline))
-    assert (
-        "skip or repeat" in failures(oneshape.Pipeline(dataclasses.replace(pipe._run, timeline=timeline)))["coverage"]
-    )
+    pipe._schedule.timeline = Hasty(**dataclasses.asdict(pipe._schedule.timeline))
+    assert "skip or repeat" in failures(pipe)["coverage"]

@@ -1,1 +1,0 @@
-from oneshape.readers.names import format_of as format_of

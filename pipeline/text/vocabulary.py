@@ -1,1 +1,0 @@
-from oneshape.text.tokenizer import vocabulary_of  # noqa: F401
