@@ -144,7 +144,7 @@ class PreparedChat(NamedTuple):
         if every_token and wanted[-1] < count - 1:
             rest = self._end_of(wanted[-1], count, len(found[0].text))
             found[0].spans.append(Span(rest, len(found[0].text), range(wanted[-1] + 1, count)))
-        return [each for each in reversed(found) if each.spans], lost[::-1]
+        return [each for each in reversed(found) if each.spans], lost
 
     def rendered(self, laid: Laid, wanted: list[int]) -> Rendered:
         """A sequence with the weights that its answers have."""

@@ -9,7 +9,7 @@ import tokenizers
 from encoders_support import TOOLS, assistant, calls, encode, learned, reply, system, tokenizer_of, user
 from transformers import PreTrainedTokenizerFast
 
-from oneshape import DataError
+from oneshape import ConfigError, DataError
 from oneshape.config.text import EncodeOptions
 from oneshape.records.conversation import Conversation
 from oneshape.text.chat import ChatFormat
@@ -33,8 +33,8 @@ def looped(turn, prompt="<assistant>", end=""):
 
 
 def answers(chats, messages, tools=(), notes=None):
-    text, spans, *_ = chats.render(Conversation(messages, list(tools), {}), 0, notes)
-    return [text[start:stop] for start, stop in spans]
+    found = chats.sequences(Conversation(messages, list(tools), {}), 0, notes)
+    return [each.text[start:stop] for each in found for start, stop in each.spans]
 
 
 @pytest.mark.parametrize("path", STOCK, ids=lambda path: path.stem)
@@ -91,25 +91,20 @@ def test_shapes_of_stock_templates(source, messages, expected):
     assert answers(format_of(source), messages, TOOLS if "tools" in source else []) == expected
 
 
-def test_a_template_with_no_stop_token_is_named():
-    notes = set()
-    answers(format_of(looped("{{ m.role }}: {{ m.content }}\n\n", "assistant:")), TALK, notes=notes)
-    assert "not taught to stop" in str(notes)
+def test_a_template_with_no_stop_token_needs_an_eos():
+    with pytest.raises(ConfigError, match="would not learn to stop"):
+        answers(ChatFormat(looped("{{ m.role }}: {{ m.content }}\n\n", "assistant:"), {}, EncodeOptions()), TALK)
 
 
-@pytest.mark.parametrize("options", [{}, {"loss_on": "last"}, {"loss_on": "all"}])
-def test_lost_reasoning_is_an_error(options):
-    source, thought = (TEMPLATES / "deepseek_r1_distill.jinja").read_text(), assistant("<think>why</think>A")
-    for messages in [[user("Q"), thought]] + [[user("Q"), thought, *TALK[2:]]] * (options.get("loss_on") != "last"):
-        with pytest.raises(DataError, match="leaves out the reasoning 'why'"):
-            answers(format_of(source, **options), messages)
-        assert answers(format_of(source, allow_unrendered=True, **options), messages)
-
-
-def test_outdated_reasoning_is_no_matter_where_it_has_no_loss():
-    notes, messages = set(), [user("Q"), assistant("A", reasoning_content="why"), *TALK[2:]]
-    answers(format_of((TEMPLATES / "qwen3.jinja").read_text(), loss_on="last"), messages, notes=notes)
-    assert not notes
+@pytest.mark.parametrize("loss_on", ["answers", "last", "all"])
+def test_a_whole_chat_must_have_the_reasoning_of_its_last_answer(loss_on):
+    source, messages = (
+        (TEMPLATES / "deepseek_r1_distill.jinja").read_text(),
+        [user("Q"), assistant("<think>why</think>A")],
+    )
+    with pytest.raises(DataError, match="leaves out the reasoning 'why'"):
+        answers(format_of(source, split_chats=False, loss_on=loss_on), messages)
+    assert answers(format_of(source, split_chats=False, allow_unrendered=True, loss_on=loss_on), messages)
 
 
 def test_plain_ends_answers_with_sep_where_there_is_no_eos():

@@ -8,6 +8,7 @@ import pickle
 import random
 import string
 import sys
+import unicodedata
 
 import numpy as np
 import pytest
@@ -22,11 +23,10 @@ from store_support import files_in, jsonl, load, small_shards  # noqa: F401
 from transformers import PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from oneshape import ConfigError, Pipeline
+from oneshape import ConfigError, DataError, Pipeline
 from oneshape.prepare import stores
 from oneshape.text import engine, pieces, ranges
-from oneshape.text.chat import Rendered
-from oneshape.text.codec import make_codec
+from oneshape.text.codec import Rendered, make_codec
 from oneshape.text.model_files import LLAMA3_PATTERN, sentencepiece_as_json
 
 SOURCE = inspect.getsource(argparse)
@@ -120,7 +120,7 @@ def test_every_character_of_unicode_gives_the_references_ids(kinds, name):
 
 @pytest.mark.parametrize("name", ["gpt2", "smollm", "qwen3", "llama2", "gemma3", "t5"])
 def test_a_long_text_in_pieces_has_the_ids_of_the_whole(kinds, name, monkeypatch):
-    monkeypatch.setattr(pieces, "PIECE", 400)
+    monkeypatch.setattr(pieces, "PIECE", 1500)
     _, codec, oracle = kinds[name]
     draw, lengths = random.Random(1), []
     mixed = "".join(draw.choices([*GLUE, "<|endoftext|>", "你好。", "x" * 300, " " * 300], k=3000))
@@ -129,10 +129,45 @@ def test_a_long_text_in_pieces_has_the_ids_of_the_whole(kinds, name, monkeypatch
         lengths.extend(map(len, texts))
         return [np.array(oracle(text), np.int32) for text in texts]
 
-    assert pieces.in_pieces(watched, [SOURCE[:30_000]])[0].tolist() == oracle(SOURCE[:30_000])
-    assert max(lengths) < 2000
+    assert pieces.in_pieces(watched, [SOURCE[:30_000]], within_words=False)[0].tolist() == oracle(SOURCE[:30_000])
+    assert max(lengths) < 5000
     texts = ["a", mixed, "ab" * 2000]
     assert [ids.tolist() for ids in codec.encode(texts)] == list(map(oracle, texts))
+
+
+@pytest.mark.parametrize("name", ["gpt2", "qwen3", "llama3", "llama2"])
+@pytest.mark.parametrize("letters", ["ACGT", "0123456789", "a", "=", " ", "你好吗"])
+def test_text_without_spaces_is_encoded_in_pieces_too(kinds, name, letters, monkeypatch):
+    def watched(texts):
+        lengths.extend(map(len, texts))
+        return codec._reference(texts)
+
+    monkeypatch.setattr(pieces, "PIECE", 2003)
+    (_, codec, oracle), text, lengths = kinds[name], "".join(random.Random(3).choices(letters, k=12_000)), []
+    assert pieces.in_pieces(watched, [text], within_words=True)[0].tolist() == oracle(text)
+    assert max(lengths) < 7000
+
+
+def test_a_stretch_that_cannot_be_cut_is_refused_past_a_limit(kinds, monkeypatch):
+    monkeypatch.setattr(pieces, "PIECE", 2000)
+    monkeypatch.setattr(pieces, "LONGEST", 8000)
+    _, codec, oracle = kinds["t5"]
+    assert codec.encode(["ab" * 4000])[0].tolist() == oracle("ab" * 4000)
+    with pytest.raises(DataError, match="over 8,000 characters from 'abab"):
+        codec.encode(["ab" * 4001])
+
+
+def test_the_engine_agrees_on_all_that_anyone_takes_for_white_space(gpt2):
+    backend, steps = tokenizers.Tokenizer.from_str(gpt2.backend_tokenizer.to_str()), tokenizers.pre_tokenizers
+    # The engine has no scanner of its own for this pattern, and gives it to PCRE2.
+    split = steps.Split(tokenizers.Regex(r"\p{L}+| ?[^\s\p{L}]++|\s+(?!\S)|\s+"), "isolated")
+    backend.pre_tokenizer = steps.Sequence([split, steps.ByteLevel(add_prefix_space=False, use_regex=False)])
+    characters = [
+        chr(code) for code in range(0x10000) if unicodedata.category(chr(code)) in ("Zs", "Zl", "Zp", "Cc", "Cf")
+    ]
+    texts = [f"\u1828 {each}\u1821{each} {each}{each}." for each in characters]
+    codec = make_codec(PreTrainedTokenizerFast(tokenizer_object=backend))
+    assert fast_ids(codec, texts) == [backend.encode(text).ids for text in texts]
 
 
 def as_published(kinds, change):

@@ -58,7 +58,9 @@ CASES = [
 def test_stock_template_gives_the_marked_templates_mask(name, messages, tools):
     tokenizer = tokenizer_for(name)
     record = {"messages": messages, "tools": tools}
-    encoded = encode(record, tokenizer, template_date=datetime.date.today().isoformat())
+    # These rewrite earlier turns, or write an answer after another prompt than at inference.
+    whole = name in ("gptoss", "deepseekv3", "olmo3_think")
+    encoded = encode(record, tokenizer, template_date=datetime.date.today().isoformat(), split_chats=not whole)
     ids = encoded.columns["input_ids"]
     assert ids.tolist() == tokenizer.apply_chat_template(messages, tools=tools)["input_ids"]
     assert (ids == tokenizer.bos_token_id).sum() <= 1
@@ -77,7 +79,7 @@ def test_reasoning_and_adjacent_replies_keep_the_ids_of_the_whole_render(name):
     first = assistant("Early.", **({"reasoning_content": "first thought"} if thinks else {}))
     last = assistant("Both.", **({"reasoning_content": "last thought"} if thinks else {}))
     messages = [user("When?"), first, *TWO_REPLIES[:-1], last]
-    encoded = encode({"messages": messages, "tools": TOOLS}, tokenizer)
+    encoded = encode({"messages": messages, "tools": TOOLS}, tokenizer, split_chats=False)
     stop = tokenizer.convert_tokens_to_ids(["<|user|>"] * (name == "glm4moe"))
     whole = tokenizer.apply_chat_template(messages, tools=TOOLS)["input_ids"]
     assert encoded.columns["input_ids"].tolist() == whole + stop
@@ -97,9 +99,9 @@ def test_reasoning_and_adjacent_replies_keep_the_ids_of_the_whole_render(name):
         ("glm4moe", ["\n<think></think>\nA<|user|>", "\n<think>why</think>\nB<|user|>"]),
     ],
 )
-def test_reasoning_within_content_and_a_warning_for_what_the_template_removes(name, expected):
+def test_reasoning_within_content_and_a_count_of_what_a_whole_chat_lacks(name, expected):
     chat = [user("a"), assistant("<think>\nhow\n</think>\n\nA"), user("b"), assistant("<think>\nwhy\n</think>\n\nB")]
-    encoded = encode({"messages": chat}, tokenizer_for(name))
+    encoded = encode({"messages": chat}, tokenizer_for(name), split_chats=False)
     assert learned(encoded, tokenizer_for(name)) == expected
     assert "leaves out the reasoning" in str(encoded.notes)
 
@@ -163,7 +165,8 @@ def test_generation_blocks_decide_where_a_template_has_them():
 def test_what_a_template_leaves_out_is_an_error_unless_allowed(name, messages, lost):
     with pytest.raises(DataError, match=f"leaves out .*{lost}.*allow_unrendered"):
         encode({"messages": messages}, tokenizer_for(name))
-    assert learned(encode({"messages": messages}, tokenizer_for(name), allow_unrendered=True), tokenizer_for(name))
+    encoded = encode({"messages": messages}, tokenizer_for(name), allow_unrendered=True, split_chats=False)
+    assert learned(encoded, tokenizer_for(name))
 
 
 @pytest.mark.parametrize(("name", "end"), [("smollm2", "<|im_end|>"), ("gemma", "<end_of_turn>")])
@@ -173,14 +176,14 @@ def test_tool_use_is_written_as_text_for_a_template_that_ignores_it(name, end):
     call = '<tool_call>\n{{"name": "tide", "arguments": {{"port": "{}"}}}}\n</tool_call>'.format
     assert learned(encoded, tokenizer) == [f"{call('Hull')}\n{call('Leith')}{end}", f"Both.{end}"]
     assert all(words in written(encoded, tokenizer) for words in ("High water.", "noon", "dusk"))
-    assert "tool_format" in str(encoded.notes)
+    assert "into the messages as text" in str(encoded.notes)
     with pytest.raises(DataError, match="leaves out tool calls"):
         encode(record, tokenizer, tool_format="template")
 
 
 def test_a_template_that_wants_arguments_as_a_string_gets_one():
     tokenizer = tokenizer_for("deepseekv3")
-    assert '{"port": "Hull"}' in learned(encode({"messages": TOOL_USE}, tokenizer), tokenizer)[0]
+    assert '{"port": "Hull"}' in learned(encode({"messages": TOOL_USE[:2]}, tokenizer), tokenizer)[0]
 
 
 def test_a_template_may_refuse_a_chat():
@@ -208,7 +211,7 @@ def test_the_date_stands_still_and_variables_reach_the_template():
 def test_a_processors_template_with_media_parts(name, expected, order):
     parts = [{"type": "image_url", "image_url": {"url": "cat.png"}}, {"type": "text", "text": "What?"}][::order]
     messages = read_messages([user(parts), assistant("A cat.")] * 2, "messages")
-    text, spans, *_ = ChatFormat(source_of(name), {}, EncodeOptions()).render(Conversation(messages, [], {}))
+    ((text, spans, *_),) = ChatFormat(source_of(name), {}, EncodeOptions()).sequences(Conversation(messages, [], {}))
     assert [text[start:stop] for start, stop in spans] == [expected] * 2
     assert len(re.findall("<image>|image_pad", text)) == 2
 
@@ -223,7 +226,7 @@ def test_a_processors_template_with_media_parts(name, expected, order):
 )
 def test_answers_that_cannot_be_found_are_an_error(source):
     with pytest.raises(DataError, match="cannot tell where the answers are"):
-        ChatFormat(source, {}, EncodeOptions()).render(Conversation(TALK, [], {}))
+        ChatFormat(source, {}, EncodeOptions()).sequences(Conversation(TALK, [], {}))
 
 
 @pytest.mark.parametrize(
@@ -231,4 +234,4 @@ def test_answers_that_cannot_be_found_are_an_error(source):
 )
 def test_a_template_stays_in_its_sandbox(source):
     with pytest.raises(DataError, match=r"unsafe|may not hold"):
-        ChatFormat(source, {}, EncodeOptions()).render(Conversation(TALK, [], {}))
+        ChatFormat(source, {}, EncodeOptions()).sequences(Conversation(TALK, [], {}))

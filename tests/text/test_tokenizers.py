@@ -27,7 +27,7 @@ def ids_of(text, tokenizer, **options):
 
 
 @pytest.mark.parametrize("framing", ["<s> $A", "<s> $A </s>"])
-@pytest.mark.parametrize("text", ["a b", "<s>a b", "a b</s>", "<s><s>a b</s></s>"])
+@pytest.mark.parametrize("text", ["a b", "<s>a b", "a b</s>", "a b</s> \n", "<s><s>a b</s></s>"])
 def test_a_document_has_one_bos_and_one_eos(framing, text):
     assert ids_of(text, small(framing)) == [0, 3, 4, 1]
 
@@ -114,13 +114,6 @@ def test_a_token_that_merges_across_the_prompts_end_moves_the_boundary_of_both_s
     assert sides == [[" cats<|endoftext|>"], [" cat too<|endoftext|>"]]
 
 
-def test_a_line_break_that_merges_into_the_header_stays_the_headers(smollm):
-    chat = [user("a"), assistant("\n\n\nb")]
-    encoded = encode({"messages": chat}, smollm)
-    assert encoded.columns["input_ids"].tolist() == smollm.apply_chat_template(chat)["input_ids"]
-    assert [text.lstrip("\n") for text in learned(encoded, smollm)] == ["b<|im_end|>"]
-
-
 def test_bytes_and_text8():
     assert ids_of("é<eos>", BYTES) == [*"é<eos>".encode(), 257]
     assert (len(BYTES), BYTES.bos_token_id, BYTES.eos_token_id, BYTES.pad_token_id) == (259, 256, 257, 258)
@@ -137,7 +130,7 @@ def test_a_chat_template_from_a_file_or_by_name(tmp_path, gpt2):
         encode(CHAT, gpt2)
     (tmp_path / "own.jinja").write_text("{% for m in messages %}### {{ m.role }}: {{ m.content }}\n\n{% endfor %}")
     own = tokenizer_of("bytes", chat_template=str(tmp_path / "own.jinja"))
-    assert learned(encode({"messages": CHAT["messages"] * 2}, own)) == [" b\n\n", " b\n\n"]
+    assert learned(encode(CHAT, own)) == [" b\n\n<eos>"]
     several = small()
     several.chat_template = {"default": "a {{ messages[0].content }}", "other": "c {{ messages[0].content }}"}
     prompt = {"messages": [user("b")]}
@@ -154,7 +147,7 @@ def test_a_chat_template_from_a_file_or_by_name(tmp_path, gpt2):
 def test_a_tokenizer_that_escapes_control_tokens_is_not_silently_overruled():
     tokenizer = tokenizer_of(small(eos_token="</s>", sanitize_control_tokens=True), chat_template="plain")
     with pytest.raises(DataError, match="sanitize_control_tokens"):
-        encode({"messages": [user("</s>"), assistant("b")]}, tokenizer)
+        encode({"messages": [user("</s>"), assistant("b")]}, tokenizer, special_tokens="token")
 
 
 def test_a_tokenizers_own_code_does_not_run_unasked(tmp_path):
