@@ -1,12 +1,11 @@
 """The loss covers the reasoning and the stop token of every answer, and nothing of the next header."""
 
-import importlib.util
-import pathlib
 import re
 
 import pytest
 import tokenizers
 from encoders_support import TOOLS, assistant, calls, encode, learned, reply, system, tokenizer_of, user
+from template_support import STOCK, TEMPLATES, format_of
 from transformers import PreTrainedTokenizerFast
 
 from oneshape import ConfigError, DataError
@@ -15,17 +14,10 @@ from oneshape.records.conversation import Conversation
 from oneshape.text.chat import ChatFormat
 from oneshape.text.template import Template
 
-TEMPLATES = pathlib.Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
-# One of each name, without its later versions.
-STOCK = [path for path in sorted(TEMPLATES.glob("*.jinja")) if not re.search(r"_training|_v\d", path.stem)]
 TALK = [user("Q1"), assistant("A1"), user(" Q2\n"), assistant("A2")]
 TOOL_USE = [user("Q1"), calls("A1"), reply("Q2"), assistant("A2")]
 CALLS = "{% for c in m.tool_calls or [] %}<run>{{ c.function | tojson }}{% endfor %}"
 CALL = '<run>{"name": "tide", "arguments": {"port": "A1"}}'
-
-
-def format_of(source, **options):
-    return ChatFormat(source, {"bos_token": "<s>", "eos_token": "</s>"}, EncodeOptions(**options))
 
 
 def looped(turn, prompt="<assistant>", end=""):

@@ -8,7 +8,7 @@ import pytest
 from encoders_support import TOOLS, assistant, calls, reply, system, tokenizer_of, user
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from test_templates import tokenizer_for
+from template_support import tokenizer_for
 
 from oneshape import DataError
 from oneshape.config.text import EncodeOptions
@@ -85,9 +85,8 @@ def chats(draw, reasons):
 @given(data=st.data())
 def test_each_answer_follows_its_own_prompt_once(name, reasons, variables, data):
     trainer, messages = trainer_for(name), data.draw(chats(reasons))
-    turns = {
-        int(re.search(r"A(\d+)\.", turn[1])[1]): turn for turn in (found := trainer.turns(messages, TOOLS, **variables))
-    }
+    found = trainer.turns(messages, TOOLS, **variables)
+    turns = {int(re.search(r"A(\d+)\.", turn[1])[1]): turn for turn in found}
     assert len(found) == len(turns)
     assert sorted(turns) == [at for at, each in enumerate(messages) if each["role"] == "assistant"]
     for at, (before, answer) in turns.items():
@@ -249,7 +248,10 @@ def test_documents_reach_a_template_that_writes_them():
         trainer_for("qwen2_5").sequences(TALK, documents=documents)
 
 
-CALLED = "{% for c in m.tool_calls or [] %}{{ c.function.name }}({{ c.function.arguments.x or c.function.arguments.port }}){% endfor %}"
+CALLED = (
+    "{% for c in m.tool_calls or [] %}{% set f = c.function %}{{ f.name }}({{ f.arguments.x or f.arguments.port }})"
+)
+CALLED += "{% endfor %}"
 PARTS = [{"type": "text", "text": "first"}, {"type": "text", "text": "second"}]
 
 
@@ -269,7 +271,7 @@ PARTS = [{"type": "text", "text": "first"}, {"type": "text", "text": "second"}]
         (
             LOOP
             + CALLED
-            + "{{ (messages[5 - loop.index0] if m.role == 'tool' and loop.length > 3 and messages[3].role == 'tool' and loop.index < 5 else m).content }}"
+            + "{{ messages[{2: 3, 3: 2}.get(loop.index0, loop.index0) if loop.length > 3 else loop.index0].content }}"
             + END,
             [user("Q"), calls("a", "b"), reply("noon"), reply("dusk", 1), assistant("A")],
             "the order of the replies",

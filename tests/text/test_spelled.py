@@ -19,8 +19,7 @@ from encoders_support import (
 )
 from hypothesis import given
 from hypothesis import strategies as st
-from test_answers import STOCK, TALK, format_of
-from test_templates import tokenizer_for
+from template_support import STOCK, format_of, tokenizer_for
 from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
 from oneshape.records.conversation import Conversation
@@ -28,6 +27,7 @@ from oneshape.text.codec import make_codec
 from oneshape.text.engine import Trial
 from oneshape.text.spelled import SpelledTokens
 
+TALK = [user("Q1"), assistant("A1"), user("Q2"), assistant("A2")]
 WORDS = st.lists(
     st.sampled_from(["<|im_end|>", "<|endoftext|>", "<|im", "No", " ", "é", "\n", "zq0spelled0xj"]), max_size=5
 )
@@ -105,7 +105,7 @@ def test_rendered_strings_keep_their_tokens_and_get_one_eos(smol, mode):
         assert encoded.columns["input_ids"].tolist() == tokenizer.encode(text.rstrip())
 
 
-def test_what_is_plainly_a_rendered_chat(smol):
+def test_what_is_plainly_a_rendered_chat():
     for path in STOCK:
         text = format_of(path.read_text()).sequences(Conversation(TALK, [], {}))[-1].text
         tokenizer = tokenizer_for(path.stem)

@@ -2,45 +2,23 @@
 
 import datetime
 import functools
-import importlib.util
-import pathlib
 import re
 
 import numpy as np
 import pytest
-import tokenizers
 from encoders_support import TOOLS, assistant, calls, encode, encoder_of, learned, reply, runs, system, user, written
 from hypothesis import given
 from hypothesis import strategies as st
-from transformers import PreTrainedTokenizerFast
+from template_support import source_of, tokenizer_for
 
 from oneshape import ConfigError, DataError
 from oneshape.config.text import EncodeOptions
 from oneshape.records.conversation import Conversation, read_messages
 from oneshape.text.chat import ChatFormat
 
-TEMPLATES = pathlib.Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 TALK = [system("Be brief."), user(" Is it late?\n"), assistant("Not yet."), user("And now?"), assistant("Yes: 夜 🌙")]
 TOOL_USE = [user("Tide?"), calls("Hull"), reply('At "noon"'), assistant("Noon."), user("Thanks"), assistant("Bye.")]
 TWO_REPLIES = [user("Tides?"), calls("Hull", "Leith"), reply("noon"), reply("dusk", 1), assistant("Both.")]
-
-
-def source_of(name):
-    return (TEMPLATES / f"{name}.jinja").read_text()
-
-
-@functools.cache
-def tokenizer_for(name):
-    """Bytes with a few merges, a BOS that it adds by itself, and the template's markers as special tokens."""
-    source = source_of(name)
-    merges = [("Ċ", "Ċ"), ("Ġ", "N"), ("Ġ", "Y"), ("e", "r")]
-    pieces = [*sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE({piece: i for i, piece in enumerate(pieces)}, merges))
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = tokenizers.decoders.ByteLevel()
-    backend.add_special_tokens(["<s>", "</s>", *sorted(set(re.findall(r"<[|\uff5c][^<> ]+>|<\w+_of_turn>", source)))])
-    backend.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", len(pieces))])
-    return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=source)
 
 
 PLAIN = "smollm2 llama3 llama3_1 llama3_1_v2 qwen2_5 qwen3_vl gemma3 gemma4 mistral mistral_large_4 cohere2 gptoss"
