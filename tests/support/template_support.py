@@ -36,7 +36,7 @@ def tokenizer_for(name):
     letters = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.pre_tokenizer = tokenizers.pre_tokenizers.Sequence([split, letters])
     backend.decoder = tokenizers.decoders.ByteLevel()
-    markers = re.findall(r"<[|\uff5c][^<> ]+>|<\w+_of_turn>|\[gMASK\]", source)
+    markers = re.findall(r"<[|\uff5c][^<> ]+>|<\w+_of_turn>|\[gMASK\]|\W\|EOS\|\W", source)
     backend.add_special_tokens(["<s>", "</s>", *sorted(set(markers))])
     backend.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", len(pieces))])
     return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=source)
