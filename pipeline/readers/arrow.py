@@ -127,7 +127,8 @@ def _rows(batch: pa.RecordBatch, limit: int) -> Iterator[dict[str, Any] | DataEr
     try:
         batch.validate(full=True)
         most = limit if batch.num_rows == 1 else min(limit, BYTES_AT_ONCE)
-        if sum(_bytes_of(leaf) for column in batch.columns for leaf in leaves(column)) > most:
+        may_be_large = batch.get_total_buffer_size() > most or any(map(_may_share, batch.schema.types))
+        if may_be_large and sum(_bytes_of(leaf) for column in batch.columns for leaf in leaves(column)) > most:
             raise too_large(limit)
         names, columns = batch.schema.names, list(map(_values, batch.columns))
     except (ValueError, OverflowError) as error:
@@ -139,6 +140,10 @@ def _rows(batch: pa.RecordBatch, limit: int) -> Iterator[dict[str, Any] | DataEr
             yield DataError(str(error) if isinstance(error, DataError) else invalid)
     else:
         yield from (dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True))
+
+
+def _may_share(kind: pa.DataType) -> bool:
+    return "dictionary<" in (text := str(kind)) or "_view" in text
 
 
 def _bytes_of(leaf: pa.Array) -> int:

@@ -1,5 +1,6 @@
 """Parquet."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -15,6 +16,8 @@ from oneshape.readers import arrow
 from oneshape.readers.chunk import Chunk, InputFile, Record, damaged, too_large
 
 _MOST_AT_ONCE = 2**24
+# In Thrift's compact form: the page's type, its two sizes, perhaps a checksum, and the number of its entries.
+_DICTIONARY_HEADER = re.compile(rb"(?:\x15[\x80-\xff]*[\0-\x7f]){3,4}[\x3c\x4c]\x15([\x80-\xff]*[\0-\x7f])")
 # Without a buffer size, a column of a group is read whole.
 _parquet = partial(pq.ParquetFile, buffer_size=2**22, pre_buffer=False, page_checksum_verification=True)
 
@@ -32,7 +35,10 @@ def chunks(file: InputFile, options: ReadOptions, target: int) -> Iterator[Chunk
             if group.total_byte_size > 2 * target:
                 batches = _batches(file, options, parquet, stream, index)
                 # Repeated values take next to nothing in the file, and must not take much more in a chunk.
-                weighed = ((batch, max(_row_bytes(group), batch.nbytes // batch.num_rows // 8)) for batch in batches)
+                weighed = (
+                    (batch, max(_row_bytes(group), batch.get_total_buffer_size() // batch.num_rows // 8))
+                    for batch in batches
+                )
                 yield from arrow.carried(file, weighed, target, options.max_record_bytes, "lz4")
             else:
                 groups.append(index)
@@ -81,6 +87,8 @@ def _unpacked_row(parquet: pq.ParquetFile, stream: BinaryIO, index: int) -> tupl
             if any("DELTA" in name for name in column.encodings):
                 # Arrow cannot give this encoding as a dictionary.
                 longest = min(longest, _MOST_AT_ONCE // 8)
+            elif longest * _repeats(stream, column) <= 2 * _MOST_AT_ONCE:
+                longest = 0
             elif longest * arrow.ROWS_AT_ONCE > _MOST_AT_ONCE:
                 paths = [column.path_in_schema]
                 coded = _parquet(stream, metadata=parquet.metadata, read_dictionary=paths)
@@ -89,6 +97,16 @@ def _unpacked_row(parquet: pq.ParquetFile, stream: BinaryIO, index: int) -> tupl
                         shortest, longest = int(sizes.min()), int(sizes.max())
         least, most = least + shortest * column.num_values, most + longest * column.num_values
     return least // group.num_rows, max(1, most // group.num_rows)
+
+
+def _repeats(stream: BinaryIO, column: pq.ColumnChunkMetaData) -> int:
+    """At most how many of a column's values repeat another. This spares most text a look at its whole dictionary."""
+    if column.total_uncompressed_size * column.num_values <= _MOST_AT_ONCE or not column.has_dictionary_page:
+        return column.num_values
+    stream.seek(column.dictionary_page_offset)
+    found = _DICTIONARY_HEADER.match(stream.read(32))
+    entries = sum((byte & 127) << 7 * at for at, byte in enumerate(found[1])) // 2 if found else 0
+    return column.num_values - entries
 
 
 def _row_bytes(group: pq.RowGroupMetaData) -> int:

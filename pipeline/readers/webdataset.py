@@ -17,6 +17,7 @@ from oneshape.core.errors import DataError, located
 from oneshape.fs import storage
 from oneshape.readers import streams
 from oneshape.readers.chunk import MAX_CARRIED, Chunk, InputFile, Record, attempt, damaged, too_large
+from oneshape.readers.names import format_of
 from oneshape.readers.text import decode_document
 from oneshape.readers.values import decode_object
 
@@ -142,6 +143,8 @@ def _decode(members: list[tuple[str, bytes]], options: ReadOptions) -> dict[str,
             elif suffix == "txt" or suffix.endswith(".txt"):
                 document = decode_document(streams.recoded(data, options))
                 own["text" if suffix == "txt" else suffix] = document["text"] if document else ""
+            elif len(members) == 1 and format_of(name) in ("jsonl", "csv", "tsv", "parquet", "arrow"):
+                raise DataError("found a file of many records, expected one sample's member. Unpack the archive.")
             else:
                 own.setdefault("files", {})[name] = data
     # A field of the JSON that a member displaces can still be named in `columns`.

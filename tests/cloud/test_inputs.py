@@ -93,32 +93,16 @@ def test_a_copy_of_a_composite_object_has_the_same_store_and_a_changed_one_does_
     assert store(here, [[1, 2, 3]]) == store(there, [[1, 2, 3]]) != store(here, [[1, 2, 4]])
 
 
-def test_the_first_releases_store_of_a_composite_object_is_still_found(gcs, tmp_path):
-    gcs.buckets.add("released")
-    url, data = "gs://released/a.jsonl", jsonl([[1, 2, 3]]).encode()
-    # That release did not look at the checksum, so without one the store gets the name that it gave.
-    gcs.put(url, data, composite=True, generation="7", crc32c=None)
-    load(url, tmp_path, storage_options=gcs.options)
-    gcs.put(url, data, composite=True, generation="7")
-    assert trained_on(load(url, tmp_path, storage_options=gcs.options)) == [[1, 2, 3]]
-    assert [path.name for path in tmp_path.glob("stores/*")] == ["d276635f535fef9bb4de28b6"]
-
-
-def test_composite_objects_that_records_name_are_known_in_both_ways(gcs, tmp_path, monkeypatch):
-    gcs.put(video := f"{gcs.new_bucket()}/a.mp4", b"one", composite=True, generation="7", crc32c=None)
+def test_composite_objects_that_records_name_are_known_by_their_content(gcs, tmp_path, monkeypatch):
+    video = f"{gcs.new_bucket()}/a.mp4"
     (tmp_path / "a.jsonl").write_text(jsonl([{"size": 5}]))
     monkeypatch.setattr(BlobEncoder, "referenced_files", lambda *_: [video])
 
-    def store(cache):
-        return blob_store(tmp_path / "a.jsonl", tmp_path / cache).folder.name
+    def store(content):
+        gcs.put(video, content, composite=True)
+        return blob_store(tmp_path / "a.jsonl", tmp_path / "cache").folder.name
 
-    released = store("old")
-    gcs.put(video, b"one", composite=True, generation="7")
-    assert store("old") == released != (new := store("new"))
-    gcs.put(video, b"one", composite=True)
-    assert store("new") == new
-    gcs.put(video, b"two", composite=True)
-    assert store("new") != new
+    assert store(b"one") == store(b"one") != store(b"two")
 
 
 @pytest.mark.parametrize("ranges", [True, False])

@@ -69,11 +69,11 @@ def test_zeros_within_text_cannot_be_skipped(tmp_path, name):
 def test_compressed_members_of_an_archive(tmp_path, suffix):
     pack = COMPRESS[suffix]
     parts = {"0.txt": pack(b"one"), "0.json": pack(b'{"n": 1}'), "0.jpg": pack(b"\xff")}
-    parts |= {"1.txt": pack(b"two")[:-3], "2.txt": pack(b"a" * 10**5)}
+    parts |= {"1.txt": pack(b"two")[:-3], "2.txt": pack(b"a" * 10**5), "3.jsonl": pack(b"{}")}
     path = saved(tmp_path / "a.tar", tar((f"{name}.{suffix}", data) for name, data in parts.items()))
-    good, cut, large = read(path, max_record_bytes=999)
+    good, cut, large, many = read(path, max_record_bytes=999)
     assert good == {"text": "one", "n": 1, "files": {"0.jpg": b"\xff"}}
-    assert "compression is broken" in cut and "more than 999 bytes" in large
+    assert "compression is broken" in cut and "more than 999 bytes" in large and "Unpack the archive" in many
 
 
 def test_the_members_of_a_sample_must_not_lie_apart(tmp_path):
