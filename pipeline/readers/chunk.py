@@ -19,6 +19,7 @@ class InputFile:
         label: What stands in messages for a path that would tell the user nothing, or that holds a secret.
         columns: The values that the names of its folders give to each of its records.
         eos_id: The token that ends its documents, if nothing else in the file does.
+        pad_id: The token that fills its rows, if it has no mask to say so.
     """
 
     path: str
@@ -27,6 +28,7 @@ class InputFile:
     label: str = ""
     columns: tuple[tuple[str, str | None], ...] = ()
     eos_id: int | None = None
+    pad_id: int | None = None
 
     def __str__(self) -> str:
         return self.label or self.path
@@ -34,7 +36,8 @@ class InputFile:
     @property
     def form(self) -> Any:
         """All that decides its records, besides its bytes and the source's keys."""
-        return [self.format, self.columns, self.eos_id] if self.columns or self.eos_id is not None else self.format
+        more = [self.columns, self.eos_id, self.pad_id]
+        return self.format if more == [(), None, None] else [self.format, *more]
 
 
 class LostRecordsError(DataError):

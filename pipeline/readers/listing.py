@@ -48,10 +48,11 @@ def find_files(
     options: ReadOptions,
     withheld: Collection[Hashable] | None = None,
     eos_id: int | None = None,
+    pad_id: int | None = None,
 ) -> Listing:
     """Like `list_files`, but no file is opened, so JSON Lines that is named `.json` still has the format `json`.
 
-    A source that is trained on has `withheld`, the identities of validation's files. `eos_id` is the tokenizer's.
+    A source that is trained on has `withheld`, the identities of validation's files. The ids are the tokenizer's.
     """
     named, finder = [one for given in paths for one in _expanded(given, base)], _Finder(base, options, withheld)
     urls = [one.rstrip("/") for one in named if storage.is_url(one) and not storage.is_pattern(one)]
@@ -80,7 +81,8 @@ def find_files(
     if options.records_key is not None and (other := next((file for file in files if file.format != "json"), None)):
         raise ConfigError(f"records_key: {other} is {other.format}, expected json. Unset it, or set format: json.")
     eos_id = eos_id if options.eos_id is None else options.eos_id
-    return Listing([replace(file, eos_id=eos_id) if file.format == "npy" else file for file in files], finder.infos)
+    files = [replace(file, eos_id=eos_id, pad_id=pad_id) if file.format == "npy" else file for file in files]
+    return Listing(files, finder.infos)
 
 
 def told_apart(files: list[InputFile], options: ReadOptions) -> list[InputFile]:

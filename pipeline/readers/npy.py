@@ -40,7 +40,7 @@ def chunks(file: InputFile, options: ReadOptions, target: int) -> Iterator[Chunk
                 ends = np.append(ends, len(held))
             if len(ends):
                 done, held = held[: ends[-1]], held[ends[-1] :]
-                yield Chunk(file, done.nbytes, partial(_read, done, ends, None if width else file.eos_id, limit))
+                yield Chunk(file, done.nbytes, partial(_read, file, done, ends, bool(width), limit))
             if held.nbytes > limit:
                 raise DataError(f"{file}: {too_large(limit, 'Name the token that ends its documents in `eos_id`')}")
         if stream.read(1):
@@ -70,10 +70,22 @@ def _header(file: InputFile, stream: BinaryIO) -> tuple[np.dtype, int, int | Non
     return (dtype, shape[0] * shape[1], max(1, shape[1])) if len(shape) == 2 else (dtype, shape[0], None)
 
 
-def _read(tokens: np.ndarray, ends: np.ndarray, eos_id: int | None, limit: int) -> Iterator[Record]:
-    for number, (start, end) in enumerate(zip([0, *ends.tolist()], ends.tolist(), strict=False), 1):
-        if (ids := tokens[start:end]).nbytes > limit:
+def _read(file: InputFile, tokens: np.ndarray, ends: np.ndarray, rows: bool, limit: int) -> Iterator[Record]:
+    for number, ids in enumerate(np.split(tokens, ends[:-1]), 1):
+        if ids.nbytes > limit:
             yield Record(number, too_large(limit))
-        else:
-            # An EOS that ends nothing pads the array, or opens it. Like a blank line, it is no record.
-            yield Record(number, None if len(ids) == 1 and ids[0] == eos_id else {"input_ids": ids})
+            continue
+        ids = _unpadded(ids, file.eos_id, file.pad_id) if rows else ids
+        # An EOS that ends nothing pads the array, or opens it. Like a blank line, it is no record.
+        yield Record(number, None if len(ids) < 2 and (ids == file.eos_id).all() else {"input_ids": ids})
+
+
+def _unpadded(row: np.ndarray, eos_id: int | None, pad_id: int | None) -> np.ndarray:
+    """A matrix has no mask. Padding is the tokenizer's pad token at either end, or a run of one token after an EOS."""
+    if pad_id != eos_id and pad_id in (row[0], row[-1]):
+        real = np.flatnonzero(row != pad_id)
+        return row[real[0] : real[-1] + 1] if len(real) else row[:0]
+    run = int(np.flatnonzero(row != row[-1]).max(initial=-1)) + 1
+    if row[-1] == eos_id:
+        return row[: run + 1]
+    return row[:run] if run and row[run - 1] == eos_id and (len(row) - run > 1 or row[-1] == 0) else row

@@ -38,6 +38,7 @@ from oneshape import readers
 from oneshape.config.files import ReadOptions
 from oneshape.core.errors import ConfigError, DataError
 from oneshape.readers import tf_example
+from oneshape.readers.listing import find_files
 
 TEXTS = ["007", "NA", 'a "quote", a comma', "two\nlines", "tab\there", "line\u2028separator", "é😀", "}],[{\\"]
 RECORDS = [
@@ -230,6 +231,23 @@ def test_a_matrix_is_read_by_rows_and_other_arrays_are_refused(tmp_path, target)
     ):
         with pytest.raises(DataError, match=f"a.npy.*{finding}"):
             read(saved(tmp_path / "a.npy", data), target)
+
+
+def test_the_rows_of_a_matrix_lose_their_padding(tmp_path):
+    rows = {
+        (1, 2, 9, 8, 8): [1, 2, 9],
+        (8, 8, 1, 2, 3): [1, 2, 3],
+        (1, 9, 9, 9, 9): [1, 9],
+        (1, 2, 9, 7, 7): [1, 2, 9],
+        (1, 2, 3, 9, 0): [1, 2, 3, 9],
+        (1, 9, 3, 9, 4): [1, 9, 3, 9, 4],
+        (1, 9, 3, 0, 0): [1, 9, 3, 0, 0],
+        (8, 8, 8, 8, 8): None,
+    }
+    path, options = saved(tmp_path / "a.npy", npy(np.array(list(rows)))), ReadOptions()
+    (file,) = find_files([str(path)], "", options, eos_id=9, pad_id=8).files
+    records = [value for chunk in readers.chunks(file, options, 99) for _, value in chunk]
+    assert [record and record["input_ids"].tolist() for record in records] == list(rows.values())
 
 
 def test_a_flat_array_is_cut_at_the_tokenizers_eos(tmp_path):
