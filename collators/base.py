@@ -99,6 +99,10 @@ class Collator(Writer, ABC):
     def write(self, row: Batch, examples: Sequence[Example]) -> None:
         """Writes one or more examples, which fit the budget together, into a row's arrays, which start as padding."""
 
+    def admit(self, example: Any) -> Any:
+        """An example from memory, for `convert`, with what a file's reader would have checked. None leaves it out."""
+        return example
+
     def loss_tokens(self, example: Example) -> int:
         """The number of tokens that the example is trained to predict; 0 for a family with no token loss."""
         return 0
@@ -214,8 +218,8 @@ def _one_a_row(collator: Collator, batch_size: int, examples: Sequence[Example |
         )
     rows: list[list[Example]] = [[] for _ in range(batch_size)]
     for index, example in enumerate(examples):
-        if example is not None:
-            with located(f"example {index} of the batch"):
+        with located(f"example {index} of the batch"):
+            if example is not None and (example := collator.admit(example)) is not None:
                 rows[index].append(collator.convert(example))
     return collator.fill(rows)
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from oneshape.collators.layouts import LOSS_WEIGHTS, WEIGHT
 from oneshape.core.errors import DataError
 from oneshape.core.examples import Example, Examples, Ragged
 
@@ -74,10 +75,11 @@ def token_ids(value: Any, key: str, *, labels: bool = False) -> np.ndarray:
     return array.astype(np.int32, copy=False)
 
 
-def token_fields(example: Any, prefix: str = "") -> dict[str, np.ndarray]:
+def token_fields(example: Any, prefix: str = "", *, own_labels: bool = True) -> dict[str, np.ndarray]:
     """`input_ids`, and `labels` if there are any, less the padding that an `attention_mask` marks with 0.
 
-    `TOKEN_MASKS` go into the labels. The fields are read under `prefix` and returned without it.
+    `TOKEN_MASKS` go into the labels. The fields are read under `prefix` and returned without it. Unless
+    `own_labels` is false, each label must be its token or -100.
     """
     ids = token_ids(require(example, prefix + "input_ids"), prefix + "input_ids")
     fields = {"input_ids": ids}
@@ -87,7 +89,7 @@ def token_fields(example: Any, prefix: str = "") -> dict[str, np.ndarray]:
     if prefix or not _BESIDE_IDS.isdisjoint(example):
         for key in (prefix + name for name in TOKEN_MASKS if example.get(prefix + name) is not None):
             fields["labels"] = np.where(_mask(example[key], key, len(ids)), fields.get("labels", ids), np.int32(IGNORE))
-        _require_one_document(example, prefix, len(ids))
+        require_one_document(example, prefix, len(ids))
     if example.get(prefix + "attention_mask") is not None:
         mask = as_array(example[prefix + "attention_mask"], prefix + "attention_mask")
         _require_length(mask, prefix + "attention_mask", len(ids))
@@ -97,7 +99,41 @@ def token_fields(example: Any, prefix: str = "") -> dict[str, np.ndarray]:
             fields = {key: array[mask != 0] for key, array in fields.items()}
     if not len(fields["input_ids"]):
         raise DataError(f"{prefix + 'input_ids'!r} holds no token, expected at least one. Remove the record.")
+    if own_labels:
+        require_own_labels(fields, prefix)
     return fields
+
+
+def require_own_labels(fields: Mapping[str, np.ndarray], prefix: str = "") -> None:
+    """Raises unless each label is its own token or -100, as the losses shift the labels themselves."""
+    ids, labels = fields["input_ids"], fields.get("labels")
+    if labels is None or not (wrong := (labels != ids) & (labels != IGNORE)).any():
+        return
+    at = int(wrong.argmax())
+    if ((labels[:-1] == ids[1:]) | (labels[:-1] == IGNORE)).all():
+        advice = "They look shifted, and would be shifted again. Undo that, or for vita set shifted_labels: true."
+    else:
+        advice = "Correct them; or give a tagger's classes as token_fields, and a decoder's target to seq2seq."
+    raise DataError(f"{prefix}labels[{at}] is {labels[at]}, expected -100 or its own token, {ids[at]}. {advice}")
+
+
+def plain_weight(value: Any) -> bool:
+    """Whether an example with this `weight` has a loss, for a family that takes no weights. Words are no weight."""
+    try:
+        weight = cell_array(value, WEIGHT, ())
+    except DataError:
+        if isinstance(value, str):
+            return True
+        raise
+    return bool(_zero_or_one(weight, WEIGHT))
+
+
+def plain_weights(record: Mapping[str, Any], labels: Any, prefix: str = "") -> np.ndarray | None:
+    """The labels less those of weight 0, for a family that takes no weights. None if they stay as they are."""
+    kept: Any = record.get(WEIGHT) is None or plain_weight(record[WEIGHT])
+    if record.get(key := prefix + LOSS_WEIGHTS) is not None:
+        kept = kept & _zero_or_one(cell_array(record[key], key, (np.shape(labels)[-1],)), key)
+    return None if np.all(kept) else np.where(kept, as_array(labels, "labels"), IGNORE).astype(np.int32)
 
 
 def document_numbers(value: Any, key: str, length: int) -> np.ndarray:
@@ -132,6 +168,10 @@ def token_columns(examples: Sequence[Any]) -> Examples | None:
         if not np.array_equal(lengths, columns["input_ids"].lengths):
             return None
     columns.pop("attention_mask", None)
+    if (labels := columns.get("labels")) and (
+        (labels.values != columns["input_ids"].values) & (labels.values >= 0)
+    ).any():
+        return None
     return Examples(len(examples), columns)
 
 
@@ -204,6 +244,15 @@ def _require_length(array: np.ndarray, key: str, length: int) -> None:
         raise DataError(f"{key!r} has shape {list(array.shape)}, expected one value for each of the {length} tokens.")
 
 
+def _zero_or_one(weights: np.ndarray, key: str) -> np.ndarray:
+    if (other := weights[(weights != 0) & (weights != 1)]).size:
+        raise DataError(
+            f"{key!r} holds {other[0]}, but the collator takes only weights of 0 and 1. To weight the loss, set its "
+            f"loss_weights: true; to learn all alike, leave the column out, as with columns: {{{key}: null}}."
+        )
+    return weights != 0
+
+
 def _mask(value: Any, key: str, length: int) -> np.ndarray:
     mask = unbatched(value, key, 1)
     _require_length(mask, key, length)
@@ -212,7 +261,8 @@ def _mask(value: Any, key: str, length: int) -> np.ndarray:
     return mask != 0
 
 
-def _require_one_document(example: Any, prefix: str, length: int) -> None:
+def require_one_document(example: Any, prefix: str, length: int) -> None:
+    """Raises if one of `DOCUMENT_BOUNDS` divides the tokens."""
     mask = example.get(prefix + "attention_mask")
     for name in DOCUMENT_BOUNDS:
         if (value := example.get(key := prefix + name)) is None:

@@ -106,6 +106,7 @@ class Needs:
         wrapped: Whether a row is one segment between a BOS and an EOS, so that documents bring no BOS.
         cuttable: Whether an example is a run of `input_ids` that may be cut anywhere. Its size is then its length and
             one segment, and its loss tokens are the labels after the first that are not -100.
+        labelled: Whether an example has a value as a whole, such as a class, which a piece of it does not have.
         trains_first_token: Whether the first label of a cuttable example, or of a piece of one, has a loss too.
         objective: The noise that it draws from the `seed` of each cuttable example, or piece, to fill a row.
         columnar: Whether a batch is filled from nothing but the `tokens` and `fields` of converted examples. A store
@@ -125,6 +126,7 @@ class Needs:
     target: bool = False
     wrapped: bool = False
     cuttable: bool = False
+    labelled: bool = False
     trains_first_token: bool = False
     objective: Objective | None = None
     columnar: bool = False

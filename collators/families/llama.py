@@ -33,7 +33,8 @@ class Llama(InColumns, WithFields):
         target_length: Makes the family seq2seq: `labels` holds a target alone, of at most this many tokens. A causal
             example whose prompt has no loss is divided into that prompt and its last answer.
         target_padding_side: Where a target is padded. To train an encoder-decoder model, choose right.
-        truncation_side: Which end of `input_ids` `truncate` removes. A target always loses its right end.
+        truncation_side: Which end of `input_ids` `truncate` removes. By default a prompt keeps its end, where its
+            answer opens, and other text its start. A target always loses its right end.
     """
 
     name: ClassVar[str] = "llama"
@@ -44,7 +45,7 @@ class Llama(InColumns, WithFields):
     pad_id: TokenId = 0
     target_length: Limit | None = None
     target_padding_side: Literal["left", "right"] = "left"
-    truncation_side: Literal["left", "right"] = "right"
+    truncation_side: Literal["left", "right"] | None = None
 
     @property
     def row_spec(self) -> dict[str, ArraySpec]:
@@ -87,7 +88,9 @@ class Llama(InColumns, WithFields):
         return int(np.count_nonzero(self._labels(example) != IGNORE))
 
     def truncate(self, example: Example) -> Example | None:
-        kept = slice(self.length) if self.truncation_side == "right" else slice(-self.length, None)
+        is_prompt = self.target_length or not self.loss_tokens(example)
+        side = self.truncation_side or ("left" if is_prompt else "right")
+        kept = slice(self.length) if side == "right" else slice(-self.length, None)
         shorter = dict(example)
         for key in ("input_ids", "labels", *[LOSS_WEIGHTS] * self.loss_weights, *self.token_fields):
             if key in example:

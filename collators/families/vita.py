@@ -174,12 +174,14 @@ class Vita(PixelOptions, Composite):
         if isinstance(example, Mapping) and example.get("input_ids") is None:
             example = {**example, "input_ids": example.get("tokens")}
         ids = token_ids(unbatched(require(example, "input_ids"), "input_ids", 1), "input_ids")
-        if self.shifted_labels:
-            require(example, "labels")
         fields = {"loss_mask": np.ones(len(ids)), "segment_ids": _segment_ids(example, len(ids))}
         fields |= {index.key: _gather_index(example, index.key, len(ids)) for index in self._indices}
         converted = super().convert(fields | {key: value for key, value in example.items() if value is not None})
-        return {**converted, "labels": np.where(converted["loss_mask"] == 0, IGNORE, converted["labels"])}
+        ids, labels = converted["input_ids"], np.where(converted["loss_mask"] == 0, IGNORE, converted["labels"])
+        trained = labels != IGNORE
+        if self.shifted_labels and (labels == ids)[trained].all() and (labels[:-1] != ids[1:])[trained[:-1]].any():
+            raise DataError("found labels that are their own tokens, expected the next ones. Unset shifted_labels.")
+        return {**converted, "labels": labels}
 
     def to_upstream(self, batch: Mapping[str, Any]) -> Fields:
         """The real rows, still packed, with flat media and indices whose first plane is the row."""

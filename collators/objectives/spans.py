@@ -80,7 +80,7 @@ class SpanCorruption(Objective):
         return bisect.bisect_right(lengths, most, key=lambda length: int(self._counts(np.array(length))[1]))
 
     def _counts(self, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The hidden tokens and their spans, as T5 counts them. At least one token stands before each span."""
+        """The hidden tokens and their spans, as T5 counts them, with no more spans than there are tokens to see."""
         body = lengths - 1
         hidden = np.minimum(np.maximum(np.rint(body * self.options.density), 1), np.maximum(body - 1, 0))
         spans = np.minimum(np.maximum(np.rint(hidden / self.options.mean_span), 1), np.minimum(hidden, body - hidden))
@@ -100,15 +100,16 @@ def _corrupt(
     inputs: np.ndarray,
     targets: np.ndarray,
 ) -> None:
-    """Runs of seen and of hidden tokens take turns."""
-    is_end, ends = np.zeros(lengths.max(), np.uint8), np.empty((2, spans.max() + 1), np.int64)
+    """Runs of seen and of hidden tokens take turns. Only the first and the last seen run may be empty."""
+    is_end, ends = np.zeros(lengths.max() + 2, np.uint8), np.empty((2, spans.max() + 2), np.int64)
     start = at_input = at_target = 0
     for example in range(len(lengths)):
         count, own, at = spans[example], tokens[start : start + bodies[example]], 0
-        _divide(len(own) - hidden[example], count, seeds[example], 0, is_end, ends[0])
+        _divide(len(own) - hidden[example] + 2, count + 1, seeds[example], 0, is_end, ends[0])
         _divide(hidden[example], count, seeds[example], count, is_end, ends[1])
         for span in range(count):
-            first, stop = ends[0, span] + (ends[1, span - 1] if span else 0), ends[0, span] + ends[1, span]
+            seen = ends[0, span] - 1
+            first, stop = seen + (ends[1, span - 1] if span else 0), seen + ends[1, span]
             at_input = put(own[at:first], inputs, at_input)
             inputs[at_input] = targets[at_target] = sentinels[span]
             at, at_input, at_target = stop, at_input + 1, put(own[first:stop], targets, at_target + 1)

@@ -14,6 +14,7 @@ from oneshape.collators.needs import Field, Limit, Needs
 from oneshape.collators.parts.part import ColumnPart, Fields
 from oneshape.collators.parts.slots import float_dtype, in_slots
 from oneshape.collators.parts.tokens import at_tokens, segments_of, unpack
+from oneshape.collators.unread import Unread
 from oneshape.core.errors import ConfigError, DataError, suggest
 from oneshape.core.examples import Example, Examples, Ragged, Rows
 from oneshape.core.options import Positive, TokenId, build
@@ -205,7 +206,14 @@ class WithFields(Collator):
 
     @property
     def needs(self) -> Needs:
-        return replace(super().needs, fields=self._carried.columns)
+        return replace(super().needs, fields=self._carried.columns, labelled=bool(self._carried.per_example))
+
+    def admit(self, example: Any) -> Any:
+        return self._unread.admit(example)
+
+    @cached_property
+    def _unread(self) -> Unread:
+        return Unread(self.needs)
 
     @property
     def _slots(self) -> int | None:

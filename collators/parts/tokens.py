@@ -13,6 +13,8 @@ from oneshape.collators.inputs import (
     document_numbers,
     exactly,
     require,
+    require_one_document,
+    require_own_labels,
     token_fields,
     unbatched,
 )
@@ -94,7 +96,7 @@ class Tokens(ColumnPart):
         numbering = "attention_mask" if example.get("segment_ids") is None else "segment_ids"
         # A mask that is one of the family's own fields is the family's to apply.
         given = [key for key in _TEXT if example.get(key) is not None and key not in self.fields]
-        fields = token_fields({key: unbatched(example[key], key, 1) for key in given})
+        fields = token_fields({key: unbatched(example[key], key, 1) for key in given}, own_labels=False)
         count = len(fields["input_ids"])
         if self.shifted_labels and (mask := next((key for key in given if key in TOKEN_MASKS), None)):
             raise DataError(f"found {mask!r} beside labels that are shifted. Put -100 into those, and remove it.")
@@ -111,11 +113,17 @@ class Tokens(ColumnPart):
             fields["segment_ids"][real] = document_numbers(example["seq_lengths"], "seq_lengths", int(real.sum()))
             if not fields["segment_ids"][real].all():
                 raise DataError(f"'seq_lengths' adds up to less than the {real.sum()} tokens. Correct it.")
-        if "segment_ids" not in fields:
-            return fields
-        if not fields["segment_ids"].any():
-            raise DataError(f"{numbering!r} is 0 for every token, expected at least one real token. Remove the record.")
-        return self.select(fields, fields["segment_ids"] != 0)
+        if "segment_ids" in fields:
+            if not fields["segment_ids"].any():
+                raise DataError(f"{numbering!r} is 0 for every token, expected a real token. Remove the record.")
+            fields = self.select(fields, fields["segment_ids"] != 0)
+        if "position_ids" in fields and len(documents(fields)) == 1 and numbering != "segment_ids":
+            require_one_document({"position_ids": fields["position_ids"]}, "", len(fields["input_ids"]))
+        if not self.shifted_labels:
+            require_own_labels(fields)
+        elif "labels" not in fields:
+            raise DataError("the example has no 'labels', but the collator takes shifted ones. Add them.")
+        return fields
 
     def size(self, example: Example) -> dict[str, int]:
         return {"tokens": len(example["input_ids"]), "segments": len(documents(example))}

@@ -99,6 +99,16 @@ def test_truncation_keeps_the_chosen_end_and_never_only_the_prompt():
     assert (shorter["input_ids"].tolist(), shorter["labels"].tolist()) == ([4, 5], [6])
 
 
+def test_a_truncated_prompt_keeps_the_opening_of_its_answer():
+    ids = [3, 4, 5, 6, 7]
+    for options, labels in [({}, [X] * 5), ({"target_length": 2}, None), ({"target_length": 2}, [8, 9])]:
+        collator = llama(length=3, **options)
+        batch = Pipeline.from_source(
+            [{"input_ids": ids, "labels": labels}], collator, batch_size=1, overflow="truncate"
+        )
+        assert batch[0]["input_ids"].tolist() == [[5, 6, 7]]
+
+
 def test_the_overflow_rule_names_a_long_target():
     examples = [{"input_ids": [1], "labels": [3] * n} for n in (1, 4, 2)]
     with pytest.raises(DataError, match="example 1: found 4 target_tokens, but a row holds 3"):

@@ -2,7 +2,6 @@
 
 import collections
 import itertools
-import math
 
 import numpy as np
 import pytest
@@ -88,14 +87,14 @@ def test_568_tokens_fill_the_512_and_114_of_t5():
     assert {tuple(map(len, sides)) for sides in corrupted([*range(10, 578), EOS], 5)} == {(512, 114)}
 
 
-def test_every_mask_that_t5_can_draw_is_as_likely():
-    # T5 hides 6 of 12 tokens in 3 spans. Its masks begin with a seen token and end with a hidden one.
+def test_every_mask_with_the_counts_of_t5_is_as_likely():
+    # T5 hides 4 of 8 tokens in 2 spans.
     masks = collections.Counter(
-        uncorrupted(*sides)[1] for sides in corrupted([*range(10, 22), EOS], 5000, 16, density=0.5, mean_span=2)
+        uncorrupted(*sides)[1] for sides in corrupted([*range(10, 18), EOS], 2000, 16, density=0.5, mean_span=2)
     )
-    for mask in masks:
-        assert sum(mask) == 6 and [hidden for hidden, _ in itertools.groupby(mask)] == [False, True] * 3
-    assert len(masks) == math.comb(5, 2) ** 2 and stats.chisquare(list(masks.values())).pvalue > 1e-3
+    every = itertools.product([False, True], repeat=8)
+    assert masks.keys() == {m for m in every if sum(m) == 4 and sum(hidden for hidden, _ in itertools.groupby(m)) == 2}
+    assert stats.chisquare(list(masks.values())).pvalue > 1e-3
 
 
 @given(st.integers(0, 90), st.booleans(), st.floats(0, 1), st.floats(1, 20))
@@ -172,7 +171,7 @@ def test_options_that_cannot_be_served_are_refused(name, options, message):
     [
         ("masked_lm", MASKED, {}, "no 'seed'"),
         ("masked_lm", MASKED, {"seed": 0.5}, "'seed' is 0.5"),
-        ("masked_lm", MASKED, {"seed": 0, "labels": [-100, 40, -100]}, "label 40 on the token 11"),
+        ("masked_lm", MASKED, {"seed": 0, "labels": [-100, 40, -100]}, "is 40, expected -100 or its own token, 11"),
         ("masked_lm", MASKED, {"seed": 0, "token_type_ids": [0, 1, 1]}, "Set token_fields"),
         ("seq2seq", {"target_length": 2}, {"labels": [5, 0], "decoder_attention_mask": [1, 0]}, "does not read"),
         ("causal_lm", FIM, {"seed": 0, "labels": [-100, -100, 12]}, "label -100 on the token 11, but fim"),

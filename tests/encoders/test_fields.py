@@ -339,30 +339,10 @@ def test_a_null_in_a_pair_field_is_refused_beside_media_too(tmp_path):
     [{"text": "a", "weight": 2}, {"input_ids": [1, 2], "loss_weights": [1, 2]}, {"messages": WEIGHTED_CHAT}],
     ids=["weight", "loss_weights", "message"],
 )
-def test_weights_without_the_option_get_a_warning_at_every_start(tmp_path, caplog, record):
-    for _ in range(2):
-        caplog.clear()
-        with caplog.at_level(logging.WARNING, "oneshape"):
-            pipe = pipeline_of(tmp_path, [record, {"text": "b", "weight": 1}], collator={"length": 128})
-        assert "in 1 of 2 records" in caplog.text and "loss_weights: true" in caplog.text
-    assert "loss_weights" not in pipe.spec
-    caplog.clear()
-    pipeline_of(tmp_path, [record], collator={"length": 128, "loss_weights": True})
-    assert not caplog.text
-
-
-@pytest.mark.parametrize("route", ["measured", "declared", "stream"])
-def test_examples_in_memory_get_that_warning_once(caplog, route):
-    examples, collator = [{"input_ids": [1, 2], "weight": 2}] * 9, collators.get("causal_lm", length=2)
-    if route == "stream":
-        list(oneshape.PackIterDataset(grain.MapDataset.source(examples), collator, batch_size=1, window_rows=2))
-    else:
-        list(
-            oneshape.Pipeline.from_source(
-                examples, collator, batch_size=1, sizes=[2] * 9 if route == "declared" else None
-            )
-        )
-    assert caplog.text.count("loss_weights: true") == 1
+def test_weights_without_the_option_are_refused(tmp_path, record):
+    with pytest.raises(DataError, match="loss_weights: true"):
+        pipeline_of(tmp_path, [record, {"text": "b", "weight": 1}], collator={"length": 128})
+    assert "loss_weights" in pipeline_of(tmp_path, [record], collator={"length": 128, "loss_weights": True}).spec
 
 
 @pytest.mark.parametrize("name", ["causal_lm", "llama", "test_fields:Plain"])
