@@ -72,9 +72,9 @@ def test_eos_is_trained_when_it_is_the_pad_token_too(documents):
 
 
 def test_supplied_labels_are_kept_and_padding_is_removed():
-    example = {"input_ids": [0, 1, 2, 3], "labels": [X, 5, X, 7], "attention_mask": [0, 1, 1, 1]}
+    example = {"input_ids": [0, 1, 2, 3], "labels": [9, 1, X, 3], "attention_mask": [0, 1, 1, 1]}
     before = copy.deepcopy(example)
-    assert one_row(example, length=4)["labels"] == [X, X, 7, X]
+    assert one_row(example, length=4)["labels"] == [X, X, 3, X]
     assert example == before
 
 
