@@ -1,6 +1,9 @@
 """Packing for streams, whose sizes cannot be known first: a window of examples at a time is planned and filled."""
 
+import copy
+import json
 import logging
+import sys
 from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
@@ -169,6 +172,11 @@ class _PackIterator(grain.DatasetIterator[Batch]):
                 self._begin_window(self.counts)
             if self._rows is None:
                 self._rows = self._packer._next_window(self._examples, self.counts)
+            if self._taken > len(self._rows or ()):
+                raise PositionError(
+                    f"the state is {self._taken} rows into a window, but the stream now gives {len(self._rows or ())}. "
+                    "Restore it into a new iterator over the same examples."
+                )
             if self._rows is None:
                 break
             more = self._rows[self._taken : self._taken + count - len(rows)]
@@ -180,30 +188,71 @@ class _PackIterator(grain.DatasetIterator[Batch]):
 class PackOperation(_Packer):
     """The packer of `PackIterDataset` as an operation for a `grain.DataLoader`, in place of its `Batch`.
 
-    It cannot promise an exact resume: a DataLoader saves only its sampler, so the examples held in the window are lost.
-    Nor can it promise equal steps on all hosts, or the same batches for any number of workers, as each packs what it
-    happens to get. The cure is to plan first: `Pipeline.from_source(source, collator, ...).data_loader()`.
+    The loader's checkpoints are exact. Each worker packs its own examples, so the batches depend on the number of
+    workers, and hosts may take different numbers of steps. `Pipeline.from_source(...).data_loader()` has neither limit.
 
     It takes the arguments of `PackIterDataset`. If the overflow rule has cost anything, it logs the counts at the end.
     """
 
     def __call__(self, records: Iterator[grain.Record[Any]]) -> Iterator[grain.Record[Batch]]:
-        latest = grain.RecordMetadata(index=0)
+        if not isinstance(records, grain.DatasetIterator):
+            raise ConfigError(
+                f"PackOperation: found a {type(records).__name__}, expected the records of a grain.DataLoader, whose "
+                "checkpoint must hold the packer's place too. List it in `operations` itself, or use PackIterDataset."
+            )
+        return _OperationIterator(records, self)
 
-        def examples() -> Iterator[Any]:
-            nonlocal latest
-            for record in records:
-                latest = record.metadata.remove_record_key()
-                yield record.data
 
-        stream, counts = examples(), dict.fromkeys(_COUNTS, 0)
-        rows: list[list[Example]] = []
-        while (window := self._next_window(stream, counts)) is not None:
-            rows += window
-            while len(rows) >= self.batch_size:
-                yield grain.Record(latest, self.collator.fill(rows[: self.batch_size]))
-                del rows[: self.batch_size]
-        if counts["truncated"] or counts["dropped"]:
-            logger.warning("overflow: %s has cost %s", self.overflow, counts)
-        if rows:
-            yield grain.Record(latest, self.collator.fill(rows + [[]] * (self.batch_size - len(rows))))
+class _LoaderExamples(grain.DatasetIterator[Any]):
+    """The examples in a loader's records, with the state that those had before `_OperationIterator` took it over."""
+
+    def __init__(self, records: grain.DatasetIterator[grain.Record[Any]]) -> None:
+        super().__init__(records)
+        self._records, self._get, self._set = records, records.get_state, records.set_state
+        self.latest = grain.RecordMetadata(index=0)
+
+    def __next__(self) -> Any:
+        record = next(self._records)
+        self.latest = record.metadata
+        return record.data
+
+    def get_state(self) -> dict[str, Any]:
+        return self._get()
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        self._set(state)
+
+
+class _OperationIterator(Iterator[grain.Record[Batch]]):
+    """Puts the packer's state into a loader's checkpoint.
+
+    A loader asks only an operation's input for its state, and saves one integer of that for each worker. So this
+    answers in the input's place, with an integer whose bytes are the packer's state in JSON.
+    """
+
+    def __init__(self, records: grain.DatasetIterator[grain.Record[Any]], packer: _Packer) -> None:
+        self._examples, self._packer = _LoaderExamples(records), packer
+        self._batches = _PackIterator(self._examples, packer)
+        self._first = self._batches.get_state()
+        vars(records).update(get_state=self._get_state, set_state=self._set_state)
+
+    def __next__(self) -> grain.Record[Batch]:
+        if (batch := next(self._batches, None)) is None:
+            if (counts := self._batches.counts)["truncated"] or counts["dropped"]:
+                logger.warning("overflow: %s has cost %s", self._packer.overflow, counts)
+            raise StopIteration
+        index, rng = self._examples.latest.index, self._examples.latest.rng
+        if rng is not None:
+            # A window's batches share its last record, but a random transform must not depend on the batches before.
+            rng = np.random.default_rng([copy.deepcopy(rng).integers(2**63), self._batches.get_state()["taken"]])
+        return grain.Record(grain.RecordMetadata(index=index, rng=rng), batch)
+
+    def _get_state(self) -> dict[str, Any]:
+        return {"next_index": int.from_bytes(json.dumps(self._batches.get_state()).encode())}
+
+    def _set_state(self, state: dict[str, Any]) -> None:
+        if (number := state.get("next_index", 0)) > sys.maxsize:
+            self._batches.set_state(json.loads(number.to_bytes((number.bit_length() + 7) // 8)))
+        else:
+            # This is from a loader with no packer, such as one that ended in `Batch`.
+            self._batches.set_state(self._first | {"parent": state})

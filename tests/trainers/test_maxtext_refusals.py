@@ -27,6 +27,8 @@ CONTRADICTIONS = [
     ({"validation": {"holdout": 0.5, "batch_size": 4}}, {"eval_interval": 1}, "validation.batch_size is 4"),
     ({}, {"eval_interval": 1}, "there is no validation split"),
     ({"tokenizer": "bytes"}, {"vocab_size": 128}, "bytes has 2.. tokens, but MaxText's vocab_size=128"),
+    ({"tokenizer": "bytes"}, {"tokenizer_path": "tokenizer.llama2"}, "llama2 gives ids another meaning than bytes"),
+    ({"tokenizer": "bytes"}, {"tokenizer_path": "/none"}, "/none cannot be compared with bytes"),
     ({}, {"steps": 100}, "the data ends after 3 steps"),
     ({}, {"grain_train_files": "other.array_record"}, "grain_train_files=other.array_record: "),
     ({}, {"dataset_type": "synthetic"}, "dataset_type=synthetic: "),
@@ -41,6 +43,46 @@ def test_a_contradiction_is_an_error_before_the_first_step(keys, settings, messa
     with pytest.raises(oneshape.ConfigError, match=message):
         train(ids_config(tmp_path, 20, **keys), arguments(tmp_path, **settings))
     assert not (tmp_path / "run.jsonl").exists()
+
+
+@pytest.mark.parametrize(
+    ("own", "settings", "message"),
+    [
+        ({"packing": "whole"}, {"packing": False}, "packing=False .* packing of held is whole"),
+        ({"overflow": "drop"}, {"use_truncation": False}, "use_truncation=False .* overflow of held is drop"),
+    ],
+)
+@pytest.mark.parametrize("split", ["train", "validation"])
+def test_a_sources_own_key_may_not_contradict_maxtext(own, settings, message, split, tmp_path):
+    config = ids_config(tmp_path, 20)
+    sources = {"sources": [{"path": write(tmp_path / "held.jsonl", [{"input_ids": [1, 2]}]), "name": "held", **own}]}
+    with pytest.raises(oneshape.ConfigError, match=message):
+        train(
+            config | (sources if split == "train" else {"validation": sources}),
+            arguments(tmp_path, eval_interval=1, **settings),
+        )
+
+
+def test_tokenizer_path_must_have_the_same_vocabulary_if_it_is_given_or_the_weights_are(tmp_path):
+    from maxtext.configs import pyconfig
+    from maxtext.utils.globals import HF_IDS, MAXTEXT_ASSETS_ROOT
+
+    from oneshape.adapters.maxtext.settings import Data
+
+    def check(tokenizer, *named):
+        named = ["", *named, "hardware=cpu", "skip_jax_distributed_system=true", "jax_cache_dir=", "run_name=a"]
+        data = Data(chats_config(tmp_path, ["a"]) | {"tokenizer": tokenizer}, named)
+        data.model_tokenizers = HF_IDS
+        return data.training(pyconfig.initialize(named))
+
+    copy = str(shutil.copy(f"{MAXTEXT_ASSETS_ROOT}/tokenizers/tokenizer.llama2", tmp_path / "copy.model"))
+    own = {"name": copy, "chat_template": "plain"}
+    assert check(own, "tokenizer_path=tokenizer.llama2") and check(own, "model_name=qwen3-0.6b")
+    (tmp_path / "own.yml").write_text("base_config: base.yml\ntokenizer_path: tokenizer.mistral-v1\n")
+    with pytest.raises(oneshape.ConfigError, match="mistral-v1 gives ids another meaning"):
+        check(own, str(tmp_path / "own.yml"))
+    with pytest.raises(oneshape.ConfigError, match=r"tokenizer_path=Qwen/Qwen3-0\.6B"):
+        check(own, "model_name=qwen3-0.6b", "load_parameters_path=/weights")
 
 
 def test_every_setting_that_the_adapter_names_is_one_of_maxtexts():
@@ -78,8 +120,11 @@ def test_a_job_that_maxtext_stops_early_fails_unless_it_has_reached_its_target(t
     config = ids_config(tmp_path, 40, validation={"holdout": 0.2})
     train(config, arguments(tmp_path, "target", steps=4, eval_interval=1, target_eval_loss=100))
     monkeypatch.setattr(checkpointing, "reached_preemption", lambda _, step: step == 1)
-    with pytest.raises(oneshape.OneshapeError, match="stopped after 2 of 4 steps"):
-        train(config, arguments(tmp_path, steps=4, enable_checkpointing=True))
+    with pytest.raises(oneshape.OneshapeError, match=r"stopped after 2 of 4 steps: .*SIGTERM"):
+        train(config, arguments(tmp_path, steps=4, enable_checkpointing=True, eval_interval=1, target_eval_loss=0.01))
+    # After a preemption in its last step, MaxText does not save the last checkpoint.
+    with pytest.raises(oneshape.OneshapeError, match="stopped after 2 of 2 steps"):
+        train(config, arguments(tmp_path, "last", steps=2, enable_checkpointing=True))
 
 
 def test_a_checkpoint_of_other_data_is_refused(tmp_path, caplog):
@@ -89,6 +134,11 @@ def test_a_checkpoint_of_other_data_is_refused(tmp_path, caplog):
         train(config | {"seed": 1}, resume)
 
     saved = tmp_path / "run" / "checkpoints" / "0"
+    branch = {"enable_checkpointing": True, "load_full_state_path": saved / "items"}
+    train(config, arguments(tmp_path, "branch", steps=2, **branch))
+    pipe = oneshape.Pipeline.from_config(config, collator={"length": 64}, batch_size=2)
+    assert metrics(tmp_path, "learning/total_weights", "branch") == [pipe.loss_tokens(1)] != [pipe.loss_tokens(0)]
+
     (saved / "iter" / "process_0.json").rename(saved / "iter" / "process_0-of-1.json")
     with pytest.raises(oneshape.PositionError, match="trained with another input pipeline"):
         train(config, resume)
@@ -96,9 +146,8 @@ def test_a_checkpoint_of_other_data_is_refused(tmp_path, caplog):
     with pytest.raises(oneshape.PositionError, match="trained with another input pipeline"):
         train(config, resume)
 
-    way_out = {"enable_checkpointing": True, "load_full_state_path": saved / "items"}
-    train(config, arguments(tmp_path, "next", steps=2, **way_out))
-    assert "step 1 begins the data anew" in caplog.text
+    train(config, arguments(tmp_path, "next", steps=2, **branch))
+    assert "step 1 begins the data" in caplog.text
     assert metrics(tmp_path, "learning/total_weights", "next") == metrics(tmp_path, "learning/total_weights")
 
 

@@ -1,5 +1,6 @@
 """Pairs in Tunix's DPOTrainer, prompts in its GRPOLearner, and the manual's recipes."""
 
+import copy
 import json
 import re
 import shutil
@@ -139,17 +140,25 @@ def order_of(pipe):
     return [int(example["answer"]) for step in range(len(pipe)) for row in pipe.examples(step) for example in row]
 
 
-def test_grpo_gets_every_prompt_with_its_columns_and_resumes_at_the_next(tokenizer, tmp_path, caplog):
+def test_grpo_gets_every_prompt_with_its_columns_and_resumes_at_the_next(tokenizer, tmp_path):
     pipe = prompts(tmp_path, tokenizer, epochs=3)
     options = {"mini_batch_size": 4, "train_micro_batch_size": 2, "checkpoint_root_directory": str(tmp_path / "saved")}
     # With two iterations for each batch, Tunix's own resume would skip twice as many prompts as it has trained on.
     first, _ = rewarded(engine_of(tokenizer, max_steps=6, **options), pipe, num_iterations=2)
     rest, counts = rewarded(engine_of(tokenizer, max_steps=100, **options), pipe, num_iterations=2)
     assert len(first) == 12
-    assert first + rest == order_of(pipe)[:28]
-    assert "last 2 prompts do not fill a batch" in caplog.text
-    assert "other tokens" not in caplog.text
+    assert first + rest == order_of(pipe) + order_of(pipe)[:2]
     assert len(set(counts[4:])) == 1, counts
+    longer = prompts(tmp_path, tokenizer, epochs=4)
+    more, _ = rewarded(engine_of(tokenizer, max_steps=18, **options), longer, num_iterations=2)
+    assert more == order_of(longer)[30:34]
+
+
+def test_grpo_refuses_a_prompt_that_tunix_would_encode_otherwise(tokenizer, tmp_path):
+    other = copy.deepcopy(tokenizer)
+    other.add_tokens(["qq"])
+    with pytest.raises(oneshape.DataError, match="Tunix encodes the prompt 'u:qq"):
+        rewarded(engine_of(other, max_steps=1), prompts(tmp_path, tokenizer))
 
 
 def test_grpo_evaluates_on_each_prompt_of_the_validation_split(tokenizer, tmp_path):

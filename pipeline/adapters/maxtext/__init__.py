@@ -2,10 +2,11 @@
 
 import dataclasses
 import itertools
+import json
 import logging
 import os
 from collections.abc import Generator, Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -38,19 +39,29 @@ def train(config: str | os.PathLike[str] | Mapping[str, Any], arguments: Sequenc
     """
     if isinstance(arguments, str):
         raise ConfigError("arguments: found a string, expected a list such as ['run_name=first', 'steps=1000'].")
-    job = _Job(Data(config, arguments), stack := ExitStack())
-    arguments = with_own_data(arguments)
+    data, arguments = Data(config, arguments), with_own_data(arguments)
     trainer = MAXTEXT.module("maxtext.trainers.pre_train.train")
     MAXTEXT.check_version()
     main, first_step = MAXTEXT.require(trainer, "main"), MAXTEXT.require(trainer, "get_first_step")
+    data.model_tokenizers = MAXTEXT.require(MAXTEXT.module("maxtext.utils.globals"), "HF_IDS")
+    job = _Job(data, stack := ExitStack())
+
+    class StopTraining(MAXTEXT.require(MAXTEXT.module("maxtext.utils.exceptions"), "StopTraining")):  # type: ignore[misc]
+        def __init__(self, reason: str) -> None:
+            super().__init__(reason)
+            job.stops.append(reason)
+
     replacements = [
+        # MaxText raises and catches this one exception for a preemption, a failed batch and a reached target alike.
+        ("maxtext.utils.exceptions", "StopTraining", StopTraining),
         ("maxtext.input_pipeline.input_pipeline_interface", "create_data_iterator", job.iterators),
         # MaxText's ramp-up holds rows back in a buffer that no checkpoint has. The feed gives each step its rows.
         ("maxtext.utils.train_utils", "create_rampup_manager", lambda *_, **__: None),
         # This is called between restoring a checkpoint and compiling.
         (trainer.__name__, "get_first_step", lambda *given: job.begin(first_step(*given))),
     ]
-    with stack:
+    # A target that the last evaluation reaches is noticed after MaxText has stopped catching that.
+    with stack, suppress(StopTraining):
         for module, name, replacement in replacements:
             stack.enter_context(MAXTEXT.replaced(MAXTEXT.module(module), name, replacement))
         try:
@@ -78,10 +89,15 @@ def _launch(main: Any, argv: list[str]) -> None:
 
 
 class _Job:
-    """One run of MaxText, which calls `iterators` and then `begin`. The stack closes its feeds."""
+    """One run of MaxText, which calls `iterators` and then `begin`. The stack closes its feeds.
+
+    Attributes:
+        stops: The reasons that MaxText has given for stopping.
+    """
 
     def __init__(self, data: Data, stack: ExitStack) -> None:
         self._data, self._stack = data, stack
+        self.stops: list[str] = []
         self._settings: Any = None
         self._first_step: int | None = None
 
@@ -115,7 +131,8 @@ class _Job:
         if first_step and position is None:
             if not settings.load_full_state_path:
                 raise _no_position()
-            logger.warning("load_full_state_path brings no position: step %d begins the data anew.", first_step)
+            if (position := _position_beside(settings.load_full_state_path)) is None:
+                logger.warning("load_full_state_path is of another pipeline: step %d begins the data.", first_step)
         stages, step = [], first_step
         for rows, stop in _batch_sizes(settings):
             if step < stop:
@@ -140,9 +157,10 @@ class _Job:
         if self._training.error is not None:
             raise self._training.error
         step, settings = self._first_step + self._training.taken, self._settings
-        if step < settings.steps and not settings.target_eval_loss:
+        failures = [reason for reason in self.stops if not reason.startswith("Target loss")]
+        if failures or (step < settings.steps and not self.stops):
             raise OneshapeError(
-                f"MaxText stopped after {step} of {settings.steps} steps; its log says why. "
+                f"MaxText stopped after {step} of {settings.steps} steps: {' '.join(failures) or 'its log says why.'} "
                 "The same command resumes from the last checkpoint."
             )
 
@@ -163,6 +181,13 @@ def _batch_sizes(settings: Any) -> list[tuple[int, int]]:
             stop += -(-settings.global_rampup_samples // (len(ramp) * rows))
             sizes.append((rows, min(stop, settings.steps)))
     return [*sizes, (settings.global_batch_size_to_train_on, settings.steps)]
+
+
+def _position_beside(state_path: str) -> dict[str, Any] | None:
+    """The position in the checkpoint that `load_full_state_path` names. MaxText reads only the model from there."""
+    file = MAXTEXT.module("etils.epath").Path(state_path.rstrip("/").removesuffix("/items"), "iter", "process_0.json")
+    state = json.loads(file.read_text()) if file.exists() else {}
+    return state if {"rows", "sources"} <= state.keys() else None
 
 
 def _no_position() -> PositionError:

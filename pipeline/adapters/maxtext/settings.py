@@ -1,6 +1,5 @@
 """From MaxText's settings and a configuration to pipelines. Where both say a thing, they must agree."""
 
-import logging
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -8,16 +7,18 @@ from typing import Any
 
 import yaml
 
-from oneshape.config import load_config
+from oneshape.config import SourceConfig, load_config
+from oneshape.config.tokenizer import TokenizerOptions
 from oneshape.core.errors import ConfigError
 from oneshape.pipeline import Pipeline
-
-logger = logging.getLogger("oneshape")
+from oneshape.text.tokenizer import load_tokenizer
 
 KEYS = ("inputs", "inputs_position", "inputs_segmentation", "targets", "targets_position", "targets_segmentation")
 # MaxText saves an iterator only under this dataset_type, which in turn needs names of files.
 _OWN_DATA = {"dataset_type": "grain", "grain_train_files": "oneshape", "grain_eval_files": "oneshape"}
 _OTHER_DATA = ("grain_train_mixture_config_path", "hf_path", "hf_train_files", "hf_eval_files", "dataset_name")
+
+_FALLBACK_TOKENIZER = "tokenizers/tokenizer.llama2"
 
 _NO_POSITION = "these checkpoints do not hold the position of the data"
 _TEXT_ONLY = "oneshape feeds MaxText only text, for next-token prediction"
@@ -60,10 +61,15 @@ def with_own_data(arguments: Sequence[str]) -> list[str]:
 
 
 class Data:
-    """A configuration, of which MaxText's settings supply a part."""
+    """A configuration, of which MaxText's settings supply a part.
+
+    Attributes:
+        model_tokenizers: The `tokenizer_path` that MaxText takes for each `model_name` if it is given none.
+    """
 
     def __init__(self, config: str | os.PathLike[str] | Mapping[str, Any], arguments: Sequence[str]) -> None:
         self._config, self._named = config, _named(arguments)
+        self.model_tokenizers: Mapping[str, str] = {}
         self.name = "the configuration" if isinstance(config, Mapping) else os.fspath(config)
         # A mistake in it should not wait for MaxText to start.
         self._loaded = load_config(config, batch_size=1, collator={})
@@ -79,12 +85,6 @@ class Data:
                 raise ConfigError(f"MaxText's {name}={value} is not supported: {reason}. Leave it out.")
         if settings.enable_rampup_batch_size and settings.per_device_batch_size_start < 1:
             raise ConfigError("MaxText's per_device_batch_size_start below 1 is not supported. Start at 1 or more.")
-        for source in self._loaded.sources_of("train"):
-            if self._given(settings, "add_bos", True) and (source.add_bos is not False) != settings.add_bos:
-                raise self._conflict(f"add_bos={settings.add_bos}", f"add_bos of {source.label}", source.add_bos)
-            if settings.use_sft and (source.loss_on != "all") != settings.sft_train_on_completion_only:
-                cause = f"sft_train_on_completion_only={settings.sft_train_on_completion_only}"
-                raise self._conflict(cause, f"loss_on of {source.label}", source.loss_on)
 
     def training(self, settings: Any, rows: int | None = None) -> Pipeline:
         """The training split, in batches of MaxText's full size or, during ramp-up, of `rows`."""
@@ -96,7 +96,8 @@ class Data:
             cause += f", which gives {rows} rows over all devices and accumulation steps,"
             raise self._conflict(cause, "batch_size", self._keys["batch_size"])
         pipe = self._pipeline(settings, "train", rows)
-        _check_tokenizer(pipe.tokenizer, settings)
+        if pipe.tokenizer is not None:
+            self._check_tokenizer(pipe.tokenizer, settings)
         return pipe
 
     def validation(self, settings: Any) -> Pipeline:
@@ -109,9 +110,10 @@ class Data:
         return pipe
 
     def _pipeline(self, settings: Any, split: str, rows: int) -> Pipeline:
-        pipe = Pipeline.from_config(
-            self._config, split, batch_size=rows, collator=self._collator_for(settings), **self._shared(settings)
-        )
+        keys = self._shared(settings, sources := self._loaded.sources_of(split))
+        for source in sources:
+            self._check_source(source, settings)
+        pipe = Pipeline.from_config(self._config, split, batch_size=rows, collator=self._collator_for(settings), **keys)
         if ignored := sorted(pipe.spec.keys() - {*KEYS, "row_mask", "source_ids"}):
             raise ConfigError(
                 f"collator: found {', '.join(ignored)} in its batches, which MaxText's loss would ignore. "
@@ -132,7 +134,7 @@ class Data:
                 raise self._conflict(cause, f"collator.{key}", options[key])
         return options
 
-    def _shared(self, settings: Any) -> dict[str, Any]:
+    def _shared(self, settings: Any, sources: Sequence[SourceConfig]) -> dict[str, Any]:
         keys: dict[str, Any] = {}
         for name, default, key, meanings in _SHARED:
             found = getattr(settings, name)
@@ -140,7 +142,50 @@ class Data:
                 keys[key] = found if meanings is None else meanings[found]
                 if key in self._keys and getattr(self._loaded, key) != keys[key]:
                     raise self._conflict(f"{name}={found}", key, self._keys[key])
+                for source in sources:
+                    if (own := getattr(source, key, None)) not in (None, keys[key]):
+                        raise self._conflict(f"{name}={found}", f"{key} of {source.label}", own)
         return keys
+
+    def _check_source(self, source: SourceConfig, settings: Any) -> None:
+        if self._given(settings, "add_bos", True) and (source.add_bos is not False) != settings.add_bos:
+            raise self._conflict(f"add_bos={settings.add_bos}", f"add_bos of {source.label}", source.add_bos)
+        if settings.use_sft and (source.loss_on != "all") != settings.sft_train_on_completion_only:
+            cause = f"sft_train_on_completion_only={settings.sft_train_on_completion_only}"
+            raise self._conflict(cause, f"loss_on of {source.label}", source.loss_on)
+
+    def _check_tokenizer(self, tokenizer: Any, settings: Any) -> None:
+        name = tokenizer.name_or_path
+        # Added tokens are left to the check of each batch: Gemma 3 has one that lies past its text model's embedding.
+        if tokenizer.vocab_size > settings.vocab_size:
+            raise ConfigError(
+                f"tokenizer: {name} has {tokenizer.vocab_size} tokens, but MaxText's "
+                f"vocab_size={settings.vocab_size}. Use the model's tokenizer, or raise vocab_size."
+            )
+        if (path := self._models_tokenizer(settings)) in (None, name):
+            return
+        way_out = f"Give the configuration the model's tokenizer or, if {name} is that, set tokenizer_path={name}."
+        try:
+            other = load_tokenizer(TokenizerOptions(name=path), os.getcwd())
+        except ConfigError as error:
+            reason = f"cannot be compared with {name}, the tokenizer of {self.name}"
+            raise ConfigError(f"MaxText's tokenizer_path={path} {reason}. {way_out} ({error})") from None
+        if not _same_ids(tokenizer, other):
+            reason = f"gives ids another meaning than {name}, the tokenizer of {self.name}"
+            raise ConfigError(f"MaxText's tokenizer_path={path} {reason}. {way_out}")
+
+    def _models_tokenizer(self, settings: Any) -> str | None:
+        """MaxText's `tokenizer_path`, unless it is a default that says nothing of the model that is trained."""
+        path = getattr(settings, "tokenizer_path", None)
+        if not path or self._named.get("tokenizer_path"):
+            return path or None
+        if path == self.model_tokenizers.get(getattr(settings, "model_name", "")):
+            # A model that starts from random weights may have any tokenizer.
+            trained = settings.model_name != "default" and (
+                settings.load_parameters_path or settings.load_full_state_path
+            )
+            return path if trained else None
+        return None if path.endswith(_FALLBACK_TOKENIZER) else path
 
     def _given(self, settings: Any, name: str, default: Any) -> bool:
         return name in self._named or getattr(settings, name) != default
@@ -154,17 +199,10 @@ def _named(arguments: Sequence[str]) -> dict[str, str]:
     return dict(argument.split("=", 1) for argument in arguments if "=" in argument)
 
 
-def _check_tokenizer(tokenizer: Any, settings: Any) -> None:
-    if tokenizer is None:
-        return
-    # Added tokens are left to the check of each batch: Gemma 3 has one that lies past its text model's embedding.
-    if tokenizer.vocab_size > settings.vocab_size:
-        raise ConfigError(
-            f"tokenizer: {tokenizer.name_or_path} has {tokenizer.vocab_size} tokens, but MaxText's "
-            f"vocab_size={settings.vocab_size}. Use the model's tokenizer, or raise vocab_size."
-        )
-    if settings.tokenizer_type == "huggingface" and settings.tokenizer_path != tokenizer.name_or_path:
-        logger.warning(
-            "The text is encoded by the configuration's tokenizer, %s, and not by MaxText's tokenizer_path, %s.",
-            *(tokenizer.name_or_path, settings.tokenizer_path),
-        )
+def _same_ids(*tokenizers: Any) -> bool:
+    """Whether two tokenizers have one vocabulary. The files of one model differ in the tokens that they add to it."""
+    if not all(hasattr(each, "get_added_vocab") for each in tokenizers):
+        return False
+    added = {index for each in tokenizers for index in each.get_added_vocab().values()}
+    one, other = ({item for item in each.get_vocab().items() if item[1] not in added} for each in tokenizers)
+    return one == other

@@ -84,8 +84,8 @@ def train(trainer: Any, pipe: Pipeline, validation: Pipeline | None = None, **op
 
 def _train_on_prompts(learner: Any, pipe: Pipeline, validation: Pipeline | None, options: Mapping[str, Any]) -> None:
     engine = TUNIX.require(learner, "rl_engine")
-    actor, saved = engine.actor_trainer, _restored(engine.actor_trainer)
-    prompts = Prompts(pipe, engine) if saved is None else Prompts(pipe.resume(saved["position"]), engine, saved["skip"])
+    actor = engine.actor_trainer
+    prompts = Prompts(pipe, engine, _restored(actor))
     held_out = None if validation is None else list(Prompts(validation, engine).batches(whole=False))
     first, size = actor.train_steps, engine.cluster_config.training_config.mini_batch_size or pipe.batch_size
     repeats = TUNIX.require(learner, "_num_iterations")()
@@ -187,7 +187,7 @@ def _for_packed_rows(trainer: Any, pipes: Sequence[Pipeline]) -> dict[str, Any]:
 
 
 def _for_pairs(trainer: Any, pipes: Sequence[Pipeline]) -> dict[str, Any]:
-    """A `DPOTrainer`'s new attributes: a loss that leaves out the filler of an epoch's last batch."""
+    """A `DPOTrainer`'s new attributes: a loss that leaves out the filler of a last batch."""
     for pipe in pipes:
         budget = pipe.collator.budget
         if "prompt_tokens" not in budget or "pair_mask" not in pipe.spec:
