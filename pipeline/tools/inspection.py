@@ -22,6 +22,13 @@ from oneshape.schedule.schedule import Schedule
 from oneshape.schedule.source import Source
 from oneshape.tools.page import page
 
+_SAMPLE = 100_000
+"""A larger source is judged by this many of its examples."""
+
+_OUTLIERS = 0.01
+_FILL_MARGIN = 0.01
+_COUNTS = ("segments", "pairs")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Alternative:
@@ -73,8 +80,8 @@ class Inspection:
         }
         return json.loads(json.dumps(facts))
 
-    def to_html(self, *, step: int = 0, tokenizer: Any = None) -> str:
-        """One self-contained page: these figures, the histogram of sizes, and the rows of a step, drawn and decoded."""
+    def to_html(self, *, step: int | None = None, tokenizer: Any = None) -> str:
+        """One self-contained page: these figures, the histogram of sizes, and a step's rows, as `show` picks them."""
         figures = {"headline": self._headline(), "tables": self._tables(), "report": self.report}
         return page(self._pipe, figures, self._samples, step, tokenizer)
 
@@ -126,14 +133,6 @@ class Inspection:
                 *(_alternative(one, names) for one in self.alternatives),
             ]
         return tables
-
-
-_SAMPLE = 100_000
-"""A larger source is judged by this many of its examples."""
-
-_OUTLIERS = 0.01
-_FILL_MARGIN = 0.01
-_COUNTS = ("segments", "pairs")
 
 
 def inspect(pipe: Pipeline, *, budgets: Mapping[str, Sequence[int]] | None = None) -> Inspection:

@@ -24,7 +24,9 @@ _BINS = 48
 _THUMBNAIL_SIDE, _MOST_THUMBNAILS = 160, 12
 
 
-def page(pipe: Pipeline, figures: Mapping[str, Any], samples: Sequence[np.ndarray], step: int, tokenizer: Any) -> str:
+def page(
+    pipe: Pipeline, figures: Mapping[str, Any], samples: Sequence[np.ndarray], step: int | None, tokenizer: Any
+) -> str:
     """The whole page. `figures` has the inspection's `headline`, `tables` and `report`."""
     budget = pipe.collator.budget
     batch = show(pipe, step, rows=range(min(len(pipe._places), _ROWS_DRAWN)), tokenizer=tokenizer)

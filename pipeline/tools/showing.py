@@ -16,6 +16,7 @@ from oneshape.core.errors import ConfigError, DataError
 from oneshape.core.examples import Example
 from oneshape.core.options import NonNegative, Positive, convert
 from oneshape.core.printable import one_line
+from oneshape.fs.storage import shown
 from oneshape.pipeline import Pipeline
 from oneshape.planning.plan import Spans
 from oneshape.schedule.schedule import PlannedStep, Schedule
@@ -130,7 +131,7 @@ class ShownBatch:
                 lines.append(f"  {one_line(segment.place)}: {describe(segment)}")
                 for name, stretches in segment.texts.items():
                     marked = "".join(_marked(stretch, full, colour) for stretch in stretches)
-                    lines.append(f"    {name and f'{name}: '}{marked}")
+                    lines.append(f"    {name and f'{one_line(name)}: '}{marked}")
         return "\n".join(lines)
 
 
@@ -142,27 +143,36 @@ class Appearance(NamedTuple):
     start: int
 
 
-def show(pipe: Pipeline, step: int, *, rows: Sequence[int] | None = None, tokenizer: Any = None) -> ShownBatch:
-    """Decodes `pipe[step]`, with the file and record of every segment.
+def show(
+    pipe: Pipeline, step: int | None = None, *, rows: Sequence[int] | None = None, tokenizer: Any = None
+) -> ShownBatch:
+    """Decodes a batch, with the file and record of every segment.
 
     Args:
-        pipe: For the batch that follows a saved position, pass `pipe.resume(position)` and step 0.
-        step: Counted from 0.
+        pipe: The pipeline, which may have been resumed.
+        step: Counted from 0 at the start of the run. By default the pipeline's first, which follows its position.
         rows: Only these rows.
         tokenizer: By default the configuration's. With none, tokens are shown as numbers.
     """
-    if convert(NonNegative, step, "step") >= len(pipe):
-        raise ConfigError(f"there is no step {step:,}: {len(pipe):,} are left in the run, counted from 0.")
     chosen, timeline = pipe if rows is None else pipe.select(rows), pipe._schedule.timeline
-    decoded = _decode_step(chosen, step, pipe.tokenizer if tokenizer is None else tokenizer)
-    epoch = timeline.epoch_of(timeline.first(step))
-    return ShownBatch(timeline.first_step + step, epoch, dict(zip(chosen._places.tolist(), decoded, strict=True)))
+    first = timeline.first_step
+    step = first if step is None else convert(NonNegative, step, "step")
+    if step < first:
+        raise ConfigError(
+            f"there is no step {step:,} after this position: steps count from the start of the run, and the next is "
+            f"{first:,}. Leave out the step to see that one, or resume an earlier position."
+        )
+    if step >= first + len(pipe):
+        raise ConfigError(f"there is no step {step:,}: the run has {first + len(pipe):,}, counted from 0.")
+    decoded = _decode_step(chosen, step - first, pipe.tokenizer if tokenizer is None else tokenizer)
+    epoch = timeline.epoch_of(timeline.first(step - first))
+    return ShownBatch(step, epoch, dict(zip(chosen._places.tolist(), decoded, strict=True)))
 
 
 def find(
     pipe: Pipeline, record: int, *, file: str | os.PathLike[str] | None = None, passes: int = 3
 ) -> list[Appearance]:
-    """The steps and rows in which a record appears. Raises, with the reason, if it is never planned.
+    """The steps and rows of all of a record's examples. Raises, with the reason, if none is ever planned.
 
     It searches the plan and reads no example, in a time that grows with the source.
 
@@ -176,18 +186,18 @@ def find(
     record, passes = convert(NonNegative, record, "record"), convert(Positive, passes, "passes")
     matches = list(_examples(run, record, None if file is None else os.fspath(file)))
     absent = []
-    for index, example in matches:
+    for index, examples in matches:
         source = run.sources[index]
         first = source.pass_of(run.mixture.consumed(run.timeline.first_row)[index])
         for epoch in range(first, first + passes):
             pieces = [
                 (int(rows[np.searchsorted(spans.offsets, span, side="right") - 1]), int(spans.start[span]))
                 for rows, spans in source.scan(source.rows_of(epoch), run.key(index))
-                for span in np.flatnonzero(spans.example == example)
+                for span in np.flatnonzero(np.isin(spans.example, examples))
             ]
             # What is left of a pass after a change lacks what came before it.
             if not pieces and not (source.rest and epoch == source.cursor.first_pass):
-                absent.append(f"{source.table.place(example)} {_absence(source, example)}.")
+                absent.append(f"{source.table.place(examples[0])} {_absence(source, examples[0])}.")
                 break
             found += [Appearance(*place, start) for row, start in pieces if (place := _place_in_run(run, index, row))]
     if len(absent) == len(matches):
@@ -220,28 +230,27 @@ def _marked(stretch: Stretch, full: bool, colour: bool) -> str:
     return f"\x1b[32m{_OPEN}{text}{_CLOSE}\x1b[0m" if colour else f"{_OPEN}{text}{_CLOSE}"
 
 
-def _examples(run: Schedule, record: int, file: str | None) -> Iterator[tuple[int, int]]:
-    """Each source that holds the record, with its number as an example there."""
+def _examples(run: Schedule, record: int, file: str | None) -> Iterator[tuple[int, range]]:
+    """Each source that holds the record, with the numbers of its examples there."""
     tables = [source.table for source in run.sources]
     if not isinstance(tables[0], StoredTable):
         if record >= len(tables[0]):
             raise DataError(f"there is no example {record}: the source has {len(tables[0]):,}, counted from 0.")
-        yield 0, record
+        yield 0, range(record, record + 1)
         return
     stores = [table.store for table in tables if isinstance(table, StoredTable)]
-    path = _only_match(sorted({entry.path for store in stores for entry in store.files}), file)
+    path = _only_match(sorted({shown(entry.path) for store in stores for entry in store.files}), file)
     matched = False
     for index, store in enumerate(stores):
-        for number in (number for number, entry in enumerate(store.files) if entry.path == path):
+        for number in (number for number, entry in enumerate(store.files) if shown(entry.path) == path):
             # Examples stand in the order of their files and records.
-            origin = partial(_origin, store)
-            example = bisect.bisect_left(range(len(store)), [number, record], key=origin)
-            if example < len(store) and origin(example) == [number, record]:
+            search = partial(bisect.bisect_left, range(len(store)), key=partial(_origin, store))
+            if examples := range(search([number, record]), search([number, record + 1])):
                 matched = True
-                yield index, example
+                yield index, examples
     if not matched:
         raise DataError(
-            f"{path} has no example at {record}: it is blank, skipped as broken, left out by `where`, "
+            f"{path} has no example at {record}: it is empty, skipped as broken, left out by `where` or `transform`, "
             "or past the end of the file."
         )
 
@@ -251,6 +260,7 @@ def _origin(store: Store, example: int) -> list[int]:
 
 
 def _only_match(paths: list[str], file: str | None) -> str:
+    file = file and shown(file)
     exact = [path for path in paths if file and path in (file, os.path.abspath(file))]
     matches = exact or [path for path in paths if file is None or path.endswith(f"/{os.path.normpath(file)}")]
     if len(matches) != 1:

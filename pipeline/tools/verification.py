@@ -54,17 +54,15 @@ def verify(pipe: Pipeline, *, hosts: int | None = None, steps: int = 64) -> Veri
     """Checks all of the store and the plan, and the batches of some steps.
 
     Args:
-        pipe: The pipeline. Of a shard, the global batches are checked. A run that has been changed, or has passed a
-            skip, is checked from where it was resumed.
+        pipe: The pipeline. Of a shard, the global batches are checked. A run that has been changed, has had another
+            batch size or has passed a skip is checked from where it was resumed.
         hosts: How many shards to compare with the global batch. By default up to 4, whatever divides it.
         steps: How many batches to fill: the edges of the first epochs, skips and stages, and others spread evenly.
     """
-    past = pipe._schedule.start
-    whole = Pipeline(
-        pipe._schedule
-        if not past or past.origin or past.skipped or not past.rows
-        else pipe._schedule.restarted(pipe.batch_size)
-    )
+    past, whole = pipe._schedule.start, Pipeline(pipe._schedule)
+    if past and not (past.origin or past.skipped):
+        restarted = pipe._schedule.restarted(pipe.batch_size)
+        whole = Pipeline(restarted) if restarted.timeline.consumed(past.step) == past.rows else whole
     hosts = hosts if hosts is not None else max(count for count in (1, 2, 3, 4) if pipe.batch_size % count == 0)
     whole.shard(0, hosts)
     checker = _Checker(whole, hosts, convert(Positive, steps, "steps"))
@@ -88,6 +86,9 @@ class _Checker:
     @property
     def run(self) -> Schedule:
         return self.pipe._schedule
+
+    def named(self, step: int) -> str:
+        return f"step {self.run.timeline.first_step + step}"
 
     @cached_property
     def steps(self) -> list[int]:
@@ -118,7 +119,7 @@ class _Checker:
         spec = self.pipe.spec
         for step in self.steps:
             if mismatch := spec_mismatch(self.pipe[step], spec):
-                raise _Failure(f"step {step}: {mismatch}")
+                raise _Failure(f"{self.named(step)}: {mismatch}")
         return f"{len(self.steps)} batches have the same {len(spec)} arrays"
 
     def coverage(self) -> str:
@@ -136,7 +137,7 @@ class _Checker:
         for step in self.steps:
             parts = [shard[step] for shard in shards]
             joined = {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
-            _require_equal(joined, self.pipe[step], f"the rows of {self.hosts} hosts differ from step {step}")
+            _require_equal(joined, self.pipe[step], f"the rows of {self.hosts} hosts differ from {self.named(step)}")
         return f"the rows of {self.hosts} hosts make up the global batch at {len(self.steps)} steps"
 
     def resume(self) -> str:
@@ -150,12 +151,12 @@ class _Checker:
         skips = {step - timeline.first_step for step, _ in timeline.skips}
         for step in reversed(self.steps):
             position, batch = json.loads(json.dumps(self.pipe.position(step))), self.pipe[step]
-            _require_equal(fresh.resume(position)[0], batch, f"resuming after {step} steps gives another batch")
+            _require_equal(fresh.resume(position)[0], batch, f"resuming at {self.named(step)} gives another batch")
             # A skip counts batches, so one that is due leaves out other rows at another batch size.
             if not grouped and step not in skips:
                 first = {key: array[:1] for key, array in batch.items()}
                 _require_equal(
-                    by_row.resume(position)[0], first, f"another batch size misses the next row at step {step}"
+                    by_row.resume(position)[0], first, f"another batch size misses the next row at {self.named(step)}"
                 )
         sizes = "" if grouped else ", at another batch size too"
         return f"positions at {len(self.steps)} steps give the next batch{sizes}"

@@ -1,7 +1,10 @@
 import dataclasses
 import itertools
 import json
+import threading
+from functools import partial
 from html.parser import HTMLParser
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
@@ -82,11 +85,15 @@ def test_show_takes_a_saved_position(cli, tmp_path):
     assert expected.startswith("step 3,")
 
 
-@pytest.mark.parametrize("packing", ["whole", "concat", "none"])
-def test_find_is_the_reverse_of_show(tmp_path, packing):
+@pytest.mark.parametrize(
+    ("packing", "end"), [("whole", "pad"), ("whole", "continue"), ("concat", "continue"), ("none", "pad")]
+)
+def test_find_is_the_reverse_of_show(tmp_path, packing, end):
     other = write_jsonl(tmp_path / "other.jsonl", numbered([3, 12, 5], first=50))
     config = config_of(tmp_path, numbered([2, 19, 4, 7, 1]), packing=packing, overflow="split", epochs=2, batch_size=3)
-    pipe = oneshape.Pipeline.from_config(config, sources=[*config["sources"], {"path": other, "weight": 2}])
+    sources = [{"path": str(tmp_path / "data.jsonl"), "weight": 1}, {"path": other, "weight": 2}]
+    pipe = oneshape.Pipeline.from_config(config, sources=sources, epoch_end=end)
+    resumed = pipe.resume(pipe.position(2))
     shown = [
         (segment.place, (step, row, segment.start))
         for step in range(len(pipe))
@@ -96,10 +103,50 @@ def test_find_is_the_reverse_of_show(tmp_path, packing):
     for file, line in itertools.product(["data.jsonl", "other.jsonl"], [1, 2, 3]):
         expected = sorted(place for name, place in shown if name.endswith(f"{file}, line {line}"))
         assert tools.find(pipe, line, file=file, passes=20) == expected
-        assert tools.find(pipe.resume(pipe.position(2)), line, file=file, passes=20) == [
-            p for p in expected if p[0] >= 2
-        ]
+        assert tools.find(resumed, line, file=file, passes=20) == [p for p in expected if p[0] >= 2]
     assert shown
+    assert [tools.show(resumed), tools.show(resumed, 3)] == [tools.show(pipe, 2), tools.show(pipe, 3)]
+
+
+def test_the_tools_count_from_the_start_of_a_run_whose_batch_size_has_changed(tmp_path):
+    config = config_of(tmp_path, numbered([5] * 30), batch_size=4)
+    pipe = oneshape.Pipeline.from_config(config, batch_size=2).resume(oneshape.Pipeline.from_config(config).position(5))
+    assert (shown := tools.show(pipe, 7, rows=[1])).rows[1][0].example["input_ids"][0] == pipe[2]["input_ids"][1, 0]
+    assert tools.find(pipe, int(shown.rows[1][0].place.split()[-1])) == [(7, 1, 0)]
+    assert "<h2>Step 5 " in tools.inspect(pipe).to_html() and "<h2>Step 9 " in tools.inspect(pipe).to_html(step=9)
+    for step, message in ((4, "the next is 5"), (10, "the run has 10")):
+        with pytest.raises(oneshape.ConfigError, match=message):
+            tools.show(pipe, step)
+
+
+def test_find_gives_every_example_of_a_record(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "to_words.py").write_text("def each(record):\n    return [{'text': w} for w in record['text'].split()]")
+    path = write_jsonl(tmp_path / "data.jsonl", [{"text": "a b"}, {"text": "toolongforarow c d"}, {"text": "e"}])
+    sources = [{"path": path, "transform": "to_words:each"}]
+    keys = {"tokenizer": "bytes", "packing": "none", "overflow": "drop", "batch_size": 2, "collator": {"length": 8}}
+    pipe = oneshape.Pipeline.from_config({"sources": sources, **keys})
+    shown = [tools.show(pipe, step).rows[row][0] for step, row, _ in tools.find(pipe, 2)]
+    assert sorted(chr(segment.example["input_ids"][-2]) for segment in shown) == ["c", "d"]
+    assert failures(pipe) == {}
+
+
+def test_no_name_forges_a_line_and_no_url_shows_its_secret(tmp_path):
+    path = write_jsonl(tmp_path / "a\nFORGED.jsonl", [{"text": "one", "b\nFORGED": 1}])
+    write_jsonl(tmp_path / "b.jsonl", [{"text": "two"}])
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}/b.jsonl?signature=SECRET"
+        keys = {"tokenizer": "bytes", "collator": {"length": 8}, "batch_size": 2}
+        pipe = oneshape.Pipeline.from_config({"sources": [path, url], **keys})
+        server.shutdown()
+    with pytest.raises(oneshape.ConfigError, match="Name one of") as error:
+        tools.find(pipe, 1)
+    inspection = tools.inspect(pipe)
+    printed = "\n".join(map(str, (inspection, tools.show(pipe), tools.verify(pipe), error.value)))
+    assert "a\\nFORGED" in printed and "\nFORGED" not in printed
+    assert "SECRET" not in printed + inspection.to_html() + json.dumps(inspection.to_json())
+    assert tools.find(pipe, 1, file=url) == tools.find(pipe, 1, file="b.jsonl") != []
 
 
 @pytest.mark.parametrize(
@@ -160,8 +207,8 @@ def failures(pipe):
 def test_a_sound_pipeline_passes(tmp_path, packing, overflow):
     keys = {"packing": packing, "overflow": overflow, "epochs": None, "validation": {"holdout": 0.2}}
     config = config_of(tmp_path, numbered([1, 5, 9, 20, 8, 3] * 5), **keys)
-    for split in ("train", "validation"):
-        assert failures(oneshape.Pipeline.from_config(config, split)) == {}
+    for split, end in (("train", "continue"), ("train", "pad"), ("validation", "continue")):
+        assert failures(oneshape.Pipeline.from_config(config, split, epoch_end=end)) == {}
 
 
 def test_verify_exits_with_a_failure_for_a_damaged_store(cli, tmp_path):
@@ -188,6 +235,8 @@ def faulty(spoil):
 def test_a_short_last_batch_fails_the_shape_check():
     pipe = faulty(lambda batch: {key: array[batch["row_mask"]] for key, array in batch.items()})
     assert "step 2: 'input_ids' is int32[1, 8], expected int32[4, 8]" in failures(pipe)["shape"]
+    halved = oneshape.Pipeline.from_source(numbered([5] * 9), pipe.collator, batch_size=2).resume(pipe.position(1))
+    assert failures(halved)["shape"].startswith("step 3: ")
 
 
 def test_rows_that_depend_on_their_batch_fail_the_shards_check():

@@ -21,7 +21,7 @@ from oneshape.adapters.seams import MAXTEXT
 from oneshape.core.errors import ConfigError, DataError, OneshapeError, PositionError
 from oneshape.core.spec import ArraySpec, Batch
 from oneshape.pipeline import Pipeline
-from oneshape.sharding.jax import JaxLoader
+from oneshape.sharding.jax import JaxLoader, check_hosts_agree
 
 __all__ = ["train"]
 
@@ -99,6 +99,7 @@ class _Job:
         self._data, self._stack = data, stack
         self.stops: list[str] = []
         self._settings: Any = None
+        self._held_out: list[Pipeline] = []
         self._first_step: int | None = None
 
     def iterators(self, settings: Any, mesh: Any) -> tuple["_Feed", "_Feed | None"]:
@@ -111,7 +112,7 @@ class _Job:
         self._whole = self._data.training(settings)
         if settings.eval_interval <= 0:
             return self._training, None
-        pipe = self._data.validation(settings)
+        self._held_out.append(pipe := self._data.validation(settings))
         if 0 < settings.eval_steps < len(pipe):
             logger.warning(
                 "eval_steps=%d evaluates only the first of the validation split's %d batches. Set it to -1 for all.",
@@ -133,6 +134,9 @@ class _Job:
                 raise _no_position()
             if (position := _position_beside(settings.load_full_state_path)) is None:
                 logger.warning("load_full_state_path is of another pipeline: step %d begins the data.", first_step)
+        # A loader's own check would go on without a host that is slow to prepare its data.
+        for pipe in (self._whole if position is None else self._whole.resume(position), *self._held_out):
+            check_hosts_agree(pipe)
         stages, step = [], first_step
         for rows, stop in _batch_sizes(settings):
             if step < stop:

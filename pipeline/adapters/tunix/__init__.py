@@ -19,7 +19,7 @@ from oneshape.adapters.tunix.prompts import Prompts, in_parts
 from oneshape.collators.inputs import IGNORE
 from oneshape.core.errors import ConfigError, PositionError
 from oneshape.pipeline import Pipeline
-from oneshape.sharding.jax import JaxLoader, attention_mask
+from oneshape.sharding.jax import JaxLoader, attention_mask, check_hosts_agree
 
 __all__ = ["train"]
 
@@ -63,8 +63,7 @@ def train(trainer: Any, pipe: Pipeline, validation: Pipeline | None = None, **op
     if TUNIX.require(trainer, "data_hooks") is not None:
         raise ConfigError("the trainer has data hooks, which would take the pipeline's place. Leave them out.")
 
-    saved = _restored(trainer)
-    pipe = pipe if saved is None else pipe.resume(saved["position"])
+    pipe = _resumed(pipe, validation, _restored(trainer))
     first, together = trainer.train_steps, trainer.config.gradient_accumulation_steps or 1
     if (stop := first - (-len(pipe) // together)) < (trainer.config.max_steps or 0):
         logger.warning("The data ends after %d of max_steps=%d steps.", stop, trainer.config.max_steps)
@@ -84,8 +83,8 @@ def train(trainer: Any, pipe: Pipeline, validation: Pipeline | None = None, **op
 
 def _train_on_prompts(learner: Any, pipe: Pipeline, validation: Pipeline | None, options: Mapping[str, Any]) -> None:
     engine = TUNIX.require(learner, "rl_engine")
-    actor = engine.actor_trainer
-    prompts = Prompts(pipe, engine, _restored(actor))
+    actor, saved = engine.actor_trainer, _restored(engine.actor_trainer)
+    prompts = Prompts(_resumed(pipe, validation, saved), engine, saved["skip"] if saved else 0)
     held_out = None if validation is None else list(Prompts(validation, engine).batches(whole=False))
     first, size = actor.train_steps, engine.cluster_config.training_config.mini_batch_size or pipe.batch_size
     repeats = TUNIX.require(learner, "_num_iterations")()
@@ -144,6 +143,14 @@ def _restored(trainer: Any) -> dict[str, Any] | None:
             "To train its model on the data from the beginning, make a trainer with a new checkpoint_root_directory."
         )
     return saved
+
+
+def _resumed(pipe: Pipeline, validation: Pipeline | None, saved: Mapping[str, Any] | None) -> Pipeline:
+    """What is left to train on, once all hosts have been found to have the same."""
+    pipe = pipe if saved is None else pipe.resume(saved["position"])
+    for each in [pipe] if validation is None else [pipe, validation]:
+        check_hosts_agree(each)
+    return pipe
 
 
 def _saving(trainer: Any, state: Callable[[int], dict[str, Any]]) -> AbstractContextManager[None]:

@@ -2,7 +2,7 @@
 
 import bisect
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,21 +23,20 @@ class Prompts:
     Args:
         pipe: One prompt a row.
         engine: Tunix's `RLEngine`.
-        saved: A `state` to go on from.
+        skip: The prompts at the start of `pipe` that have been trained on.
     """
 
-    def __init__(self, pipe: Pipeline, engine: Any, saved: Mapping[str, Any] | None = None) -> None:
-        self._whole, self._tokenizer = pipe, engine.tokenizer
-        self._pipe, self._skip = (pipe, 0) if saved is None else (pipe.resume(saved["position"]), saved["skip"])
-        self._starts = [-self._skip]  # For each step that was read, and the next, the prompts given before it.
+    def __init__(self, pipe: Pipeline, engine: Any, skip: int = 0) -> None:
+        self._pipe, self._tokenizer, self._skip = pipe, engine.tokenizer, skip
+        self._starts = [-skip]  # For each step that was read, and the next, the prompts that were given before it.
         if pipe.tokenizer is None or pipe.spec.keys() - {"source_ids"} != _ARRAYS:
             raise ConfigError(
                 f"found the arrays {', '.join(pipe.spec)}, but Tunix takes prompts as strings. Set a `tokenizer`, and "
                 "give the collator only its `length`. A source's `keep_columns` go to the reward functions."
             )
-        if not len(self._pipe):
+        if not len(pipe):
             raise DataError("no prompt is left to train on. Raise `epochs`.")
-        first = _examples(self._pipe, 0)[0]["input_ids"]
+        first = _examples(pipe, 0)[0]["input_ids"]
         added = max(0, len(self._encoded(self._text(first))) - len(first))
         rollouts = engine.cluster_config.rollout_config
         most = min(each.max_prompt_length for each in (rollouts.values() if isinstance(rollouts, dict) else [rollouts]))
@@ -59,7 +58,8 @@ class Prompts:
                 yield self._columns(waiting[:size])
                 waiting = waiting[size:]
         if waiting and whole:
-            again = (example for step in range(len(self._whole)) for example in _examples(self._whole, step))
+            run = Pipeline(self._pipe._schedule.restarted(size))
+            again = (example for step in range(len(run)) for example in _examples(run, step))
             waiting += itertools.islice(itertools.cycle(again), size - len(waiting))
         if waiting:
             yield self._columns(waiting)
