@@ -21,7 +21,7 @@ from oneshape.core.spec import Batch
 from oneshape.fs.folder import fingerprint
 from oneshape.planning.permutation import derive
 from oneshape.schedule.source import Rules
-from oneshape.tables.live import LiveTable, warn_of_weights
+from oneshape.tables.live import LiveTable
 
 logger = logging.getLogger("oneshape")
 
@@ -36,7 +36,6 @@ class _Packer:
     overflow: Overflow = "error"
     window_rows: int = 512
     seed: int = 0
-    _warned = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.collator, Collator):
@@ -51,36 +50,39 @@ class _Packer:
     def _next_window(self, stream: Iterator[Any], counts: dict[str, int]) -> list[list[Example]] | None:
         """Reads and packs a window, and adds to `counts`. None at the end of the stream."""
         first = counts["examples"]
-        examples, sizes = self._read(stream, first)
+        examples, sizes = self._read(stream, counts)
         if not examples:
             return None
-        table = LiveTable(examples, self.collator, sizes, converted_from=first)
+        table = LiveTable(list(examples.values()), self.collator, sizes, converted_from=first)
+        # The examples that were left out have numbers too.
+        vars(table).update(place=lambda index: f"example {list(examples)[index]}")
         rules = Rules.choose(table, RunOptions(batch_size=self.batch_size, packing="whole"), self.overflow)
         plan, cost, _ = rules.plan(table, None)
-        for name in _COUNTS:
+        for name in _COUNTS[1:]:
             counts[name] += cost.lost.get("tokens", 0) if name == "lost_tokens" else getattr(cost, name)
         spans = plan.spans(np.arange(len(plan)), derive(self.seed, first))
         return list(table.read(spans, self.overflow == "truncate"))
 
-    def _read(self, stream: Iterator[Any], first: int) -> tuple[list[Example], list[dict[str, int]]]:
-        """The converted examples of a window, and their sizes."""
-        collator, records, examples, sizes = self.collator, [], [], []
+    def _read(self, stream: Iterator[Any], counts: dict[str, int]) -> tuple[dict[int, Example], list[dict[str, int]]]:
+        """The converted examples of a window by their numbers in the stream, and their sizes."""
+        collator, examples, sizes = self.collator, {}, []
         room = {name: limit * self.window_rows for name, limit in collator.budget.items() if limit}
-        for number, record in enumerate(stream, first):
+        for number, record in enumerate(stream, counts["examples"]):
+            counts["examples"] += 1
             try:
-                example = collator.convert(record)
+                if (admitted := collator.admit(record)) is None:
+                    continue
+                example = collator.convert(admitted)
                 if collator.random:
                     example = collator.convert({**example, "seed": derive(self.seed, number)})
             except DataError as error:
                 raise DataError(f"example {number}: {error}") from error.__cause__
-            records.append(record)
-            examples.append(example)
+            examples[number] = example
             sizes.append(size := collator.size(example))
             for name in room:
                 room[name] -= size.get(name, 0)
             if min(room.values()) <= 0:
                 break
-        self._warned = self._warned or warn_of_weights(records, collator.needs)
         return examples, sizes
 
 

@@ -1,4 +1,4 @@
-"""`PackOperation` in a real `grain.DataLoader`. A loader that was never stopped is the oracle."""
+"""`PackOperation` in a real `grain.DataLoader`, where a loader that was never stopped is the oracle, and streams."""
 
 import grain
 import numpy as np
@@ -123,3 +123,9 @@ def test_what_cannot_resume_exactly_is_refused():
         next(shorter)
     with pytest.raises(oneshape.ConfigError, match="List it in `operations` itself"):
         oneshape.PackOperation(COLLATOR, batch_size=1)(record for record in ())
+
+
+def test_examples_with_no_weight_are_left_out_but_keep_their_numbers():
+    source = [{"input_ids": [1] * length, "weight": weight} for length, weight in ((2, 0), (2, 1), (2, 0), (9, 1))]
+    with pytest.raises(oneshape.DataError, match="example 3: found 9 tokens"):
+        list(oneshape.PackIterDataset(grain.MapDataset.source(source), COLLATOR, batch_size=1))
