@@ -16,7 +16,7 @@ from oneshape.core.spec import Batch
 from oneshape.fs.folder import Folder
 from oneshape.pipeline import Pipeline
 from oneshape.readers import tf_example
-from oneshape.store.record_file import writing_records
+from oneshape.store.payloads import writing_records
 
 _LEAST_FILES = 8
 _FILE_BYTES = 2**30

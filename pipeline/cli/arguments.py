@@ -36,7 +36,9 @@ def make_parser() -> argparse.ArgumentParser:
         "configs", nargs="*", metavar="CONFIG", help="YAML configurations, whose stores and plans are used"
     )
     cache.add_argument("--folder", help="the cache, or its URL (default: that of the configurations, or .oneshape)")
-    cache.add_argument("--prune", action="store_true", help="remove what is unused, after asking")
+    cache.add_argument(
+        "--prune", nargs="*", metavar="STORE", help="remove what is unused and these stores, after asking"
+    )
     cache.add_argument("--yes", action="store_true", help="do not ask")
 
     inspect = on_a_split("inspect", "show shapes, steps, fill and losses, and compare other budgets")

@@ -7,7 +7,6 @@ import tempfile
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, BinaryIO, ClassVar, TypeVar
@@ -36,20 +35,6 @@ def sealed(value: dict[str, Any]) -> bytes:
     """A value as JSON, with the format version and a checksum."""
     value = {"format": FORMAT, **value}
     return orjson.dumps({**value, "checksum": fingerprint(value)}, option=orjson.OPT_SORT_KEYS)
-
-
-_survey: ContextVar[list["Folder"] | None] = ContextVar("survey", default=None)
-
-
-@contextmanager
-def surveying() -> Iterator[list["Folder"]]:
-    """Collects the folders of the stores and plans that are asked for. A missing one is an error, and not made."""
-    asked: list[Folder] = []
-    token = _survey.set(asked)
-    try:
-        yield asked
-    finally:
-        _survey.reset(token)
 
 
 @dataclass(frozen=True)
@@ -87,10 +72,10 @@ class Folder:
 
         The manifest is written last, so whoever finds one finds everything.
         """
-        if (asked := _survey.get() if self.survey is None else self.survey) is not None:
-            asked.append(self)
+        if self.survey is not None:
+            self.survey.append(self)
         if (manifest := self.read_json(MANIFEST)) is None:
-            if asked is not None:
+            if self.survey is not None:
                 raise StoreError(f"it needs {self.path}, which is not prepared. Run `oneshape prepare` on it first.")
             with self.locked():
                 if (manifest := self.read_json(MANIFEST)) is None:

@@ -11,9 +11,8 @@ import threading
 import time
 import weakref
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from contextvars import ContextVar
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -36,7 +35,6 @@ _MOST_FETCHES = 2
 _ENTRY_OVERHEAD = 300
 
 logger = logging.getLogger("oneshape")
-_for_all_hosts = ContextVar("for_all_hosts", default=False)
 
 
 class Range(NamedTuple):
@@ -76,18 +74,6 @@ recent = _Recent()
 os.register_at_fork(after_in_child=recent.clear)
 
 
-@contextmanager
-def reading_for_all_hosts() -> Iterator[None]:
-    """Marks reads that cover a whole global batch. Small requests for those would grow with the number of hosts, so
-    what is not in the disk cache is copied to memory.
-    """
-    token = _for_all_hosts.set(True)
-    try:
-        yield
-    finally:
-        _for_all_hosts.reset(token)
-
-
 class Copy:
     """The files of one array, which have these `sizes`.
 
@@ -118,8 +104,7 @@ class Copy:
             return []
         if self._on_disk and self._in_memory is None and self._on_disk.has_room():
             return self._on_disk.read(wanted, fetch, afresh, versions or (lambda files: dict.fromkeys(files, "")))
-        wants = self._wants_memory or _for_all_hosts.get()
-        if self._in_memory is None and wants and _memory.admit(self, sum(self._sizes), self._label):
+        if self._in_memory is None and self._wants_memory and _memory.admit(self, sum(self._sizes), self._label):
             self._in_memory = {}
         if (kept := self._in_memory) is None:
             return [None] * len(wanted)

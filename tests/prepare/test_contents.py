@@ -191,7 +191,7 @@ def test_hosts_with_separate_caches_agree(data, tmp_path):
     (tmp_path / "second").mkdir()
     first, second = load(data, tmp_path / "first"), load(shutil.copy(data, tmp_path / "second"), tmp_path / "second")
     assert files_in(tmp_path / "first", origins=False) == files_in(tmp_path / "second", origins=False)
-    assert first.position(5) == second.position(5)
+    assert second.resume(first.position(5)).position(0) == second.position(5)
 
 
 # With a first payload of about 65,420 bytes, the second record's header meets the end of the file's first block.

@@ -112,7 +112,7 @@ def test_verifying_finds_a_change_to_the_last_byte_of_any_array_or_record_file(s
         path.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
         with pytest.raises(StoreError, match=re.escape(f"{path} is damaged")):
             pipe, blobs = prepare_both(folder, tmp_path)
-            for part in (store_of(pipe), blobs, *pipe._run.sources[0].planned.plan.arrays.values()):
+            for part in (store_of(pipe), blobs, *pipe._schedule.sources[0].planned.plan.arrays.values()):
                 part.verify()
         path.write_bytes(data)
 

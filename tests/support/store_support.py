@@ -42,7 +42,7 @@ def load(path, cache, **keys):
 
 
 def store_of(pipe):
-    return pipe._run.sources[0].table.store
+    return pipe._schedule.sources[0].table.store
 
 
 def trained_on(pipe):
@@ -86,12 +86,12 @@ class BlobEncoder:
     def referenced_files(self, record, path):
         return [record["file"]] if "file" in record else []
 
-    def encode(self, records, path):
+    def encode(self, records, path, trial):
         payloads = [Path(r["file"]).read_bytes() if "file" in r else blob(r["size"]) for r in records]
         numbers, hashes = np.zeros(len(records), np.int64), [example_hash({"payload": each}) for each in payloads]
         columns = {"input_ids": Ragged(np.tile([1, 2], len(records)), numbers + 2)}
         stored = [each or None for each in payloads]
-        return Encoded(numbers, hashes, columns, {"tokens": numbers + 2}, stored, {"blob"}, {}), {}
+        return Encoded(numbers, hashes, columns, {"tokens": numbers + 2}, stored, {"blob"}, {}), range(len(records)), {}
 
 
 def blob_store(path, cache, storage_options=None):

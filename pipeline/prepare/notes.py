@@ -1,1 +1,0 @@
-from oneshape.prepare.contents import Note as Note

@@ -1,1 +1,0 @@
-from oneshape.prepare.contents import referenced_digest as referenced_digest

@@ -1,1 +1,0 @@
-from oneshape.store.payloads import writing_records as writing_records
