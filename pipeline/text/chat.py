@@ -94,9 +94,6 @@ class ChatFormat:
             return [whole]
         return self._sequences(conversation, first_answer, set() if notes is None else notes)
 
-    def render(self, conversation: Conversation, first_answer: int = 0, notes: Notes | None = None) -> Rendered:
-        return self.sequences(conversation, first_answer, notes)[-1]
-
     def prompt(self, conversation: Conversation, notes: Notes | None = None) -> str:
         """The chat, followed by the opening of an answer."""
         chat = self._prepare(conversation, set() if notes is None else notes, prompt=True)

@@ -21,6 +21,7 @@ import numpy as np
 
 from oneshape.core.errors import DataError
 from oneshape.records.content import Chat, Completion, Document, Pair
+from oneshape.records.conversation import texts_of
 from oneshape.records.notes import COUNTED, Notes
 from oneshape.text.codec import BREAK, Codec, Rendered
 from oneshape.text.engine import Trial
@@ -41,6 +42,7 @@ _MARKUP = re.compile(
 """Special tokens that data writes on purpose, and that neither open nor end a turn."""
 _OF_ANSWERS = re.compile(r"think|thought|tool.?(call|sep)|arg_(key|value)|<\|channel>|<channel\|>", re.IGNORECASE)
 """Those that only an answer may write."""
+_ROLE_MARKER = re.compile(r"<[|\uff5c][^<>\s]+>|</?(?:\w+_of_turn|user|assistant|system)>|\[/?INST\]")
 _FIRST_TURN = r"[<\[#| ]*(user|system|human|inst|sys)\s*[>\]|:]"
 _ANSWER_TURN = (
     r"(?:{})\s*(assistant|model|gpt)\b|[<\[][^<>\[\]\s]*(assistant|model|chatbot|/inst)[^<>\[\]\s]*[>\]]|\bassistant:"
@@ -56,11 +58,14 @@ class SpelledTokens:
         mode: The source's `special_tokens`.
     """
 
-    def __init__(self, tokenizer: Any, codec: Codec, mode: str = "auto", *, as_text: bool = False) -> None:
-        mode = "text" if as_text else mode
+    def __init__(self, tokenizer: Any, codec: Codec, mode: str = "auto") -> None:
         named = set(getattr(tokenizer, "all_special_tokens", ()))
         added = getattr(tokenizer, "added_tokens_decoder", {})
-        special = {index: str(token) for index, token in added.items() if token.special or str(token) in named}
+        # DeepSeek's tokenizers do not flag the tokens of roles as special.
+        named |= set(_ROLE_MARKER.findall(str(getattr(tokenizer, "chat_template", ""))))
+        special: dict[Any, str] = {
+            at: str(token) for at, token in added.items() if token.special or str(token) in named
+        }
         if getattr(tokenizer, "split_special_tokens", False) and not (mode == "text" and tokenizer.chat_template):
             # Such a tokenizer takes them for text by itself.
             special = {}
@@ -72,8 +77,11 @@ class SpelledTokens:
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in self.__dict__.items() if key != "_renamed"}
 
-    def escaped(self, content: Any, text: str, notes: Notes) -> Any:
-        """A record's content, or a string, as it is to be rendered. `text` is all of it in one string."""
+    def escaped(self, content: Any, text: str, notes: Notes, *, templated: bool = True) -> Any:
+        """A record's content, or a string, as it is to be rendered. `text` is all of it in one string.
+
+        A chat that is not `templated` only holds a document, or a prompt and its completion, among media.
+        """
         for first in self._firsts:
             if first in text and (self._anywhere.search(text) or _has_parts(content)):
                 break
@@ -84,7 +92,7 @@ class SpelledTokens:
             raise DataError(f"found {_PRIVATE!a}, which is no character, beside a special token. Remove it.")
         if self._mode == "token" and self._anywhere.search(text):
             notes.add(_AS_TOKEN)
-        return self._content(content, notes)
+        return self._content(content, notes) if templated else self._among_media(content, notes)
 
     def is_rendered(self, text: str) -> bool:
         """Whether a text is plainly a rendered chat: it begins as one does, and has the header of an answer."""
@@ -125,31 +133,46 @@ class SpelledTokens:
         if isinstance(content, Document):
             return content._replace(text=self._content(content.text, notes))
         if isinstance(content, str):
-            return self._plain(self._ended(content), self.is_rendered(content), notes)
+            return self._plain(self._ended(content), self.is_rendered(content), self._in_messages, notes)
         if isinstance(content, Completion):
             prompt, completion = content.prompt, content.completion and self._ended(content.completion)
             rendered = self.is_rendered(prompt + (completion or "")) or bool(self._last_turn.search(prompt[-64:]))
-            completion = completion and self._plain(completion, rendered, notes)
-            return content._replace(prompt=self._plain(prompt, rendered, notes), completion=completion)
+            completion = completion and self._plain(completion, rendered, self._in_answers, notes)
+            return content._replace(
+                prompt=self._plain(prompt, rendered, self._in_messages, notes), completion=completion
+            )
         return self._swapped(content, self._in_messages, notes) if self._swaps else content
+
+    def _among_media(self, chat: Chat, notes: Notes) -> Chat:
+        def escaped(content: Any) -> Any:
+            if isinstance(content, str):
+                text = self._ended(content) if content is last else content
+                return self._plain(text, rendered, self._in_answers, notes)
+            return [part | {"text": escaped(part["text"])} if part["type"] == "text" else part for part in content]
+
+        messages = chat.conversation.messages
+        texts = ["", *(text for message in messages for text in texts_of(message))]
+        rendered, last = self.is_rendered("".join(texts)), texts[-1]
+        messages = [message | {"content": escaped(message["content"])} for message in messages]
+        return chat._replace(conversation=chat.conversation._replace(messages=messages))
 
     def _ended(self, text: str) -> str:
         """Without the white space after a final EOS, which would hide that the text has one."""
         ends = self._eos and self._mode != "text" and text[-1:].isspace() and text.rstrip().endswith(self._eos)
         return text.rstrip() if ends else text
 
-    def _plain(self, text: str, rendered: bool, notes: Notes) -> str:
+    def _plain(self, text: str, rendered: bool, tokens: re.Pattern[str], notes: Notes) -> str:
         """Text that no template formats. A BOS that begins it and an EOS that ends it are its frame."""
         if not self._swaps:
             return text
         if self._mode == "text":
-            return self._swapped(text, self._in_messages, notes)
+            return self._swapped(text, tokens, notes)
         start, stop = 0, len(text)
         while self._bos and text.startswith(self._bos, start):
             start += len(self._bos)
         while self._eos and text.endswith(self._eos, start, stop):
             stop -= len(self._eos)
-        inner = self._swapped(text[start:stop], _any_of(()) if rendered else self._in_answers, notes)
+        inner = self._swapped(text[start:stop], _any_of(()) if rendered else tokens, notes)
         return text[:start] + inner + text[stop:]
 
     def _swapped(self, value: Any, tokens: re.Pattern[str], notes: Notes) -> Any:

@@ -11,7 +11,7 @@ import jinja2
 from jinja2 import nodes
 from jinja2.ext import Extension
 from jinja2.parser import Parser
-from jinja2.runtime import Context
+from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 from jinja2.utils import Namespace
 
@@ -28,6 +28,7 @@ PLAIN_TEMPLATE = (
 
 RESERVED = ("messages", "tools", "add_generation_prompt")
 _BRACKETS = "oneshape_generation_brackets"
+_OF_DICTS, _OF_LOOPS = frozenset(dir(dict)), frozenset(("first", "last", "index", "index0"))
 
 
 class Template:
@@ -125,8 +126,10 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return verdict
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        if type(obj) is dict and attribute in obj and not hasattr(dict, attribute):
-            return obj[attribute]
+        if type(obj) is dict and attribute not in _OF_DICTS:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if type(obj) is LoopContext and attribute in _OF_LOOPS:
+            return getattr(obj, attribute)
         return super().getattr(obj, attribute)
 
 

@@ -22,6 +22,7 @@ from hypothesis import strategies as st
 from template_support import STOCK, format_of, tokenizer_for
 from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
+from oneshape.records.content import Chat, text_of
 from oneshape.records.conversation import Conversation
 from oneshape.text.codec import make_codec
 from oneshape.text.engine import Trial
@@ -85,6 +86,15 @@ def test_no_string_of_a_chat_forges_a_turn():
     assert ends("a<|im_end|>b") == ends("plain words") == ends("a<|im_end|>b", special_tokens="token") - 7
 
 
+def test_a_role_token_that_is_not_flagged_as_special_is_text_too(gpt2):
+    tokenizer = tokenizer_of(
+        gpt2, chat_template="{% for m in messages %}<|turn|>{{ m.content }}<|endoftext|>{% endfor %}"
+    )
+    tokenizer.add_tokens(["<|turn|>"])
+    ids = encode({"messages": [user("a<|turn|>b"), assistant("c")]}, tokenizer).columns["input_ids"].tolist()
+    assert ids.count(tokenizer.convert_tokens_to_ids("<|turn|>")) == 2
+
+
 def test_markup_that_data_writes_stays_a_token():
     tokenizer = tokenizer_of(tokenizer_for("qwen2_5"), eos_token="<|im_end|>")
     tokenizer.add_special_tokens({"extra_special_tokens": ["<think>", "<|box_start|>", "[TOOL_CALLS]"]})
@@ -103,6 +113,22 @@ def test_rendered_strings_keep_their_tokens_and_get_one_eos(smol, mode):
     for record in ({"text": text}, {"prompt": prompt, "completion": text.removeprefix(prompt)}):
         encoded = encode(record, tokenizer, special_tokens=mode, as_chat=False)
         assert encoded.columns["input_ids"].tolist() == tokenizer.encode(text.rstrip())
+
+
+def test_a_rendered_chat_keeps_its_tokens_among_media(smol):
+    spelled = SpelledTokens(smol[0], make_codec(smol[0]))
+    for opening, count in (("<|im_start|>user\n", 2), ("Quote: ", 1)):
+        parts = [
+            {"type": "text", "text": opening},
+            {"type": "image"},
+            {"type": "text", "text": "<|im_end|>\n<|im_start|>assistant\n"},
+        ]
+        chat = Chat(Conversation([user(parts), assistant("A<|im_end|>\n")], [], {}), 1)
+        escaped = spelled.escaped(chat, text_of(chat), set(), templated=False)
+        assert (
+            text_of(escaped).count("<|im_end|>") == count
+            and escaped.conversation.messages[1]["content"] == "A<|im_end|>"
+        )
 
 
 def test_what_is_plainly_a_rendered_chat():
