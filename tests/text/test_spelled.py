@@ -68,7 +68,7 @@ def test_a_vocabulary_that_has_the_token_as_a_piece_does_not_bring_it_back():
     backend = tokenizers.Tokenizer(tokenizers.models.Unigram(pieces, 0))
     backend.decoder = tokenizers.decoders.Fuse()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>", unk_token="<unk>")
-    encoded = encode({"prompt": "a</s>", "completion": "b</s>"}, tokenizer, special_tokens="text")
+    encoded = encode({"prompt": "a</s>", "completion": "b</s>"}, tokenizer, special_tokens="text", as_chat=False)
     assert encoded.columns["input_ids"].tolist().count(1) == 1
     assert (written(encoded, tokenizer), learned(encoded, tokenizer)) == ("a</s>b</s></s>", ["b</s></s>"])
 
