@@ -52,10 +52,12 @@ def make_parser() -> argparse.ArgumentParser:
     )
 
     show = on_a_split("show", "decode one batch, or find the steps in which a record appears")
-    which = show.add_mutually_exclusive_group(required=True)
-    which.add_argument("--step", type=int, metavar="N", help="the batch of this step, counted from 0")
-    which.add_argument("--position", metavar="FILE", help="the batch that follows a position saved as JSON")
+    which = show.add_mutually_exclusive_group()
+    which.add_argument(
+        "--step", type=int, metavar="N", help="the batch of this step, counted from 0 at the start of the run"
+    )
     which.add_argument("--record", metavar="FILE:N", help="the steps in which line or record N of a file appears")
+    show.add_argument("--position", metavar="FILE", help="go on from a position saved as JSON; alone, the next batch")
     show.add_argument("--rows", type=int, nargs="+", metavar="N", help="only these rows of the batch")
     show.add_argument("--full", action="store_true", help="do not shorten long texts")
 

@@ -10,11 +10,12 @@ from tqdm import tqdm
 from oneshape.assemble import Assembler
 from oneshape.config import Config, load_config
 from oneshape.core.errors import ConfigError, OneshapeError, StoreError
-from oneshape.core.printable import one_line
+from oneshape.core.printable import one_line, safe_message
 from oneshape.fs import storage
 from oneshape.fs.bucket import folder_at
 from oneshape.fs.folder import MANIFEST, Folder
 from oneshape.planning.build import PLANNING
+from oneshape.prepare import contents
 from oneshape.prepare.stores import READING
 from oneshape.store import origin
 from oneshape.tables.stored import StoredTable
@@ -43,18 +44,19 @@ def cache(arguments: argparse.Namespace) -> None:
     folder = _cache(arguments.folder, list(configs.values()))
     used = {place for path, config in configs.items() for place in _used_by(path, config)}
     entries = [entry for name in _names(folder / "stores") for entry in _entries(folder / "stores" / name)]
-    states = _states(entries, folder, used, named) if configs else {}
+    options = next((config.storage_options for config in configs.values()), {})
+    states = _states(entries, folder, used, named, options) if configs else {}
     for entry in entries:
         name, state = f"{'  plan' if entry.store else 'store '} {entry.folder.name}", states.get(entry.folder, "")
-        print(f"{name} {_bytes(entry.size):>8}  {state:{8 if configs else 0}}{one_line(entry.summary)}")
+        print(f"{name} {_bytes(entry.size):>8}  {state:{8 if configs else 0}}{one_line(safe_message(entry.summary))}")
     print(one_line(f"{storage.shown(folder.path)} holds {_total(entries)}."))
     if not prune:
         return
     unused = [entry for entry in entries if states[entry.folder] == "unused"]
     if refused := named - {entry.folder.name for entry in unused}:
         raise ConfigError(f"--prune: {min(refused)} is not in this cache, or is used, busy or a link. Check the name.")
-    if "older" in states.values():
-        print("What is older cannot be made again. To remove it, give its name after --prune.")
+    if {"older", "orphan"} & set(states.values()):
+        print("What is older or an orphan cannot be made again. To remove it, give its name after --prune.")
     if not unused:
         print("Nothing is unused.")
     elif arguments.yes or _agrees(unused):
@@ -63,7 +65,9 @@ def cache(arguments: argparse.Namespace) -> None:
         print(f"Removed {_total(unused)}.")
 
 
-def _states(entries: list[_Entry], cache: Folder, used: set[str], named: set[str]) -> dict[Folder, str]:
+def _states(
+    entries: list[_Entry], cache: Folder, used: set[str], named: set[str], options: dict[str, Any]
+) -> dict[Folder, str]:
     """Why each entry stays, or else `unused`. A store comes before its plans."""
     links = {e.folder for e in entries if _place(e.folder) != _place(cache) + e.folder.path.removeprefix(cache.path)}
     busy = {entry.store or entry.folder for entry in entries if entry.folder not in links and entry.folder.is_locked()}
@@ -84,7 +88,7 @@ def _states(entries: list[_Entry], cache: Folder, used: set[str], named: set[str
         if entry.store:
             # Only a saved position, and no configuration, leads to the plan of what a change left of a pass.
             return "kept" if states[entry.store] != "used" or "legs" in (entry.recipe or ()) else "unused"
-        return "unused"
+        return "unused" if _has_inputs(entry, cache, options) else "orphan"
 
     for entry in entries:
         states[entry.folder] = state(entry)
@@ -95,6 +99,19 @@ def _is_older(entry: _Entry) -> bool:
     """Whether this version would make it otherwise. A run that began with it goes on from it."""
     key, version = ("planning", PLANNING) if entry.store else ("reading", READING)
     return entry.recipe is not None and entry.recipe.get(key) != version
+
+
+def _has_inputs(entry: _Entry, cache: Folder, options: dict[str, Any]) -> bool:
+    """Whether a store's input files are known to be there. A web address is noted without its key, so is not tried."""
+    if entry.recipe is None or (paths := origin.paths_of(entry.folder)) is None:
+        return False
+    media = contents.referenced_sample(cache, digest) if (digest := entry.recipe.get("references")) else []
+    if media is None or any(path.startswith(("http://", "https://")) for path in paths + media):
+        return False
+    try:
+        return contents.signatures(paths + media, options).keys() == {*paths, *media}
+    except OneshapeError:
+        return False
 
 
 def _cache(given: str | None, configs: list[Config]) -> Folder:

@@ -40,8 +40,10 @@ def export(arguments: argparse.Namespace) -> None:
 
     config = load_config(arguments.config)
     prepared = Assembler(config).run(arguments.split)
+    if prepared.timeline.endless:
+        prepared = Assembler(load_config(arguments.config, epochs=1)).run(arguments.split)
     timeline, folder = prepared.timeline, folder_at(arguments.folder, os.getcwd(), config.storage_options)
-    steps = timeline.steps_per_epoch if timeline.endless else len(timeline)
+    steps = len(timeline)
     prefix = arguments.split.replace("/", "-")
     written = export_rows(Pipeline(prepared), steps, folder, prefix)
     epochs = timeline.epoch_of(timeline.consumed(steps) - 1) + 1
@@ -60,21 +62,22 @@ def verify(arguments: argparse.Namespace) -> int:
 
 def show(arguments: argparse.Namespace) -> None:
     """Prints a batch, or the places of a record."""
+    if (arguments.step, arguments.position, arguments.record) == (None, None, None):
+        raise ConfigError("show: expected --step, --record or --position. Give one, as --step 0.")
     file, _, number = ("0" if arguments.record is None else arguments.record).rpartition(":")
     if not number.isdecimal():
         raise ConfigError(f"--record: found {arguments.record!r}, expected a file and a number, as train.jsonl:17.")
     position: Any = None if arguments.position is None else _read_position(arguments.position)
     pipe = Pipeline.from_config(arguments.config, arguments.split)
+    pipe = pipe if arguments.position is None else pipe.resume(position)
     if arguments.record:
         places = tools.find(pipe, int(number), file=file or None)
         for step, row, start in places:
             print(f"step {step}, row {row}" + (f", from token {start}" if start else ""))
         if not places:
-            print("The run skips this record, or ends before it reaches it.")
+            print("The run skips this record, has passed it, or ends before it reaches it.")
         return
-    batch = tools.show(
-        pipe if arguments.position is None else pipe.resume(position), arguments.step or 0, rows=arguments.rows
-    )
+    batch = tools.show(pipe, arguments.step, rows=arguments.rows)
     print(batch.text(full=arguments.full, colour=sys.stdout.isatty() and not os.environ.get("NO_COLOR")))
 
 
@@ -98,14 +101,21 @@ def inspect(arguments: argparse.Namespace) -> int:
     inspection = tools.inspect(pipe, budgets=budgets)
     print(json.dumps(inspection.to_json(), indent=2) if arguments.json else inspection)
     if arguments.html:
-        page = inspection.to_html()
-        try:
-            Path(arguments.html).write_text(page, encoding="utf-8")
-        except OSError as error:
-            raise ConfigError(f"cannot write {arguments.html}: {error.strerror}.") from None
+        _write_page(Path(arguments.html), inspection.to_html())
     if refusal:
         print(f"oneshape: {refusal} The figures above are for overflow: drop.", file=sys.stderr)
     return 1 if refusal else 0
+
+
+def _write_page(path: Path, page: str) -> None:
+    try:
+        if path.is_file() and path.stat().st_size:
+            with path.open("rb") as file:
+                if b"<title>oneshape: " not in file.read(1024):
+                    raise ConfigError(f"--html: {path} exists, and is no page of oneshape's. Name another file.")
+        path.write_text(page, encoding="utf-8")
+    except OSError as error:
+        raise ConfigError(f"cannot write {path}: {error.strerror}.") from None
 
 
 def _lenient(path: str, split: str, refusal: OversizeError) -> Pipeline:

@@ -9,16 +9,21 @@ from typing import Any
 import yaml
 
 from oneshape.assemble import Assembler
-from oneshape.config import SourceConfig, _read_yaml, load_config
+from oneshape.config import SourceConfig, _Loader, _read_yaml, load_config
 from oneshape.core.errors import ConfigError
 from oneshape.core.options import Positive, convert
-from oneshape.fs.folder import Folder
+from oneshape.core.printable import one_line, safe_message
+from oneshape.fs.folder import Folder, fingerprint
 from oneshape.fs.storage import is_url, shown
 from oneshape.prepare.workers import Workers, local_workers
 from oneshape.schedule.report import report_of
 from oneshape.store import origin
 from oneshape.store.reader import Store
 from oneshape.tables.stored import StoredTable
+
+_LARGEST_PINNED = 2**26
+_SPENT = ("storage_options", "media_root", "transform")
+"""The keys of a source that only serve to read its inputs."""
 
 
 def prepare(arguments: argparse.Namespace) -> None:
@@ -34,7 +39,7 @@ def prepare(arguments: argparse.Namespace) -> None:
         stores |= {s.table.store.folder: s.table.store for s in prepared.sources if isinstance(s.table, StoredTable)}
     for store in stores.values():
         for place, reason in store.skips():
-            print(f"skipped {place}: {reason}")
+            print(one_line(safe_message(f"skipped {place}: {reason}")))
     if arguments.pin:
         _pin(assembler, arguments.config, arguments.pin)
 
@@ -54,6 +59,30 @@ def _check_target(config: str, target: str) -> None:
         raise ConfigError(f"--pin: cannot write {target}. Name a file in a folder that you can write to.")
     if os.path.exists(target) and os.path.samefile(config, target):
         raise ConfigError(f"--pin: {target} is the configuration itself, which would lose its inputs. Name another.")
+    if os.path.lexists(target) and not _is_as_pinned(target):
+        raise ConfigError(f"--pin: {target} exists, and is not as --pin wrote it. Name another file, or delete it.")
+
+
+def _heading(body: bytes) -> bytes:
+    """The first line of a pinned file. By its checksum, a file that the user has edited is the user's."""
+    return f"# Written by oneshape prepare --pin ({fingerprint(body.hex())}).\n".encode()
+
+
+def _is_as_pinned(path: str) -> bool:
+    if not os.path.isfile(path) or not os.access(path, os.R_OK):
+        return False
+    with open(path, "rb") as file:
+        return file.readline(100) == _heading(file.read(_LARGEST_PINNED))
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes all text that the configuration's loader would take for something else, such as 1e5."""
+
+    yaml_implicit_resolvers = _Loader.yaml_implicit_resolvers
+
+    def choose_scalar_style(self) -> str:
+        # In any other style, some of Unicode's line breaks come back as spaces.
+        return super().choose_scalar_style() if self.event.value.isprintable() else '"'
 
 
 def _pin(assembler: Assembler, path: str, target: str) -> None:
@@ -76,12 +105,12 @@ def _pin(assembler: Assembler, path: str, target: str) -> None:
         keys = dict(given) if isinstance(given, dict) else {"path": given}
         keys["name"], store = shown(source.label), assembler.table(source).store
         if store.in_place:
-            print(f"{source.label} is read in place, so it still needs its files.")
+            print(one_line(f"{shown(source.label)} is read in place, so it still needs its files."))
         if store.in_place or store.folder.known_as:
             return keys | {"path": moved(keys["path"], always=True)}
         origin.record(store.folder, shown(source.label), store.files)
         inner = os.path.join(values["cache"], "stores", store.folder.name)
-        return {key: keys[key] for key in keys if key not in ("storage_options", "media_root")} | {"path": inner}
+        return {key: keys[key] for key in keys if key not in _SPENT} | {"path": inner}
 
     values |= {key: moved(values[key]) for key in ("tokenizer", "processor") if key in values}
     values["cache"] = moved(config.cache, always=True)
@@ -89,8 +118,10 @@ def _pin(assembler: Assembler, path: str, target: str) -> None:
     if config.validation and config.validation.sources:
         own = list(map(pinned, values["validation"]["sources"], config.validation.sources))  # type: ignore[arg-type]
         values["validation"] = values["validation"] | {"sources": own}
+    body = yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True).encode()
+    _check_target(path, target)
     try:
-        Path(target).write_text(yaml.safe_dump(values, sort_keys=False, allow_unicode=True), encoding="utf-8")
+        Path(target).write_bytes(_heading(body) + body)
     except OSError as error:
         raise ConfigError(f"--pin: cannot write {target}: {error.strerror}.") from None
-    print(f"Wrote {target}, which names the stores.")
+    print(f"Wrote {one_line(target)}, which names the stores.")

@@ -4,13 +4,14 @@ import difflib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+from oneshape.core.printable import safe_message
+
 
 class OneshapeError(ValueError):
     """Something that the user can put right; the message says how."""
 
-    def __str__(self) -> str:
-        # A message quotes users' files, whose control characters must not steer the terminal.
-        return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in super().__str__())
+    def __init__(self, message: str = "") -> None:
+        super().__init__(safe_message(str(message)))
 
 
 class ConfigError(OneshapeError):

@@ -5,6 +5,8 @@ import re
 from typing import Any, TextIO
 
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_PASSWORD = re.compile(r"(?<=://)[^/\s:]*:[^/\s]*@|(?:(?<=http://)|(?<=https://))[^/\s]*@", re.IGNORECASE)
+_QUERY = re.compile(r"(https?://[^\s?]{1,2048})\?\S*[^\s.,:;'\")\]]", re.IGNORECASE)
 
 
 def printable(text: str) -> str:
@@ -17,11 +19,22 @@ def one_line(text: str) -> str:
     return printable(text).replace("\n", "\\n")
 
 
+def safe_message(text: str) -> str:
+    """An error or a warning, less the password and the query of any URL in it, which may be a signature.
+
+    It is one line, so that a name in it cannot pose as another message, unless a colon ends a line to introduce more.
+    """
+    text = _QUERY.sub(r"\1", _PASSWORD.sub("", text))
+    if text.isprintable():
+        return text
+    text = "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)
+    return text if ":\n" in text else one_line(text)
+
+
 def printable_record(record: logging.LogRecord) -> bool:
-    """A filter for a logger, which lets every record pass with a printable message."""
-    message = record.getMessage()
-    if _UNSAFE.search(message):
-        record.msg, record.args = printable(message), ()
+    """A filter for a logger, which lets every record pass with a safe message of one line."""
+    if (safe := one_line(safe_message(message := record.getMessage()))) != message:
+        record.msg, record.args = safe, ()
     return True
 
 

@@ -159,6 +159,8 @@ class Folder:
 
     def delete(self) -> None:
         """Deletes it with all that it holds. The manifest goes first, so that what is left never counts as whole."""
+        if os.path.islink(self.path):
+            raise StoreError(f"{self.path} is a link, and what it leads to is left alone. Remove it yourself.")
         self.remove(MANIFEST)
         with self._reporting():
             shutil.rmtree(self.path)

@@ -32,9 +32,10 @@ def ray_workers(job: ShardJob, input_bytes: int, address: str) -> Iterator[Pool]
         ) from None
     try:
         # Within a list, a reference is passed as it is, so that a worker unpickles the tokenizer only once.
-        shared, encode = [ray.put(job)], ray.remote(num_cpus=1, max_retries=_RETRIES)(encode_shard)
+        shared = [ray.put(job)]
+        encode = ray.remote(num_cpus=1, max_retries=_RETRIES, scheduling_strategy="SPREAD")(encode_shard)
         width = max(_LEAST_WIDTH, 2 * int(ray.cluster_resources().get("CPU", 0)))
-        yield Pool(lambda task: encode.remote(shared, task).future(), width)
+        yield Pool(lambda task: encode.remote(shared, task).future(), width, sum(node["Alive"] for node in ray.nodes()))
     except ray.exceptions.RayError as error:
         # Ray would bury the message in a traceback.
         if isinstance(cause := getattr(error, "cause", None), OneshapeError):

@@ -17,11 +17,13 @@ from oneshape.core.errors import StoreError
 from oneshape.fs import gcs, storage
 from oneshape.fs.folder import Folder, fingerprint
 from oneshape.fs.storage import Info, StorageOptions
+from oneshape.prepare.transform import Sieve, Transform
 from oneshape.readers.chunk import InputFile
 
 CLOCK_GRAIN_NS = 2 * 10**9
 MOUNT_TABLE = "/proc/self/mountinfo"
 _CHUNK = 2**24
+_SAMPLED = 100
 
 
 class Signature(NamedTuple):
@@ -95,6 +97,7 @@ def referenced_digest(
     referenced_files: Callable[[dict[str, Any], str], Sequence[str]],
     cache: Folder,
     key: Any,
+    transform: Transform | None = None,
 ) -> tuple[str, int]:
     """A digest of the files that the records name, and their bytes. `key` is all that decides which those are."""
     note = Note(cache / "references", [key, [file.path for file in files]])
@@ -102,20 +105,27 @@ def referenced_digest(
         found: dict[str, None] = {}
         for file in files:
             for chunk in readers.chunks(file, options, _CHUNK):
-                for _, record in chunk:
+                for _, record in Sieve(transform, options.where)(chunk):
                     if isinstance(record, dict):
                         found |= dict.fromkeys(referenced_files(record, file.path))
-        paths = list(found)
-        note.write({"paths": paths})
-    present = signatures([path for path in paths if _may_be_file(path)], options.storage_options)
+        paths = [path.removeprefix("file://") for path in found]
+        note.write(
+            {"paths": paths} if all(storage.shown(path) == path for path in paths if storage.is_url(path)) else {}
+        )
+    present = signatures(
+        [path for path in paths if storage.is_url(path) or os.path.isfile(path)], options.storage_options
+    )
     known = digests(present, options.storage_options, cache)
-    size = sum(file.size for file in present.values())
-    return fingerprint([known.get(path) for path in paths]), size
+    digest = fingerprint([known.get(path) for path in paths])
+    sample = [storage.shown(path) for path in list(present)[:: len(present) // _SAMPLED + 1]]
+    if (note := Note(cache / "references", digest)).value.get("sample") != sample:
+        note.write({"sample": sample})
+    return digest, sum(file.size for file in present.values())
 
 
-def _may_be_file(path: str) -> bool:
-    # A web address in a record is left alone: there may be millions, each on another server.
-    return not path.startswith(("http://", "https://")) if storage.is_url(path) else os.path.isfile(path)
+def referenced_sample(cache: Folder, digest: str) -> list[str] | None:
+    """Some of the files for which `referenced_digest` gave this, if they are noted."""
+    return Note(cache / "references", digest).value.get("sample")
 
 
 def _fuse_mounts() -> dict[int, str]:

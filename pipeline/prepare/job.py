@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from oneshape import readers
+from oneshape.config import SourceConfig
 from oneshape.config.files import ReadOptions
-from oneshape.config.where import ABSENT, Where, cell_of, keeps
 from oneshape.core.errors import DataError
 from oneshape.encoders.joins import JOIN, TAKEN_AS, continues
 from oneshape.encoders.source import SourceEncoder
 from oneshape.fs.folder import Folder, fingerprint
 from oneshape.prepare import contents
+from oneshape.prepare.transform import Sieve, Transform
 from oneshape.readers.chunk import Chunk, InputFile, Record
 from oneshape.records.unused import UnreadError
 from oneshape.store.shard import Encoded, ShardWriter, finished_shard, shard_file
@@ -86,8 +87,9 @@ class ShardJob:
     folder: Folder
     encoder: SourceEncoder
     skip_errors: bool
-    options: ReadOptions = field(repr=False)
+    options: SourceConfig = field(repr=False)
     use_engine: bool = False
+    transform: Transform | None = None
     continuations: bool | None = field(default=None, kw_only=True)
     """Whether the source's strings are continuations, once all its records have been seen; see `encoders.joins`."""
 
@@ -122,13 +124,13 @@ class ShardJob:
         outcome.shards.append(description | {"name": name})
 
     def _write(self, task: Task, name: int | str, outcome: Outcome) -> dict[str, Any] | None:
-        where, in_place = self.options.where, self.options.in_place
+        in_place = self.options.in_place
         with ExitStack() as cleanup:
             shard = ShardWriter(self.folder, name, cleanup, in_place)
-            last, sieve, trial = 0, _Sieve(where), Trial()
+            last, sieve, trial = 0, Sieve(self.transform, self.options.where), Trial()
             for file, path, chunk in task.chunks:
                 last = 0
-                for records in _batches(map(sieve, chunk) if where else chunk, self.encoder.records_at_once):
+                for records in _batches(sieve(chunk), self.encoder.records_at_once):
                     last = records[-1].number
                     sound = [record for record in records if isinstance(record.value, dict)]
                     values: list[Any] = [value for _, value in sound]
@@ -155,35 +157,13 @@ class ShardJob:
         notes = description["notes"]
         if joins := {note: notes.pop(note) for note in sorted(notes) if note.startswith(JOIN)}:
             description["joins"] = joins
-        return description | ({"filtered": sieve.filtered, "where_found": sorted(sieve.found)} if where else {})
+        return description | sieve.counts
 
 
 def _require_as_read(records: list[dict[str, Any]], encoded: Encoded) -> None:
     read = np.concatenate([record["input_ids"] for record in records])
     if set(encoded.columns) != {"input_ids"} or not np.array_equal(encoded.columns["input_ids"].values, read):
         raise DataError("in_place: this collator or `columns` stores something else than the files' tokens. Unset it.")
-
-
-class _Sieve:
-    """Blanks the records that `where` leaves out. It counts them, and notes which of its columns exist."""
-
-    def __init__(self, where: Where) -> None:
-        self._where, self.filtered = where, 0
-        self.found: set[str] = set()
-
-    def __call__(self, record: Record) -> Record:
-        number, value = record
-        if not isinstance(value, dict):
-            return record
-        if len(self.found) < len(self._where):
-            self.found.update(name for name in self._where if cell_of(value, name) is not ABSENT)
-        try:
-            if keeps(self._where, value):
-                return record
-        except DataError as error:
-            return Record(number, error)
-        self.filtered += 1
-        return Record(number, None)
 
 
 def _batches(records: Iterable[Record], most: int) -> Iterator[list[Record]]:

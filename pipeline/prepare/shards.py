@@ -23,6 +23,7 @@ logger = logging.getLogger("oneshape")
 
 _ENOUGH_STREAMS = 16
 """So many workers, each with a compressed file of its own, outrun one process that unpacks for any number of them."""
+_FETCHED_BY_A_SHARD = 2**31
 
 
 def write_shards(
@@ -37,6 +38,8 @@ def write_shards(
 ) -> dict[str, Any]:
     """Returns the manifest's `data` and `shards`. `target` is the bytes of a shard, and `work` those of all input."""
     total = sum(file.size for file in files)
+    # A byte may become a token of four bytes. What records fetch from the web is not counted in `work`.
+    temporary = max(4 * target * work // max(total, 1), _FETCHED_BY_A_SHARD if job.options.fetch_urls else 1)
     shards: list[dict[str, Any]] = []
     # A shard may begin within a file. Its `base` is the file's number and the lines of it that earlier shards hold.
     base, refusal, mismatch = [0, 0], None, None
@@ -48,7 +51,7 @@ def write_shards(
         workers(job, work) as pool,
         tqdm(total=total, desc=one_line(f"Preparing {label}")[:60], unit="B", unit_scale=True, delay=1) as bar,
     ):
-        for size, outcome in in_order(pool, _tasks(job, files, signatures, target, pool.width)):
+        for size, outcome in in_order(pool, _tasks(job, files, signatures, target, pool.width), temporary):
             if outcome.refusal and not refusal:
                 logger.warning("%s: text is left to the slower tokenizer, as %s.", label, refusal := outcome.refusal)
             if mismatch := outcome.mismatch:
@@ -60,7 +63,12 @@ def write_shards(
                 base = from_start(*shard["end"])
             if outcome.error:
                 file, number = from_start(*outcome.error[:2])
-                raise bad_record(readers.place(files[file], number), outcome.error[2], job.options.in_place)
+                place, reason = readers.place(files[file], number), outcome.error[2]
+                raise (
+                    bad_record(place, reason, job.options.in_place)
+                    if outcome.skippable
+                    else DataError(f"{place}: {reason}")
+                )
             bar.update(min(total - bar.n, size))
     if mismatch:
         logger.warning(

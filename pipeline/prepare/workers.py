@@ -2,6 +2,8 @@
 
 import os
 import pickle
+import shutil
+import tempfile
 import threading
 import time
 from collections import deque
@@ -14,10 +16,14 @@ import cloudpickle
 import loky
 
 from oneshape.core.errors import StoreError
+from oneshape.fs.folder import using_temporary_files
 from oneshape.prepare.job import Outcome, ShardJob, Task
+from oneshape.store.shard import temporary_bytes
 
 _WORTH_PROCESSES = 8 * 2**20
 """Below this many bytes, starting processes costs more than it saves; the tokenizer's own threads use the cores."""
+_ENOUGH_TO_JUDGE = 8
+"""Once so many shards are finished, the largest of them stands for those to come."""
 
 WORKER_ENVIRONMENT = {
     "TOKENIZERS_PARALLELISM": "false",
@@ -28,10 +34,11 @@ WORKER_ENVIRONMENT = {
 
 
 class Pool(NamedTuple):
-    """Somewhere that tasks run: `submit` starts one, and up to `width` are started ahead."""
+    """Somewhere that tasks run: `submit` starts one, and up to `width` are started ahead, on so many `hosts`."""
 
     submit: Callable[[Task], Future[Outcome]]
     width: int
+    hosts: int = 1
 
 
 Workers = Callable[[ShardJob, int], AbstractContextManager[Pool]]
@@ -66,18 +73,31 @@ def _done(result: Outcome) -> Future[Outcome]:
     return future
 
 
-def in_order(pool: Pool, tasks: Iterable[Task]) -> Iterator[tuple[int, Outcome]]:
-    """Each task's bytes and outcome. Few are under way, which bounds memory, and a slow one holds up no other."""
+def in_order(pool: Pool, tasks: Iterable[Task], guess: int = 1) -> Iterator[tuple[int, Outcome]]:
+    """Each task's bytes and outcome. Few are under way, which bounds memory, and a slow one holds up no other.
+
+    Nor are there more than fit into half of the free space for temporary files. `guess` is the bytes that one needs.
+    """
     started: deque[tuple[int, Future[Outcome]]] = deque()
     running: set[Future[Outcome]] = set()
+    finished, largest, failed = 0, 1, False
+
+    def width() -> int:
+        need = largest if finished >= _ENOUGH_TO_JUDGE else max(largest, guess)
+        with using_temporary_files():
+            return min(pool.width, pool.hosts * max(1, shutil.disk_usage(tempfile.gettempdir()).free // 2 // need))
+
     for task in tasks:
         size = task.stream[1].size if task.stream else sum(chunk.size for *_, chunk in task.chunks)
         started.append((size, future := pool.submit(task)))
         running.add(future)
-        if len(running) >= pool.width:
+        while not failed and len(running) >= width():
             done, running = wait(running, return_when=FIRST_COMPLETED)
-            if any(each.exception() or each.result().failed for each in done):
-                break
+            if not (failed := any(each.exception() or each.result().failed for each in done)):
+                needs = [temporary_bytes(shard) for each in done for shard in each.result().shards]
+                finished, largest = finished + len(needs), max([largest, *needs])
+        if failed:
+            break
         while started and started[0][1].done():
             size, future = started.popleft()
             yield size, future.result()

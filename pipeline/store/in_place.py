@@ -15,7 +15,7 @@ from oneshape.store import kernels
 from oneshape.store.array_file import DTYPES, ArrayInfo
 from oneshape.store.copies import Copy, Range
 from oneshape.store.disk_cache import Shelf
-from oneshape.store.sharded_array import ShardedArray
+from oneshape.store.sharded_array import ShardedArray, map_range
 
 
 class InPlaceArray(ShardedArray):
@@ -85,14 +85,14 @@ class InPlaceArray(ShardedArray):
         except StoreError as error:
             raise (_changed(file) if " is damaged: " in str(error) else error) from None
 
-    def _address(self, file: int) -> int:
+    def _address(self, file: int, mappings: list[int]) -> int:
         source, info, first = self._inputs[file], self._infos[file], self._stretches[file]["offset"]
         try:
             with open(source.path, "rb") as opened:
                 if os.fstat(opened.fileno()).st_size != source.size:
                     raise _changed(source)
                 # The kernels expect a header before the first element.
-                return self._mapping(opened, first, first + info.length * info.itemsize) - kernels.HEADER
+                return map_range(opened, first, first + info.length * info.itemsize, mappings) - kernels.HEADER
         except OSError as error:
             raise StoreError(f"cannot read {source}, which is trained on in place: {error.strerror}.") from None
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from oneshape.core.errors import StoreError
 from oneshape.fs.folder import Folder
+from oneshape.fs.storage import shown
 from oneshape.readers.chunk import InputFile
 
 NOTE = "origin.json"
@@ -15,12 +16,18 @@ def record(store: Folder, label: str, files: Sequence[InputFile]) -> None:
     """Writes the note, if the store can be written to."""
     with suppress(StoreError):
         listed = [[_encodable(str(file)), file.size, file.format] for file in files]
-        store.write_json(NOTE, {"source": _encodable(label), "files": listed})
+        paths = [_encodable(shown(file.path)) for file in files]
+        store.write_json(NOTE, {"source": _encodable(label), "files": listed, "paths": paths})
 
 
 def label_of(store: Folder) -> str | None:
     """What the configuration that made the store called its source."""
     return _read(store).get("source")
+
+
+def paths_of(store: Folder) -> list[str] | None:
+    """Where its input files were, if that is noted."""
+    return _read(store).get("paths")
 
 
 def files_of(store: Folder, count: int) -> list[InputFile]:

@@ -44,6 +44,7 @@ class Store:
         self.kinds = set().union(*(shard["kinds"] for shard in self._shards))
         self.skipped = sum(ArrayInfo(*shard["arrays"].get("skipped", ())).length // 2 for shard in self._shards)
         self.filtered: int = sum(shard.get("filtered", 0) for shard in self._shards)
+        self.discarded: int = sum(shard.get("discarded", 0) for shard in self._shards)
         self.notes: Counter[str] = sum((Counter(shard.get("notes")) for shard in self._shards), Counter())
         with_payloads = {i: PayloadFile(*shard["payload"]) for i, shard in enumerate(self._shards) if shard["payload"]}
         ends = self._open(ENDS, range(len(self._shards) if with_payloads else 0), shelf)

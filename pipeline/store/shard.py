@@ -66,6 +66,12 @@ def finished_shard(folder: Folder, shard: int | str, place: str) -> dict[str, An
     return description
 
 
+def temporary_bytes(description: dict[str, Any]) -> int:
+    """About how much of the temporary folder it took to write a shard: its values as collected, and then as written."""
+    arrays = sum(length * (4 + itemsize) for itemsize, length, _ in description["arrays"].values())
+    return arrays + (PayloadFile(*description["payload"]).size if description["payload"] else 0)
+
+
 class ShardWriter:
     """A shard has one value an example in `file`, `record`, `key` and each `size.NAME`; `column.NAME` has the arrays of
     all examples end to end, and `ends.NAME` a 0 and then where each ends. It has `prompt` only if that differs from

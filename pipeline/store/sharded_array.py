@@ -3,9 +3,10 @@
 import ctypes
 import mmap
 import os
-import threading
 import weakref
 from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -22,9 +23,22 @@ _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 
+KEPT_MAPPINGS = 65530 // 3
+"""A third of those that Linux allows a process. The frameworks need the rest."""
+with suppress(OSError):
+    KEPT_MAPPINGS = int(Path("/proc/sys/vm/max_map_count").read_text()) // 3
+PASSING_MAPPINGS = 64
+"""How many more one read may have at a time."""
+_sizes: dict[int, int] = {}
+"""The bytes of each mapping of this process, by its address."""
+
 
 class ShardedArray:
-    """Files are mapped when first read, so that opening a column costs next to nothing."""
+    """Files are mapped when first read, so that opening a column costs next to nothing.
+
+    A kernel in another thread may hold any address in the table, so those files stay mapped while the array lives. Once
+    the process has its `KEPT_MAPPINGS`, each read maps for itself whatever else it needs.
+    """
 
     def __init__(self, folder: Folder, names: Sequence[str], infos: Sequence[ArrayInfo]) -> None:
         self._folder, self._names, self._infos = folder, names, infos
@@ -39,8 +53,7 @@ class ShardedArray:
         """What the kernels need. To them, the files of an object store are never mapped."""
         self.lengths = self._files[:, kernels.LENGTH].copy()
         self.complete = bool(self.lengths.all())
-        self._lock = threading.Lock()
-        self._mappings: list[tuple[int, int]] = []
+        self._mappings: list[int] = []
         # Threads may still be reading when the interpreter exits, and the system unmaps everything then.
         weakref.finalize(self, _unmap, self._mappings).atexit = False
 
@@ -55,8 +68,7 @@ class ShardedArray:
         out: np.ndarray = np.empty(count.sum(), dtype)
         fault, culprit = kernels.gather(self._files, self._verified, file, start, count, out)
         if fault == kernels.NOT_MAPPED:
-            self._map(np.unique(file[count > 0]))
-            fault, culprit = kernels.gather(self._files, self._verified, file, start, count, out)
+            fault, culprit = self._map_and_gather(file, start, count, out)
         if fault:
             finding = "a block fails its checksum" if fault == kernels.DAMAGED else "it lacks data that is asked of it"
             raise self._folder.damaged(self._names[culprit], finding)
@@ -83,29 +95,53 @@ class ShardedArray:
             for start in range(0, info.length, 2**20):
                 self.gather(np.array([file]), np.array([start]), np.array([min(2**20, info.length - start)]))
 
-    def _map(self, files: np.ndarray) -> None:
-        with self._lock:
-            for file in files[self._files[files, kernels.ADDRESS] == 0]:
-                self._files[file, kernels.ADDRESS] = self._address(file)
+    def _map_and_gather(
+        self, file: np.ndarray, start: np.ndarray, count: np.ndarray, out: np.ndarray
+    ) -> tuple[int, int]:
+        if count.min() < 0:
+            return kernels.OUT_OF_RANGE, file[count.argmin()]
+        addresses = self._files[:, kernels.ADDRESS]
+        lacking = []
+        for number in np.unique(file[(count > 0) & (addresses[file] == 0)]).tolist():
+            if len(_sizes) >= KEPT_MAPPINGS:
+                lacking.append(number)
+            elif not addresses[number]:
+                # If two threads get here at once, both mappings are kept, and either serves.
+                addresses[number] = self._address(number, self._mappings)
+        if len(lacking) > PASSING_MAPPINGS:
+            half = len(file) // 2
+            at = count[:half].sum()
+            first = self._map_and_gather(file[:half], start[:half], count[:half], out[:at])
+            return first if first[0] else self._map_and_gather(file[half:], start[half:], count[half:], out[at:])
+        files, passing = self._files.copy() if lacking else self._files, list[int]()
+        try:
+            for number in lacking:
+                files[number, kernels.ADDRESS] = self._address(number, passing)
+            return kernels.gather(files, self._verified, file, start, count, out)
+        finally:
+            _unmap(passing)
 
-    def _address(self, file: int) -> int:
+    def _address(self, file: int, mappings: list[int]) -> int:
+        """Maps a file, and adds it to `mappings`."""
         size = self._infos[file].file_bytes
         with self._folder.opened(self._names[file], size) as opened:
-            return self._mapping(opened, 0, size)
-
-    def _mapping(self, opened: BinaryIO, start: int, stop: int) -> int:
-        """Maps these bytes of a file, and returns the address of the first."""
-        first = start - start % mmap.PAGESIZE
-        address = _libc.mmap(None, stop - first, mmap.PROT_READ, mmap.MAP_SHARED, opened.fileno(), first)
-        if address == -1:
-            raise StoreError(
-                f"cannot map {opened.name}: {os.strerror(ctypes.get_errno())}. "
-                "Raise vm.max_map_count, or keep the file on a disk that can be memory-mapped."
-            )
-        self._mappings.append((address, stop - first))
-        return address + start - first
+            return map_range(opened, 0, size, mappings)
 
 
-def _unmap(mappings: list[tuple[int, int]]) -> None:
-    for address, size in mappings:
-        _libc.munmap(address, size)
+def map_range(opened: BinaryIO, start: int, stop: int, mappings: list[int]) -> int:
+    """Maps these bytes of a file, adds that to `mappings`, and returns the address of the first."""
+    first = start - start % mmap.PAGESIZE
+    address = _libc.mmap(None, stop - first, mmap.PROT_READ, mmap.MAP_SHARED, opened.fileno(), first)
+    if address == -1:
+        raise StoreError(
+            f"cannot map {opened.name}: {os.strerror(ctypes.get_errno())}. "
+            "Raise vm.max_map_count, or keep the file on a disk that can be memory-mapped."
+        )
+    _sizes[address] = stop - first
+    mappings.append(address)
+    return address + start - first
+
+
+def _unmap(mappings: list[int]) -> None:
+    for address in mappings:
+        _libc.munmap(address, _sizes.pop(address))

@@ -66,7 +66,7 @@ def test_no_link_is_followed(moved):
     assert held("archive") == before != []
 
 
-@pytest.mark.parametrize("why", ["older"])
+@pytest.mark.parametrize("why", ["inputs", "media", "note", "older"])
 def test_a_store_that_cannot_be_made_again_stays_unless_it_is_named(why, capsys, new):
     if why == "older":
         released = min(RELEASED.glob("format-1/**/stores/*"))

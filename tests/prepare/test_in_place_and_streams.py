@@ -4,6 +4,7 @@ import gzip
 import pickle
 from concurrent.futures import Future
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -22,6 +23,7 @@ from store_support import (
 from oneshape import DataError, OneshapeError, StoreError
 from oneshape.assemble import Assembler
 from oneshape.config import load_config
+from oneshape.prepare import workers
 from oneshape.prepare.job import Outcome, Task
 from oneshape.prepare.workers import Pool, in_order
 
@@ -108,13 +110,40 @@ def test_compressed_files_give_one_store_whoever_unpacks_them(tmp_path):
         load(tmp_path / "*.jsonl*", tmp_path / ".stopping")
 
 
+def outcome_of(number, payload=0):
+    return Outcome([{"number": number, "arrays": {}, "payload": ["", payload, ""]}])
+
+
+@pytest.mark.parametrize(("guessed", "needed", "first", "later"), [(100, 100, 5, 5), (250, 50, 2, 10), (1, 1, 12, 12)])
+def test_no_more_shards_are_under_way_than_the_temporary_folder_has_room_for(
+    monkeypatch, guessed, needed, first, later
+):
+    monkeypatch.setattr(workers.shutil, "disk_usage", lambda path: SimpleNamespace(free=1000))
+    widths, futures = [], []
+
+    def finish_one(running, return_when):
+        widths.append(len(running))
+        (future := min(running, key=futures.index)).set_result(outcome_of(futures.index(future), needed))
+        return {future}, running - {future}
+
+    def tasks():
+        yield from (Task(number, [], {}) for number in range(40))
+        while running := {future for future in futures if not future.done()}:
+            finish_one(running, None)
+
+    monkeypatch.setattr(workers, "wait", finish_one)
+    pool = Pool(lambda task: futures.append(Future()) or futures[-1], 12)
+    assert [outcome.shards[0]["number"] for _, outcome in in_order(pool, tasks(), guessed)] == list(range(40))
+    assert (widths[0], max(widths)) == (first, later)
+
+
 def test_a_slow_task_holds_up_no_other():
     slow = Future()
 
     def submit(task):
         if task.shard == 9:
-            slow.set_result(Outcome([{"number": 0}]))
-        return slow if task.shard == 0 else done(Outcome([{"number": task.shard}]))
+            slow.set_result(outcome_of(0))
+        return slow if task.shard == 0 else done(outcome_of(task.shard))
 
     outcomes = in_order(Pool(submit, 2), (Task(number, [], {}) for number in range(10)))
     assert [outcome.shards[0]["number"] for _, outcome in outcomes] == list(range(10))

@@ -123,6 +123,15 @@ def test_an_error_on_a_node_is_one_line(cluster, tmp_path):
     assert f"oneshape: {tmp_path}/data.jsonl.gz cannot be read" in errors
 
 
+def test_a_transform_beside_the_configuration_runs_on_the_nodes(cluster, tmp_path):
+    config, source = configure(tmp_path, jsonl([{"n": 1}, {"n": 0}])), {"path": "data.jsonl", "transform": "own:ids"}
+    (tmp_path / "own.py").write_text("def ids(record):\n    return {'input_ids': [1, 2 // record['n']]}")
+    config.write_text(yaml.safe_dump(configuration("", tmp_path, sources=[source])))
+    with cluster[1](config) as driver:
+        _, errors = driver.communicate(timeout=500)
+    assert "data.jsonl, line 2: the transform own:ids raised ZeroDivisionError" in errors
+
+
 def test_a_missing_ray_names_the_extra(tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "ray", None)
     monkeypatch.delitem(sys.modules, "oneshape.prepare.cluster", raising=False)

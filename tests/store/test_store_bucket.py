@@ -307,8 +307,8 @@ def test_a_store_at_a_url_stands_alone_and_can_be_pruned(s3, tmp_path, capsys):
         config = configuration(tmp_path / "data.jsonl", f"{url}/cache", storage_options=s3.options)
         (tmp_path / "run.yaml").write_text(yaml.safe_dump(config))
         assert cli.main(["prepare", paths[0], "--pin", paths[1]]) == 0
-    (tmp_path / "data.jsonl").unlink()
     assert cli.main(["cache", paths[1], "--prune", "--yes"]) == 0
+    (tmp_path / "data.jsonl").unlink()
     assert "Removed 1 store(s) and 1 plan(s)" in capsys.readouterr().out
     assert len(folder_at(f"{url}/cache/stores", "", s3.options).names()) == 1
     assert trained_on(Pipeline.from_config(paths[1])) == sorted(documents(20, 1))
