@@ -5,6 +5,7 @@ import logging
 from typing import TYPE_CHECKING, Any
 
 from oneshape.core.printable import printable_record
+from oneshape.sharding import leave_launch_barrier_off
 
 if TYPE_CHECKING:
     from oneshape import collators
@@ -31,6 +32,7 @@ __all__ = [
 ]
 
 logging.getLogger("oneshape").addFilter(printable_record)
+leave_launch_barrier_off()
 
 # Grain and Numba take seconds to import, which `oneshape --help` and the processes of `prepare` should not wait for.
 _HOMES = {

@@ -1,8 +1,8 @@
 """From a configuration to a run: the tokenizer or processor, the collator, and each source's store and plan."""
 
-import copy
 import dataclasses
 import logging
+from functools import cached_property
 from typing import Any
 
 from oneshape import migrate
@@ -14,13 +14,13 @@ from oneshape.encoders.reading import Reading
 from oneshape.encoders.source import SourceEncoder
 from oneshape.fs.bucket import folder_at
 from oneshape.fs.folder import Folder
-from oneshape.prepare.overlap import warn_of_validation_files
+from oneshape.prepare.overlap import ValidationFiles
 from oneshape.prepare.pinned import Cache, named_store
 from oneshape.prepare.stores import prepare_store, require_examples
 from oneshape.prepare.workers import Workers, local_workers
 from oneshape.schedule.report import surprises
 from oneshape.schedule.schedule import Schedule
-from oneshape.schedule.source import Rules, Source, whole_plan
+from oneshape.schedule.source import Rules, Source
 from oneshape.tables.stored import StoredTable
 from oneshape.text.tokenizer import load_tokenizer, token_options, vocabulary_of
 
@@ -61,7 +61,6 @@ class Assembler:
         config, parts = self.config, self.config.parts_of(split)
         sources = [self._source(part, split.partition("/")[0]) for part in parts]
         if split == "train" or config.validation is None:
-            warn_of_validation_files(_without_holdout(config))
             run = Schedule(sources, config, config.stages(), config.mix, config.source_ids)
             for warning in surprises(run):
                 logger.warning("%s", warning)
@@ -75,9 +74,10 @@ class Assembler:
         options = RunOptions(batch_size=config.validation.batch_size or config.batch_size, shuffle=False)
         return Schedule(sources, options, source_ids=config.source_ids)
 
-    def table(self, source: SourceConfig) -> StoredTable:
-        """The examples of a source, of both splits."""
+    def table(self, source: SourceConfig, trained: bool = True) -> StoredTable:
+        """The examples of a source, of both splits. One that is `trained` on reads no file of a validation set."""
         config, collator = self.config, self.collator
+        withheld = self._validation_files.withheld_from(source) if trained else None
         source = dataclasses.replace(
             source,
             on_error=source.on_error or config.on_error,
@@ -87,8 +87,18 @@ class Assembler:
         if folder := named_store(source, config.base):
             store = self._cache.open(folder, source, encoder, collator)
         else:
-            cache = self._cache.folder
-            store = prepare_store(source, encoder, collator, base=config.base, cache=cache, workers=self._workers)
+            ids = token_options(self.tokenizer)
+            store = prepare_store(
+                source,
+                encoder,
+                collator,
+                base=config.base,
+                cache=self._cache.folder,
+                workers=self._workers,
+                withheld=withheld,
+                eos_id=collator.needs.token_ids.get("eos_id", ids.get("eos_id")),
+                pad_id=ids.get("pad_id"),
+            )
         require_examples(store, source)
         store = store.cached(config.disk_cache_gb)
         decoder, reading = encoder.decoder(bool(store.payloads)), Reading.of(store, source)
@@ -96,7 +106,7 @@ class Assembler:
 
     def _source(self, part: SplitSource, split: str) -> Source:
         number, source, holdout = part
-        table, validation = self.table(source), self.config.validation
+        table, validation = self.table(source, split == "train" or holdout is not None), self.config.validation
         rules = Rules.choose(table, self.config, source.overflow, sorted(table.store.kinds), source.packing)
         if split == "validation" and validation:
             grouped = rules.grouped_batch_size and (validation.batch_size or self.config.batch_size)
@@ -105,11 +115,17 @@ class Assembler:
         # Runs that take more or less of a source are still judged on the same holdout.
         if source.take is not None and not (holdout and split == "validation"):
             selection["take"] = source.take
-        planned = whole_plan(table, rules, selection)
-        if isinstance(take := selection.get("take"), int) and take > planned.counts.examples:
-            logger.warning(
-                "%s: take is %d, but there are only %d examples.", source.label, take, planned.counts.examples
-            )
+        if holdout and validation and validation.holdout_by == "prompt" and "prompt" in table.store.names:
+            selection["holdout_by"] = "prompt"
+        if split == "train" and self._validation_sets:
+            selection["without"] = self._validation_sets
+        max_passes = source.max_passes if split == "train" else None
+        made = Source.of(source.label, table, rules, selection, self.config.seed, number=number, max_passes=max_passes)
+        counts = made.planned.counts
+        if isinstance(take := selection.get("take"), int) and take > (found := counts.examples + counts.copies):
+            logger.warning("%s: take is %d, but there are only %d examples.", source.label, take, found)
+        if counts.copies:
+            logger.info("%s: %d copies of validation examples are left out.", source.label, counts.copies)
         if table.skipped:
             first = next(table.store.skips())
             logger.warning(
@@ -117,14 +133,16 @@ class Assembler:
             )
         for warning in table.reading.warnings:
             logger.warning("%s: %s", source.label, warning)
-        max_passes = source.max_passes if split == "train" else None
-        return Source(source.label, table, rules, planned, selection, number, max_passes)
+        return made
 
+    @cached_property
+    def _validation_files(self) -> ValidationFiles:
+        return ValidationFiles(self.config)
 
-def _without_holdout(config: Config) -> Config:
-    """The configuration whose validation split has only its own sources. A holdout shares its files by design."""
-    if not (config.validation and config.validation.sources):
-        return config
-    own = copy.copy(config)
-    object.__setattr__(own, "validation", dataclasses.replace(config.validation, holdout=None))
-    return own
+    @cached_property
+    def _validation_sets(self) -> list[list[Any]]:
+        """Validation's own sources, as a selection names them."""
+        parts = self.config.parts_of("validation") if self.config.validation else ()
+        tables = [(self.table(source, trained=False), source.take) for _, source, holdout in parts if holdout is None]
+        self._cache.in_use |= {str(table.data): table.store for table, _ in tables}
+        return [[*table.data, take] for table, take in tables]

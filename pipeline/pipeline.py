@@ -70,7 +70,7 @@ class Pipeline:
         seed: int = 0,
         shuffle: bool = True,
         epochs: int | None = 1,
-        epoch_end: EpochEnd = "pad",
+        epoch_end: EpochEnd = "continue",
         max_tokens: float | None = None,
         skip: Sequence[Mapping[str, int]] = (),
         allow_changes: Sequence[Change] = (),
@@ -89,7 +89,7 @@ class Pipeline:
             seed: Picks the order.
             shuffle: False keeps as near to the order of the examples as packing allows.
             epochs: None for no end.
-            epoch_end: `continue` lets a batch run on into the next epoch, in place of filler.
+            epoch_end: `pad` makes up the last step of every epoch with filler, and not only that of the run.
             max_tokens: Ends the run with the step that reaches this budget, unless `epochs` end it first.
             skip: Batches to leave out, as `[{"step": 1000, "batches": 200}]`.
             allow_changes: `["length"]` lets `resume` take a position that was saved with rows of another length.
@@ -103,7 +103,7 @@ class Pipeline:
         rules = Rules.choose(table, options, None)
         if rules.overflow != "split":
             table.measure_oversize()
-        return cls(Schedule([Source("examples", table, rules, rules.plan(table, table.members({})))], options))
+        return cls(Schedule([Source.of("examples", table, rules, {}, options.seed)], options))
 
     @property
     def spec(self) -> dict[str, ArraySpec]:

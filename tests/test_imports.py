@@ -12,7 +12,7 @@ from oneshape.collators import Collator
 ROOT = Path(__file__).parent.parent
 FOLDERS = ("collators", "sharding", "pipeline")
 # In the order in which data flows. Each may import only those before it.
-LAYERS = """core collators config fs readers records text media store planning encoders prepare tables schedule migrate
+LAYERS = """core collators fs config readers records text media store planning encoders prepare tables schedule migrate
     batches sharding assemble pipeline adapters testing tools demo cli __main__""".split()  # noqa: SIM905
 
 

@@ -129,8 +129,9 @@ def test_a_position_resumes_on_a_new_store_or_names_its_own(run):
     if name_of(run) in OTHER_EXAMPLES:
         with pytest.raises(oneshape.PositionError) as error:
             pipe.resume(position)
-        line = yaml.safe_load(re.search(r"(?m)^  (path: .*)", str(error.value))[1])
-        config["sources"][OTHER_EXAMPLES[name_of(run)]] |= line
+        lines = re.findall(r"(?m)^ +(path: .*)", str(error.value))
+        for number, line in zip(OTHER_EXAMPLES[name_of(run)], lines, strict=True):
+            config["sources"][number] |= yaml.safe_load(line)
         pipe = oneshape.Pipeline.from_config(config)
     require_same_batches(run, pipe, pipe.resume(position))
 

@@ -17,6 +17,7 @@ from oneshape.config.text import EncodeOptions
 from oneshape.config.tokenizer import TokenizerOptions
 from oneshape.core.errors import ConfigError, suggest
 from oneshape.core.options import Between, Positive, Probability, build
+from oneshape.fs.storage import shown
 
 Seed = Annotated[int, Between(0, 2**63 - 1)]
 BatchSize = Annotated[int, Between(1, 2**24)]
@@ -53,6 +54,8 @@ class SourceConfig(ReadOptions, EncodeOptions, MediaOptions):
     overflow: Overflow | None = None
     on_error: OnError | None = None
     keep_columns: tuple[str, ...] = ()
+    transform: str | None = None
+    """A function of yours, as module:function, which gets each record first."""
 
     @property
     def paths(self) -> tuple[str, ...]:
@@ -61,8 +64,8 @@ class SourceConfig(ReadOptions, EncodeOptions, MediaOptions):
 
     @property
     def label(self) -> str:
-        """What the schedule and the report call it."""
-        return self.name or ", ".join(self.paths)
+        """What the schedule and the report call it. It is one line, and has no secret of a URL."""
+        return shown(self.name or ", ".join(self.paths))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,6 +73,7 @@ class ValidationConfig:
     """A share of each training source, sources of its own, or both."""
 
     holdout: Probability | None = None
+    holdout_by: Literal["prompt", "record"] = "prompt"
     sources: tuple[SourceConfig | str, ...] = ()
     batch_size: BatchSize | None = None
 
@@ -104,7 +108,7 @@ class RunOptions:
     seed: Seed = 0
     shuffle: bool = True
     epochs: Positive | None = 1
-    epoch_end: EpochEnd = "pad"
+    epoch_end: EpochEnd = "continue"
     max_tokens: TokenCount | None = None
     skip: tuple[SkipConfig, ...] = ()
     allow_changes: tuple[Change, ...] = ()

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from oneshape.core.errors import ConfigError, suggest
 from oneshape.core.options import Between, NonNegative, Positive
+from oneshape.fs.storage import shown
 
 Weight = Annotated[float, Between(0)]
 TokenCount = Annotated[float, Between(1, 2**53)]
@@ -59,13 +60,20 @@ class MixConfig:
                 raise ConfigError(f"{place}: expected {key}, as in the first stage. A schedule counts in one unit.")
             if start <= stages[-1][0]:
                 raise ConfigError(f"{place}.{key}: found {start:.0f}, expected more than {stages[-1][0]:.0f}.")
-            for label in stage.weights:
+            named = {shown(label): weight for label, weight in stage.weights.items()}
+            for label in named:
                 if labels.count(label) != 1:
                     found = "several sources are" if label in labels else "no source is"
                     raise ConfigError(f"{place}.weights: {found} named {label!r}. {suggest(label, labels)}")
             kept = zip(labels, stages[-1][1], strict=True)
-            stages.append((start, [stage.weights.get(label, 0 if stage.only else weight) for label, weight in kept]))
+            stages.append((start, [named.get(label, 0 if stage.only else weight) for label, weight in kept]))
         for start, each in stages:
             if all(weight == 0 for weight in each):
                 raise ConfigError(f"every weight is 0 from {unit} {start:.0f} on. Give some source a weight above 0.")
+            if None in each and any(each):
+                when = f" from {unit} {start:.0f} on" if start else ""
+                raise ConfigError(
+                    f"{labels[each.index(None)]} has no weight{when}, but other sources have one. Give every source a "
+                    "weight; or give none, to mix them by their sizes."
+                )
         return stages

@@ -38,6 +38,7 @@ def build_plan(
     packing: PackingMode,
     shuffle: bool,
     grouping: Grouping | None = None,
+    order: int = 0,
 ) -> Planned:
     """Plans `examples` (None for all), whose sizes have one column for each of the rule's budgets."""
     budget = overflow.budget
@@ -47,7 +48,7 @@ def build_plan(
     if grouping:
         plan = GroupedPlan.group(items, grouping.groups[items.all_codes() // items.pieces], grouping.batch_size)
     elif packing == "concat":
-        plan = ConcatPlan.join(items, budget["tokens"], budget.get("segments"), shuffle)
+        plan = ConcatPlan.join(items, budget["tokens"], budget.get("segments"), order if shuffle else -1)
     elif packing == "none":
         plan = ListedPlan.one_a_row(items)
     else:

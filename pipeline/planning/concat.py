@@ -19,15 +19,16 @@ class ConcatPlan(Plan):
 
     `bounds` has the place of each example among all tokens in the order of the data, and `landmarks` the example at
     every row's length of those, so that a row is found with no search on disk. Under a limit on segments some rows must
-    close early. Their number would then vary with the order, so one order serves all epochs, and `cuts` lists its rows.
+    close early. Their number would then vary with the order, so the seed picks one for all epochs, and `cuts`
+    lists its rows.
     """
 
     kind = "concat"
     _layout: tuple[int, np.ndarray, np.ndarray] | None = None
 
     @classmethod
-    def join(cls, items: Items, length: int, max_segments: int | None, shuffle: bool) -> "ConcatPlan":
-        """Joins the items, whose first size is their number of tokens."""
+    def join(cls, items: Items, length: int, max_segments: int | None, order_key: int) -> "ConcatPlan":
+        """Joins the items, whose first size is their number of tokens. `order_key` is for an order that must stay."""
         sizes = np.ascontiguousarray(items.sizes[:, 0], np.int64)
         bounds = starts_of(sizes)
         rows = -(-int(bounds[-1]) // length)
@@ -42,8 +43,8 @@ class ConcatPlan(Plan):
         }
         numbers = items.numbers(rows, rows) | {"length": length}
         if max_segments is not None and _may_exceed(sizes, length, max_segments):
-            numbers["order_key"] = 0 if shuffle else -1
-            order = permutation(len(block_starts) - 1, numbers["order_key"])
+            numbers["order_key"] = order_key
+            order = permutation(len(block_starts) - 1, order_key)
             joined = sizes[ranges(block_starts[order], np.diff(block_starts)[order])]
             arrays["cuts"] = _cuts(joined, length, max_segments)
             numbers |= {"rows": len(arrays["cuts"]) - 1, "lower_bound": max(rows, -(-len(sizes) // max_segments))}

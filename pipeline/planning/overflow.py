@@ -39,6 +39,7 @@ class Counts:
     split: int = 0
     truncated: int = 0
     dropped: int = 0
+    copies: int = 0
     used: dict[str, int] = field(default_factory=dict)
     lost: dict[str, int] = field(default_factory=dict)
 

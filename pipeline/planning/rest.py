@@ -43,11 +43,11 @@ def unseen(lengths: np.ndarray, seen: Stretches) -> Stretches:
     return Stretches(example, starts - bounds[example], stops - bounds[example])
 
 
-def plan_stretches(left: Stretches, rule: OverflowRule, packing: PackingMode, shuffle: bool) -> Planned:
+def plan_stretches(left: Stretches, rule: OverflowRule, packing: PackingMode, shuffle: bool, order: int) -> Planned:
     """Plans each stretch as if it were an example. Read the plan with `rest_spans`."""
     sizes = np.ones((len(left.example), len(rule.budget)), np.int64)
     sizes[:, 0] = left.stop - left.start
-    plan, counts, _ = build_plan(sizes, None, dataclasses.replace(rule, rule="split"), packing, shuffle)
+    plan, counts, _ = build_plan(sizes, None, dataclasses.replace(rule, rule="split"), packing, shuffle, order=order)
     plan.arrays |= dict(zip(_ARRAYS, left, strict=True))
     return Planned(plan, counts, plan_digest(plan))
 

@@ -4,7 +4,7 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -49,10 +49,12 @@ class Cache:
 
     Attributes:
         upgrade: Gives a manifest as this version would have written it.
+        in_use: Stores that are found without a look at the folder, wherever they lie.
     """
 
     folder: Folder
     upgrade: Callable[[Manifest], Manifest]
+    in_use: dict[str, Store] = field(default_factory=dict)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Cache, (self.folder, self.upgrade)
@@ -76,6 +78,8 @@ class Cache:
 
     def find(self, data: str, collator: Collator, encoding: Mapping[str, Any]) -> Store | None:
         """A store of these examples that suits the collator; if there are several, one with this encoding."""
+        if data in self.in_use:
+            return self.in_use[data]
         stores = [store for store in self._stores.get(data, ()) if not _of_collator(store, collator)]
         return min(stores, key=lambda store: encoding_of(store.manifest) != encoding, default=None)
 

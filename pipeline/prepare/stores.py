@@ -1,7 +1,7 @@
 """Finds the store of a source, or writes it."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -48,10 +48,16 @@ def prepare_store(
     base: str,
     cache: Folder,
     workers: Workers = local_workers,
+    withheld: Collection[Hashable] | None = None,
+    eos_id: int | None = None,
+    pad_id: int | None = None,
 ) -> Store:
-    """The store of a source. Of several hosts that share the cache, one writes it and the others wait."""
+    """The store of a source. Of several hosts that share the cache, one writes it and the others wait.
+
+    `withheld` has the identities of the files that belong to validation. `eos_id` and `pad_id` are for bare token ids.
+    """
     options = stored_options(source)
-    files, listed = listing.find_files(source.paths, base, source)
+    files, listed = listing.find_files(source.paths, base, source, withheld, eos_id, pad_id)
     if source.in_place:
         _require_indexable(files, source, collator)
     paths = [path for file in files for path in readers.content_paths(file)]
@@ -63,7 +69,7 @@ def prepare_store(
     recipe = {
         "format": FORMAT,
         "reading": READING,
-        "inputs": fingerprint([[digests[path] for path in paths], [file.format for file in files]]),
+        "inputs": fingerprint([[digests[path] for path in paths], [file.form for file in files]]),
         "options": options,
         "encoder": encoder.identity,
         "collator": store_identity(collator),
@@ -115,7 +121,9 @@ def _told_apart(
     """The files with their true formats. Telling JSON from JSON Lines at a URL takes a request a file, so is noted."""
     if not any(file.format == "json" and storage.is_url(file.path) for file in files):
         return listing.told_apart(files, source)
-    note = Note(cache / "inputs", [[[digests[file.path], file.format] for file in files], source.encoding])
+    note = Note(
+        cache / "inputs", [[[digests[file.path], file.format] for file in files], source.encoding, source.records_key]
+    )
     if formats := note.value.get("formats"):
         return [replace(file, format=kind) for file, kind in zip(files, formats, strict=True)]
     files = listing.told_apart(files, source)

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import yaml
@@ -16,9 +16,12 @@ from oneshape.schedule.source import Source
 
 ALWAYS = "always"
 """The kind of a change that needs no permission, since the user has not made it."""
+_OWN_STORE = "store"
+"""The kind of a change after which a position goes on only from the store on which it was saved."""
 _LISTED = 8
-_SHOWN_BY_PLAN = ("overflow",)
+_SHOWN_BY_PLAN = ("overflow", "holdout_by", "without", "order")
 """These options count only where they give another plan."""
+_FOLLOWING = {"without": "other copies of validation examples are left out", "order": "its cuts follow the seed"}
 
 
 class Difference(NamedTuple):
@@ -105,39 +108,38 @@ def of_source(saved: SourcePosition, source: Source, same_examples: bool) -> lis
     name, before, table = source.short_name, data_of(saved), source.table
     then, now = saved.identity, source.identity
     skipped = {"examples", "digest", "plan", *(_SHOWN_BY_PLAN if then["plan"] == now["plan"] else ())}
-    found = [
-        Difference("sources" if key == "take" else None, f"{name}: {text}")
-        for key, text in _changed(then, now)
-        if key not in skipped
-    ]
+    causes, found = dict(_changed(saved.encoding, table.encoding)), []
+    for key, text in (each for each in _changed(then, now) if each[0] not in skipped):
+        if key == "holdout_by" and "reading" in causes and same_examples:
+            reason = "its holdout went by the whole record, which validation: {holdout_by: record} keeps"
+            found.append(_on_own_store(saved, source, reason))
+        elif key in _FOLLOWING:
+            found.append(Difference(ALWAYS, f"{name}: {_FOLLOWING[key]}"))
+        elif key != "holdout_by" or before == table.data:
+            found.append(Difference("sources" if key == "take" else None, f"{name}: {text}"))
     if before == table.data:
         return found
     if same_examples:
         change = "grew" if len(table) > before.examples else "changed"
         return [*found, Difference("sources", f"{name}: {change} from {before.examples:,} to {len(table):,} examples")]
-    causes = dict(_changed(saved.encoding, table.encoding))
     if "reading" in causes and saved.encoding.get("tokenizer") == table.encoding.get("tokenizer"):
-        raise on_earlier_store(saved, source, "this version of oneshape reads its files otherwise")
+        return [_on_own_store(saved, source, "this version of oneshape reads its files otherwise")]
     advice = "" if causes else ". Examples can only be appended or moved; or list new files as a source of their own"
     texts = [f"data was {before} and is now {table.data}{advice}", *causes.values()]
     return found + [Difference(None, f"{name}: {text}") for text in texts]
 
 
-def on_earlier_store(saved: SourcePosition, source: Source, reason: str, other_way: str = "") -> PositionError:
-    """The error for a position that can go on only from the store on which it was saved."""
+def _on_own_store(saved: SourcePosition, source: Source, reason: str) -> Difference:
     table = source.table.found(data_of(saved), saved.encoding)
-    if table is None or table.encoding.get("reading") != saved.encoding.get("reading"):
+    if table is None or table.encoding["reading"] != saved.encoding["reading"]:
         way_out = (
             f"The store that the run was reading has {data_of(saved)}, and is not in the cache. Set the source's "
-            "`path` to a copy of it, or prepare it again with the version that saved the position.\n"
+            "`path` to a copy of it, or prepare it again with the version that saved the position."
         )
     else:
-        line = yaml.safe_dump({"path": table.folder}, width=math.inf, allow_unicode=True)
-        way_out = f"To go on with the store that the run was reading, give the source this line as its path:\n  {line}"
-    return PositionError(
-        f"{source.short_name}: {reason} than when the position was saved. {way_out}"
-        f"Or {other_way}start the data from the beginning."
-    )
+        line = yaml.safe_dump({"path": table.folder}, width=math.inf, allow_unicode=True).strip()
+        way_out = f"To go on with the store that the run was reading, give the source this line:\n      {line}"
+    return Difference(_OWN_STORE, f"{source.short_name}: {reason}. {way_out}")
 
 
 def of_shares(names: Sequence[str], saved: Sequence[int], now: Sequence[int], when: str = "") -> list[Difference]:
@@ -153,15 +155,22 @@ def of_shares(names: Sequence[str], saved: Sequence[int], now: Sequence[int], wh
     ]
 
 
+def can_be_allowed(differences: Iterable[Difference]) -> bool:
+    """Whether some `allow_changes` lets them all pass."""
+    return all(kind not in (None, _OWN_STORE) for kind, _ in differences)
+
+
 def require_allowed(differences: Sequence[Difference], allowed: Collection[str]) -> None:
     """Raises unless `allow_changes` lets every change pass."""
     refused = dict.fromkeys(each for each in differences if each.kind not in (*allowed, ALWAYS))
     if not refused:
         return
-    lines = [text for _, text in sorted(refused, key=lambda each: each.kind is not None)]
+    lines = [text for _, text in sorted(refused, key=lambda each: can_be_allowed([each]))]
     lines[_LISTED:] = [f"and {len(lines) - _LISTED:,} more"] if len(lines) > _LISTED else []
     remedy = "Undo these changes, or start the data from the beginning."
-    if all(kind for kind, _ in refused):
+    if any(kind == _OWN_STORE for kind, _ in refused):
+        remedy = "Follow these steps and undo any other change, or start the data from the beginning."
+    elif can_be_allowed(refused):
         kinds = ", ".join(sorted({*allowed, *(kind for kind, _ in refused if kind)}))
         remedy = f"To go on from the position with these changes, set allow_changes: [{kinds}]. Otherwise undo them."
     raise PositionError(

@@ -96,18 +96,10 @@ def carried_over(then: Source, saved: SourcePosition, now: Source, epoch: int, m
     elif rows > start and (moves or (then.selection, cursor.limits) != (now.selection, limits)):
         planned = then.rest if legs and then.rest else then.planned
         selection = {"examples": len(then.table)} | then.selection
-        legs, start = (
-            (*legs, Leg(selection=selection, limits=cursor.limits, plan=planned.digest, rows=rows - start)),
-            rows,
-        )
-    changed: dict[str, Any] = {
-        "limits": limits,
-        "since": rows,
-        "owed": saved.owed,
-        "offset": start,
-        "legs": legs + moves,
-    }
-    return replace(cursor, first_pass=number, lead=number - epoch, **changed)
+        leg = Leg(selection=selection, limits=cursor.limits, plan=planned.digest, rows=rows - start)
+        legs, start = (*legs, leg), rows
+    cursor = replace(cursor, limits=limits, since=rows, owed=saved.owed, offset=start, legs=legs + moves)
+    return replace(cursor, first_pass=number, lead=number - epoch)
 
 
 def _moved(other: Source, seen: Stretches, table: Table, leg: Leg) -> Stretches:
@@ -135,7 +127,7 @@ def _rest(source: Source, seen: Stretches) -> Planned:
     rule, lengths = rules.overflow_rule(table), np.zeros(len(table), np.int64)
     items, _ = rule.apply(table.sizes(list(rule.budget))[members], members, cut=False)
     lengths[items.all_codes()] = items.sizes[:, 0]
-    return plan_stretches(unseen(lengths, seen), rule, rules.packing, rules.shuffle)
+    return plan_stretches(unseen(lengths, seen), rule, rules.packing, rules.shuffle, source.selection.get("order", 0))
 
 
 def _require_same(source: Source, found: str, saved: str) -> None:

@@ -25,15 +25,12 @@ class Stage(NamedTuple):
 def quotas(weights: Sequence[float | None], amounts: Sequence[int], rows: Sequence[int]) -> tuple[int, ...]:
     """Weights in tokens or examples, of which each source has `amounts` in its `rows`, as weights in rows.
 
-    A missing weight stands for the source's share of the amounts of all sources that are drawn.
+    If no source has a weight above 0, those that have none are mixed by their rows.
     """
     if not any(weights):
         return tuple(count if weight is None else 0 for weight, count in zip(weights, rows, strict=True))
-    total = sum(amount for weight, amount in zip(weights, amounts, strict=True) if weight != 0)
-    shares = [
-        (Fraction(amount, total) if weight is None else Fraction(str(weight))) * count / amount
-        for weight, amount, count in zip(weights, amounts, rows, strict=True)
-    ]
+    each = zip(weights, amounts, rows, strict=True)
+    shares = [Fraction(str(weight)) * count / amount for weight, amount, count in each]
     # The sum has a huge denominator if there are many sources, and a quotient of Fractions would reduce it each time.
     above, below = sum(shares, Fraction()).as_integer_ratio()
     return tuple(-(-share.numerator * below * _RESOLUTION // (share.denominator * above)) for share in shares)

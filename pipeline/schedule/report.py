@@ -4,7 +4,7 @@ import itertools
 import math
 from dataclasses import asdict, dataclass
 
-from oneshape.core.printable import printable
+from oneshape.core.printable import one_line
 from oneshape.encoders.reading import Reading
 from oneshape.schedule.schedule import Schedule
 
@@ -51,6 +51,7 @@ class SourceReport:
         split: Examples longer than a row that are cut into pieces.
         truncated: Examples that lose their end.
         dropped: Examples that are left out for their size, or because truncation left nothing to learn.
+        copies: Examples that are left out because validation has the same record.
         skipped: Records that are left out because they are broken or filtered.
         lost: What truncation and dropping cost of each budget.
         share: Its share of the rows from the run's start or last change to its end; or to that epoch's, if it has none.
@@ -67,6 +68,7 @@ class SourceReport:
     split: int
     truncated: int
     dropped: int
+    copies: int
     skipped: int
     lost: dict[str, int]
     share: float
@@ -103,6 +105,7 @@ class Report:
                 f"{source.lower_bound:,} are possible); {source.share:.1%} of the rows, {source.repeats:.2f} passes"
             )
             lines += [f"  {line}" for line in source.reading.lines()]
+            lines += [f"  {source.copies:,} copies of validation examples are left out"] * bool(source.copies)
             fates = {name: getattr(source, name) for name in ("split", "truncated", "dropped", "skipped")}
             if any(fates.values()):
                 lost = ", ".join(f"{count:,} {name}" for name, count in source.lost.items() if count) or "nothing"
@@ -110,7 +113,7 @@ class Report:
                     f"  {', '.join(f'{n:,} {fate}' for fate, n in fates.items() if n)}; lost to overflow: {lost}"
                 )
         lines += [f"skip leaves out {self.skipped_rows:,} rows"] if self.skipped_rows else []
-        return printable("\n".join([*lines, *(f"warning: {warning}" for warning in self.warnings)]))
+        return "\n".join(map(one_line, [*lines, *(f"warning: {warning}" for warning in self.warnings)]))
 
 
 def report_of(schedule: Schedule) -> Report:
@@ -186,27 +189,10 @@ def _stages_ahead(schedule: Schedule) -> tuple[StageReport, ...]:
 
 def surprises(schedule: Schedule) -> list[str]:
     """Where the run is not what its configuration seems to say. These are logged too."""
-    timeline, found = schedule.timeline, []
-    amounts = [source.amount(schedule.mix.by) for source in schedule.listed]
-    for _, weights in schedule.stages:
-        given = sum(weight or 0 for weight in weights)
-        if given > 1 and None in weights:
-            place, drawn = weights.index(None), sum(a for a, w in zip(amounts, weights, strict=True) if w != 0)
-            others = sum(amount for amount, weight in zip(amounts, weights, strict=True) if weight is None) / drawn
-            share = amounts[place] / drawn / (given + others)
-            found.append(
-                f"{schedule.listed[place].name} has no weight, so it gets {share:.1%} "
-                f"of the {schedule.mix.by}: a missing weight is at most 1, and the others add up to {given:g}. "
-                "Give every source a weight."
-            )
-            break
-    if (budget := schedule.options.max_tokens) and (
-        tokens := schedule.tokens(timeline.consumed(len(timeline)))
-    ) < budget:
-        found.append(
-            f"the run ends after {tokens:,} tokens, short of max_tokens: {budget:,.0f}. Raise epochs or max_passes."
-        )
-    return found
+    timeline, budget = schedule.timeline, schedule.options.max_tokens
+    if not budget or (tokens := schedule.tokens(timeline.consumed(len(timeline)))) >= budget:
+        return []
+    return [f"the run ends after {tokens:,} tokens, short of max_tokens: {budget:,.0f}. Raise epochs or max_passes."]
 
 
 def _thin_steps(schedule: Schedule) -> list[str]:

@@ -55,7 +55,7 @@ class _Resumption:
                 if self._agrees(same := fresh.following(replace(saved, removed=self._removed()), carried)):
                     return same
             found = self._of_past(same)
-        if not all(kind for kind, _ in found):
+        if not changes.can_be_allowed(found):
             changes.require_allowed(found, fresh.options.allow_changes)
         then = {
             index: as_saved(self.listed[at], self.entries[index], self.seed, self.earlier.get(index))

@@ -90,18 +90,26 @@ class Rules:
             recipe["on_error"] = "skip"
         return recipe
 
-    def plan(self, table: Table, examples: np.ndarray | None) -> Planned:
+    def plan(self, table: Table, examples: np.ndarray | None, order: int = 0) -> Planned:
         """Plans these examples of the table, or all."""
         sizes, rule = table.sizes(list(table.collator.budget)), self.overflow_rule(table)
         grouping = Grouping(table.sizes(["group"])[:, 0], self.grouped_batch_size) if self.grouped_batch_size else None
         return build_plan(
-            sizes if examples is None else sizes[examples], examples, rule, self.packing, self.shuffle, grouping
+            sizes if examples is None else sizes[examples], examples, rule, self.packing, self.shuffle, grouping, order
         )
 
 
 def whole_plan(table: Table, rules: Rules, selection: dict[str, Any]) -> Planned:
     """The plan of a whole pass."""
-    return table.kept(rules.recipe(table) | selection, lambda: rules.plan(table, table.members(selection)))
+
+    def build() -> Planned:
+        members = table.members(selection)
+        planned = rules.plan(table, members, selection.get("order", 0))
+        if "without" in selection:
+            planned.counts.copies = np.size(table.members(selection | {"without": []})) - np.size(members)
+        return planned
+
+    return table.kept(rules.recipe(table) | selection, build)
 
 
 @dataclass(frozen=True)
@@ -124,6 +132,15 @@ class Source:
     max_passes: int | None = None
     cursor: Cursor = field(default_factory=Cursor)
     rest: Planned | None = None
+
+    @classmethod
+    def of(cls, name: str, table: Table, rules: Rules, selection: dict[str, Any], seed: int, **more: Any) -> "Source":
+        """Plans a source. Its selection keeps only what turns out to bear on the plan."""
+        if rules.packing == "concat" and rules.shuffle and seed and "segments" in table.collator.budget:
+            selection = selection | {"order": seed}
+        planned = whole_plan(table, rules, selection)
+        idle = {"without": not planned.counts.copies, "order": "order_key" not in planned.plan.numbers}
+        return cls(name, table, rules, planned, {k: value for k, value in selection.items() if not idle.get(k)}, **more)
 
     def __len__(self) -> int:
         return len(self.planned.plan)

@@ -12,6 +12,7 @@ import numpy as np
 from oneshape.collators.base import Collator
 from oneshape.collators.inputs import IGNORE
 from oneshape.collators.layouts import WEIGHT
+from oneshape.core.errors import PositionError
 from oneshape.core.examples import Column, Example, Examples, Rows, starts_of
 from oneshape.encoders.carried import KEPT, from_words, words_each
 from oneshape.encoders.reading import Reading
@@ -106,16 +107,19 @@ class StoredTable(Table):
             return None
         members = np.arange(selection.get("examples", len(self)))
         if holdout := selection.get("holdout"):
-            # A record's side depends on its content alone: it stays put as data is added, and its copies go with it.
-            held_out = self.keys()[members] < int(Fraction(str(holdout)) * 2**63)
-            members = members[held_out == (selection["split"] == "validation")]
-        if (take := selection.get("take")) is None:
-            return members
-        # Those with the lowest hashes are taken, so that a smaller count or share is part of every larger one.
-        ranks = derive_all(self.keys()[members], _TAKE_SALT)
-        if isinstance(take, int):
-            return members[np.sort(np.argsort(ranks, kind="stable")[:take])]
-        return members[ranks <= int(Fraction(str(take)) * 2**63) - 1]
+            # A side depends on the content alone: it stays put as data is added, and copies go with their original.
+            hashes = self.store.all_numbers("prompt" if selection.get("holdout_by") == "prompt" else "key")[members]
+            members = members[(hashes < int(Fraction(str(holdout)) * 2**63)) == (selection["split"] == "validation")]
+        if (take := selection.get("take")) is not None:
+            # Those with the lowest hashes are taken, so that a smaller count or share is part of every larger one.
+            ranks = derive_all(self.keys()[members], _TAKE_SALT)
+            if isinstance(take, int):
+                members = members[np.sort(np.argsort(ranks, kind="stable")[:take])]
+            else:
+                members = members[ranks <= int(Fraction(str(take)) * 2**63) - 1]
+        if held_out := [self._validation_keys(*each) for each in selection.get("without", ())]:
+            members = members[~np.isin(self.keys()[members], np.concatenate(held_out))]
+        return members
 
     def keys(self) -> np.ndarray:
         return self.store.all_numbers("key")
@@ -175,6 +179,14 @@ class StoredTable(Table):
                 heads = Spans(np.arange(len(part) + 1), examples[part], start, start + length)
                 sizes[part[self.loss_tokens(heads, True) == 0]] = 0
         return sizes
+
+    def _validation_keys(self, examples: int, digest: str, take: float | None) -> np.ndarray:
+        if (table := self.found(Data(examples, digest))) is None:
+            raise PositionError(
+                f"the run has left out the copies of a validation set of {examples:,} examples, whose store is not in "
+                "the cache. List that set again, or run `oneshape prepare` on the configuration that had it."
+            )
+        return table.keys()[table.members({"take": take})]
 
     def _size(self, name: str, examples: np.ndarray | None) -> np.ndarray:
         store = self.store

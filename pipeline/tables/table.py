@@ -21,8 +21,12 @@ from oneshape.store.digest import Digest
 
 logger = logging.getLogger("oneshape")
 
-SELECTING = ("examples", "holdout", "split", "take")
-"""The keys of a selection, which picks the examples that a source draws from its table."""
+SELECTING = ("examples", "holdout", "holdout_by", "split", "take", "without", "order")
+"""The keys of a selection, which picks the examples that a source draws from its table.
+
+`examples` keeps it to the first ones. `without` has the validation sets whose records are left out, each as its `Data`
+and its `take`. `order` is the seed of a plan that joins them in one order for all passes.
+"""
 _AT_ONCE = 64
 
 

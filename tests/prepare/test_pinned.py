@@ -11,7 +11,10 @@ from store_support import jsonl
 from oneshape import ConfigError, OneshapeError, Pipeline, StoreError, cli, tools
 
 CONFIG = {
-    "sources": ["data/a.jsonl", {"path": "data/b.jsonl", "weight": 2, "where": {"keep": True}, "on_error": "skip"}],
+    "sources": [
+        {"path": "data/a.jsonl", "weight": 1},
+        {"path": "data/b.jsonl", "weight": 2, "where": {"keep": True}, "on_error": "skip"},
+    ],
     "validation": {"sources": ["data/c.jsonl"], "batch_size": 1},
     "mix": {"schedule": [{"start_row": 4, "weights": {"data/a.jsonl": 3}}]},
     "tokenizer": {"name": "bytes", "chat_template": "own.jinja"},

@@ -102,7 +102,7 @@ def divides_into_passes(tokens, sizes, everything, start=0):
 @pytest.mark.parametrize("packing", ["whole", "concat"])
 @pytest.mark.parametrize("length", [5, 32])
 def test_the_rest_of_the_epoch_is_packed_tightly_and_the_next_is_whole(lab, packing, length):
-    before = lab("ab", packing=packing, epochs=3)
+    before = lab("ab", packing=packing, epochs=3, epoch_end="pad")
     steps = len(before) // 3 + 5
     fresh = lab("ab", length, packing=packing, epochs=3, allow_changes=["length"], batch_size=1)
     after = fresh.resume(saved(before, steps))

@@ -48,7 +48,7 @@ def test_each_sources_rows_come_in_order_and_in_proportion(first, second, change
 
 @pytest.mark.parametrize("packing", ["whole", "concat", "none"])
 def test_without_weights_an_epoch_is_every_example_once(mixed, packing):
-    pipe = mixed(dict.fromkeys("abc"), packing=packing, epochs=2)
+    pipe = mixed(dict.fromkeys("abc"), packing=packing, epochs=2, epoch_end="pad")
     batches = list(pipe)
     everything = sorted(token for examples in SOURCES.values() for e in examples for token in e["input_ids"])
     assert tokens_of(batches[: len(pipe) // 2]) == tokens_of(batches[len(pipe) // 2 :]) == everything
@@ -69,15 +69,10 @@ def test_every_stretch_of_steps_follows_the_weights(mixed, by, measure):
 
 def test_a_source_is_used_up_before_it_repeats_and_the_report_says_how_often(mixed):
     pipe = mixed({"a": 1, "b": 3}, mix={"epoch_rows": 41}, epochs=2)
-    assert len(pipe) == 22
+    assert len(pipe) == 21
     drawn = [segment for segment in segments_of(pipe) if source_of(segment) == "b"]
     assert all(len(set(drawn[at : at + 40])) == 40 for at in range(0, 240, 40))
     assert pipe.report().sources[1].repeats == len(drawn) / 40
-
-
-def test_a_missing_weight_is_the_sources_share(mixed):
-    shares = [source.share for source in mixed({"a": None, "b": 0.25}, epochs=100).report().sources]
-    assert shares == pytest.approx([0.75, 0.25], abs=0.001)
 
 
 def test_a_schedule_counts_rows_whatever_the_batch_size(mixed):
@@ -92,12 +87,12 @@ def test_a_schedule_counts_rows_whatever_the_batch_size(mixed):
 @pytest.mark.parametrize("packing", ["whole", "concat", "none"])
 def test_what_starts_in_the_future_is_no_change(mixed, packing):
     before = mixed({"a": None, "b": None}, packing=packing)
-    mix = {"schedule": [{"start_row": 20, "weights": {"c": 5}}]}
+    mix = {"schedule": [{"start_row": 20, "weights": {"a": 1, "b": 1, "c": 5}}]}
     after = mixed({"c": 0, "a": None, "b": None}, mix=mix, epochs=3, packing=packing)
     assert_same_batches(itertools.islice(after, 5), itertools.islice(before, 5))
     for step in (0, 2, 5):
         assert_same_batches(after.resume(before.position(step)), list(after)[step:])
-    with pytest.raises(oneshape.PositionError, match=r"c: is new, with 14 examples\n.*allow_changes: \[sources\]"):
+    with pytest.raises(oneshape.PositionError, match=r"c: is new, with 14 examples"):
         after.resume(before.position(6))
 
 
@@ -119,6 +114,8 @@ def test_shards_of_a_mixture_make_up_the_batch(mixed):
     ("weights", "schedule", "message"),
     [
         ({"a": 0, "b": 0}, [], "every weight is 0 from row 0"),
+        ({"a": None, "b": 0.25}, [], "a has no weight, but other sources have one"),
+        ({"a": None, "b": 0}, [{"start_row": 5, "weights": {"b": 1}}], "a has no weight from row 5 on"),
         ({"a": -1}, [], "weight: found -1"),
         ({"a": 1}, [{"start_row": 5, "weights": {"aa": 1}}], "Did you mean 'a'"),
         ({"a": 1}, [{"start_row": 5, "weights": {}}] * 2, "expected more than 5"),

@@ -25,7 +25,7 @@ def on_hosts(pipe, count):
 
 @pytest.mark.parametrize("packing", PACKINGS)
 def test_every_step_resumes_on_any_number_of_hosts(tmp_path, packing):
-    config = config_of(tmp_path, EXAMPLES, packing=packing, overflow="split", epochs=2)
+    config = config_of(tmp_path, EXAMPLES, packing=packing, overflow="split", epochs=2, epoch_end="pad")
     pipe = Pipeline.from_config(config)
     batches = list(pipe)
     for step in range(len(pipe) + 1):
@@ -54,7 +54,7 @@ def test_another_batch_size_goes_on_at_the_next_unread_row(packing, legs):
 
 @pytest.mark.parametrize("packing", PACKINGS)
 def test_moving_and_dividing_the_files_and_raising_epochs_is_no_change(tmp_path, packing):
-    rules = {"packing": packing, "overflow": "split"}
+    rules = {"packing": packing, "overflow": "split", "epoch_end": "pad"}
     first = Pipeline.from_config(config_of(tmp_path / "old", EXAMPLES, **rules))
     position = first.position(len(first))
     shutil.rmtree(tmp_path / "old")
@@ -150,3 +150,49 @@ def test_validation_with_sources_of_its_own_sees_each_example_once(tmp_path):
 def test_a_step_may_be_any_kind_of_integer():
     pipe = from_list(numbered([8] * 4), epochs=None)
     assert through_json(pipe.position(np.int32(2**30)))["rows"] == 2**32
+
+
+def chats(prompts, answers):
+    turns = (({"role": "user", "content": p}, {"role": "assistant", "content": a}) for p in prompts for a in answers)
+    return [{"messages": list(each), "id": each[0]["content"]} for each in turns]
+
+
+def ids_of(pipe):
+    return [example["id"] for step in range(len(pipe)) for row in pipe.examples(step) for example in row]
+
+
+def test_all_answers_to_a_prompt_fall_on_one_side_of_the_holdout(tmp_path):
+    path = write_jsonl(tmp_path / "chats.jsonl", chats([f"Q{n}" for n in range(100)], "abcd"))
+    config = config_of(tmp_path, [], tokenizer="bytes", collator={"length": 256})
+
+    def sides(**keys):
+        keys = {"sources": [{"path": path, "keep_columns": ["id"]}], "validation": {"holdout": 0.2, **keys}}
+        return [ids_of(Pipeline.from_config(config, split, **keys)) for split in ("train", "validation")]
+
+    trained, held_out = sides()
+    assert len(trained) + len(held_out) == 400 and held_out and not set(trained) & set(held_out)
+    trained, held_out = sides(holdout_by="record")
+    assert set(trained) & set(held_out)
+
+
+def test_copies_of_validation_examples_are_left_out_and_counted_also_from_the_middle_of_a_run(tmp_path):
+    examples = numbered([8] * 20)
+    config = config_of(tmp_path, [*examples, examples[0]], batch_size=1)
+    validation = {"sources": [write_jsonl(tmp_path / "sample.jsonl", [*examples[:5], *numbered([3], first=70)])]}
+    before, pipe = Pipeline.from_config(config), Pipeline.from_config(config, validation=validation)
+    kept = [tuple(example["input_ids"]) for example in examples[5:]]
+    assert sorted(segments_of(pipe)) == kept
+    assert pipe.report().sources[0].copies == 6 and "6 copies of validation examples" in str(pipe.report())
+    assert sorted(segments_of(pipe.resume(before.position(9)))) == sorted(set(kept) - {*segments_of(list(before)[:9])})
+    # The copies come back if that set is dropped.
+    assert len(segments_of([*list(pipe)[:4], *before.resume(pipe.position(4))])) == 21
+
+
+def test_concat_follows_the_seed_where_max_segments_closes_rows(tmp_path):
+    examples = numbered([1, 1, 2, 9, 1, 5] * 20)
+    config = config_of(tmp_path, examples, packing="concat", collator={"length": 8, "max_segments": 3})
+    one, other = ({str(row) for row in real_rows(Pipeline.from_config(config, seed=seed))} for seed in (1, 2))
+    assert len(one & other) < len(one) / 2
+    collator = oneshape.collators.get("causal_lm", length=8, max_segments=3)
+    in_memory = (Pipeline.from_source(examples, collator, batch_size=4, packing="concat", seed=seed) for seed in (1, 2))
+    assert [{str(row) for row in real_rows(pipe)} for pipe in in_memory] == [one, other]

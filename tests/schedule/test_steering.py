@@ -27,7 +27,7 @@ def names_of(batches):
 
 
 def test_a_batch_runs_on_into_the_next_epoch():
-    padded, joined = (from_list(FULL, epochs=3, epoch_end=end) for end in ("pad", "continue"))
+    padded, joined = (from_list(FULL, epochs=3, **keys) for keys in ({"epoch_end": "pad"}, {}))
     assert real_rows(joined) == real_rows(padded)
     assert [batch["row_mask"].sum() for batch in joined] == [4] * 15 + [3]
     assert [joined.position(step)["epoch"] for step in (5, 6, 16)] == [0, 1, 3]
@@ -133,7 +133,11 @@ def test_a_run_ends_when_all_its_sources_have_made_their_passes(tmp_path_factory
 
 def test_max_passes_holds_through_a_change_and_lets_the_next_stage_begin(lab):
     sources = {"a": {"max_passes": 1}, "c": {"weight": 0, "max_passes": 2}}
-    keys = {"mix": {"schedule": [{"start_row": 999, "weights": {"c": 1}}]}, "epochs": None, "allow_changes": ["length"]}
+    keys = {
+        "mix": {"schedule": [{"start_row": 999, "weights": {"a": 1, "c": 1}}]},
+        "epochs": None,
+        "allow_changes": ["length"],
+    }
     before = lab(sources, **keys)
     tokens = in_order([*list(before)[:3], *lab(sources, 16, **keys).resume(saved(before, 3))])
     assert sorted(tokens[:270]) == lab.tokens("a") and sorted(tokens[270:]) == sorted(2 * lab.tokens("c"))
@@ -181,13 +185,6 @@ def test_each_validation_set_has_a_name(lab, caplog):
         lab("ac", split="validation/c", **keys)
 
 
-def test_a_missing_weight_beside_large_ones_is_warned_of(lab, caplog):
-    assert not lab({"a": {"weight": 0.3}, "b": {}}).report().warnings and not caplog.text
-    pipe = lab({"a": {"weight": 30}, "b": {"weight": 70}, "c": {}})
-    assert "c has no weight, so it gets 0.2% of the tokens" in caplog.text
-    assert "c has no weight" in str(pipe.report())
-
-
 @pytest.fixture
 def steered(lab):
     """A run under every key, resumed after a change of its length and its sources."""
@@ -205,7 +202,7 @@ def steered(lab):
 def test_find_show_and_verify_follow_a_steered_run(steered):
     places = collections.defaultdict(list)
     for step, batch in enumerate(steered):
-        shown = tools.show(steered, step)
+        shown = tools.show(steered, 3 + step)
         assert shown.step == 3 + step
         for row, segments in enumerate(real_rows([batch])):
             assert [(each.source, each.start) for each in shown.rows[row]] == [
@@ -241,7 +238,7 @@ def test_inspect_shows_the_stages_ahead(steered):
 
 
 def test_hosts_and_grain_notice_other_steering(lab):
-    keys = [{}, {"epoch_end": "continue"}, {"skip": [{"step": 2, "batches": 1}]}, {"skip": [{"step": 3, "batches": 1}]}]
+    keys = [{}, {"epoch_end": "pad"}, {"skip": [{"step": 2, "batches": 1}]}, {"skip": [{"step": 3, "batches": 1}]}]
     pipes = [lab("c", epochs=None, **each) for each in keys]
     assert len({repr(StepSource(pipe)) for pipe in pipes}) == 4
     assert len({str(pipeline_facts(pipe, pipe.position(0), len(pipe))) for pipe in pipes}) == 4
