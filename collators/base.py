@@ -152,7 +152,8 @@ class Collator(Writer, ABC):
 
     @cached_property
     def _example_limits(self) -> dict[str, int]:
-        return limits_before(self.needs.objective, self.budget)
+        objective = self.needs.objective
+        return self.budget if objective and objective.keeps_places else limits_before(objective, self.budget)
 
     @cached_property
     def _declared_needs(self) -> Needs:

@@ -62,6 +62,6 @@ def code_identity(collator: Collator, encoder: type | None) -> str | None:
 
 def plan_identity(collator: Collator) -> dict[str, Any]:
     """What a plan takes from the collator."""
-    if (needs := collator.needs).cuttable and not (needs.objective and needs.objective.resizes):
+    if (needs := collator.needs).cuttable and not needs.objective:
         return {"budget": collator.budget, "predicts_first_token": needs.trains_first_token}
     return collator_identity(collator)

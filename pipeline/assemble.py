@@ -108,6 +108,10 @@ class Assembler:
         number, source, holdout = part
         table, validation = self.table(source, split == "train" or holdout is not None), self.config.validation
         rules = Rules.choose(table, self.config, source.overflow, sorted(table.store.kinds), source.packing)
+        # Others tell a prompt by its labels, and keep its end or drop it.
+        unlabelled = not (table.cuttable or "labels" in table.needs.arrays)
+        if source.generation_prompt and rules.overflow == "truncate" and unlabelled:
+            raise ConfigError(f"{source.label}: truncate would cut the end off a prompt. Use overflow: drop or error.")
         if split == "validation" and validation:
             grouped = rules.grouped_batch_size and (validation.batch_size or self.config.batch_size)
             rules = dataclasses.replace(rules, shuffle=False, grouped_batch_size=grouped)

@@ -35,7 +35,7 @@ class MaskedLM(Documents):
         replace_share: The share of them that become a random token. The rest are kept.
         mask_id: The mask token.
         vocab_size: The number of ids.
-        special_ids: The ids that are never chosen, and replace none.
+        special_ids: The ids that are never chosen, and replace none. Those at a document's ends frame all its pieces.
     """
 
     name: ClassVar[str] = "masked_lm"
@@ -74,10 +74,8 @@ class MaskedLM(Documents):
 
     @cached_property
     def _objective(self) -> Masking:
-        if not self.rate:
-            return Masking(0.0, 0.0, 0.0, 0, 1, ())
-        ids: Any = (self.mask_id, self.vocab_size, self.special_ids)
-        return Masking(self.rate, self.mask_share, self.replace_share, *ids)
+        ids = (self.mask_id or 0, self.vocab_size or 1, self.special_ids)
+        return Masking(self.rate, self.mask_share, self.replace_share, *ids, framed=self.cuttable)
 
     @property
     def row_spec(self) -> dict[str, ArraySpec]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from oneshape.collators.inputs import IGNORE
 from oneshape.core.errors import ConfigError, DataError
-from oneshape.core.examples import Example, Examples, starts_of
+from oneshape.core.examples import Example, Examples, ranges, starts_of
 
 SEED = "seed"
 """The column from which an example's noise is drawn."""
@@ -53,14 +53,28 @@ class Vocabulary(NamedTuple):
 class Objective(ABC):
     """Noise on a run of `input_ids`, or on a piece of one. It is a function of the tokens and their `seed`.
 
+    A plan cuts by the tokens as they are read, and packs by the `room` of each piece.
+
     Attributes:
         name: What a configuration calls it.
-        resizes: Whether it lays the tokens out anew. A plan then cuts by the tokens as they are read, and packs by the
-            `room` of each piece. Such an objective takes no example that has a loss on only some of its tokens.
+        keeps_places: Whether every token stays where it is, so that labels and token fields still line up. If not, it
+            takes no example that has a loss on only some of its tokens.
     """
 
     name: ClassVar[str]
-    resizes: ClassVar[bool] = True
+    keeps_places: ClassVar[bool] = False
+
+    @property
+    def frame(self) -> int:
+        """The tokens at an example's ends that each piece of it gets too. Sizes and spans count those between."""
+        return 0
+
+    def runs(self, ends: np.ndarray, lengths: Any, start: Any, stop: Any) -> tuple[np.ndarray, np.ndarray]:
+        """With a `frame`: the starts and stops, `[..., 3]`, of the runs of tokens that make up pieces.
+
+        `ends` has the first and the last token of each piece's example.
+        """
+        raise NotImplementedError
 
     def __call__(self, examples: Examples) -> Examples:
         """The `input_ids` that the model gets, and the `labels` unless they are those ids."""
@@ -104,15 +118,12 @@ class Objective(ABC):
 
     def check(self, examples: Examples, place: Callable[[int], str] | None = None) -> None:
         """Raises if an example has labels that the noise would overwrite. `place` names an example by its index."""
-        if not (labels := examples.ragged("labels")):
+        if self.keeps_places or not (labels := examples.ragged("labels")):
             return
         ids = examples.tokens("input_ids")
         values, starts = labels.over(ids), starts_of(ids.lengths)
         wrong = values != ids.values
-        if self.resizes:
-            wrong[starts[:-1]] &= values[starts[:-1]] != IGNORE
-        else:
-            wrong &= values != IGNORE
+        wrong[starts[:-1]] &= values[starts[:-1]] != IGNORE
         if wrong.any():
             at = int(wrong.argmax())
             where = f"{place(int(np.searchsorted(starts, at, side='right')) - 1)}: " if place else ""
@@ -122,14 +133,22 @@ class Objective(ABC):
             )
 
 
+def piece_places(objective: Objective | None, ids: np.ndarray, start: int, stop: int) -> slice | np.ndarray:
+    """Which of an example's tokens a span stands for."""
+    if not (objective and objective.frame):
+        return slice(start, stop)
+    starts, stops = objective.runs(ids[[0, -1]], len(ids), start, stop)
+    return ranges(starts, stops - starts)
+
+
 def limits_before(objective: Objective | None, budget: Mapping[str, int]) -> dict[str, int]:
     """What a row holds of one example as it is read, before any noise."""
-    return {**budget, "tokens": objective.longest(budget)} if objective and objective.resizes else dict(budget)
+    return {**budget, "tokens": objective.longest(budget)} if objective else dict(budget)
 
 
 def sizes_after(objective: Objective | None, budget: Mapping[str, int], sizes: np.ndarray) -> np.ndarray:
     """The room that pieces need, from their sizes as they are read. Both have a column for each budget."""
-    if not (objective and objective.resizes):
+    if not objective:
         return sizes
     room = objective.room(sizes[:, 0])
     return np.stack([room.get(name, sizes[:, axis]) for axis, name in enumerate(budget)], axis=1)

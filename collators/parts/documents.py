@@ -8,7 +8,7 @@ import numpy as np
 
 from oneshape.collators.inputs import IGNORE, real_tokens, token_columns, token_fields
 from oneshape.collators.needs import Needs
-from oneshape.collators.objectives.objective import SEED, Objective, limits_before
+from oneshape.collators.objectives.objective import SEED, Objective, limits_before, piece_places
 from oneshape.collators.parts.fields import Packed
 from oneshape.collators.writing import InColumns
 from oneshape.core.errors import ConfigError, DataError
@@ -81,7 +81,8 @@ class Documents(InColumns, Packed):
     def truncate(self, example: Example) -> Example | None:
         limit, fields = limits_before(self._objective, self.budget)["tokens"], self._carried.columns
         whole = {SEED} - fields.keys() | {key for key, field in fields.items() if not field.per_token}
-        head = {key: value if key in whole else value[:limit] for key, value in example.items()}
+        kept = piece_places(self._objective, example["input_ids"], 0, limit)
+        head = {key: value if key in whole else value[kept] for key, value in example.items()}
         unseeded = {key: value for key, value in head.items() if key != SEED} if self._objective else head
         return None if "labels" in head and not self.loss_tokens(unseeded) else head
 
@@ -100,7 +101,7 @@ class Documents(InColumns, Packed):
         object.__setattr__(self, "random", True)
         if SEED in self._carried.columns:
             raise ConfigError(f"{self.name}: the field {SEED!r} has a name that is in use already. Rename the column.")
-        if objective.resizes and (self.token_fields or self.loss_weights):
+        if not objective.keeps_places and (self.token_fields or self.loss_weights):
             raise ConfigError(
                 f"{self.name}: {objective.name} lays the tokens out anew, so it takes no token_fields or loss_weights, "
                 "but only example_fields. Unset them."

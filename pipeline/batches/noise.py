@@ -23,7 +23,7 @@ def read_seeded(schedule: Schedule, part: SourceRows, objective: Objective, whol
 def noised_loss_tokens(schedule: Schedule, part: SourceRows, objective: Objective) -> int:
     """The loss tokens of those rows. No token is read if the lengths and the seeds decide them."""
     table = schedule.sources[part.source].table
-    lengths = table.piece_lengths(part.spans) if objective.resizes else None
+    lengths = None if objective.keeps_places else table.piece_lengths(part.spans)
     if lengths is not None and (counts := objective.labelled(lengths, _seeds(schedule, part))) is not None:
         return int(counts.sum()) - len(counts) * (not table.needs.trains_first_token)
     examples = read_seeded(schedule, part, objective, False).examples

@@ -93,7 +93,7 @@ class OverflowRule:
 
     def with_room(self, items: Items, counts: Counts) -> Items:
         """The items of `apply` at the sizes that the objective needs. It sets `counts.used` to what that fills."""
-        if not (self.objective and self.objective.resizes):
+        if not self.objective:
             return items
         sizes = sizes_after(self.objective, self.budget, items.sizes)
         counts.used = dict(zip(self.budget, sizes.sum(axis=0).tolist(), strict=True))
@@ -102,7 +102,7 @@ class OverflowRule:
 
     def _complaint(self, sizes: np.ndarray, examples: np.ndarray, total: int) -> str:
         limits = limits_before(self.objective, self.budget)
-        before = f" before {self.objective.name}" if self.objective and self.objective.resizes else ""
+        before = f" before {self.objective.name}" if self.objective else ""
         axis, (name, limit) = next((i, item) for i, item in enumerate(limits.items()) if sizes[0, i] > item[1])
         rules = "split (plain text only), truncate or drop" if self.cuttable else "truncate or drop"
         return (

@@ -45,19 +45,24 @@ class Rules:
         """Fills in the defaults for records of these kinds, and refuses to cut what would lose its meaning."""
         collator = table.collator
         packing = packing or run.packing or ("concat" if table.needs.wrapped else "whole")
-        if (objective := table.needs.objective) and objective.resizes:
+        if objective := table.needs.objective:
             if packing == "concat":
                 raise ConfigError(
                     f"packing: concat leaves {objective.name} no room for the tokens that it adds to each piece. "
                     "Use packing: whole, which splits long documents and fills the rows nearly as well."
                 )
-            if others := sorted(set(kinds) - {"text", "tokens"}):
+            if not objective.keeps_places and (others := sorted(set(kinds) - {"text", "tokens"})):
                 raise ConfigError(
                     f"{objective.name} takes plain documents, but the source that begins at {table.place(0)} has "
                     f"{others[0]} records. Unset it, or name one column of text, as in columns: {{text: body}}."
                 )
         plain = packing == "concat" or (table.cuttable and set(kinds) == {"text"})
-        overflow = overflow or run.overflow or ("split" if plain else "error")
+        overflow = overflow or run.overflow or ("split" if plain and not table.needs.labelled else "error")
+        if packing == "concat" and table.needs.labelled and overflow != "split":
+            raise ConfigError(
+                "packing: concat cuts examples into pieces, each of which would have the whole example's fields. "
+                "Use packing: whole; or if that is meant, set overflow: split."
+            )
         if packing == "concat" or overflow == "split":
             setting = "packing: concat" if packing == "concat" else "overflow: split"
             way_out = "Use packing: whole, with overflow: truncate, drop or error."

@@ -31,7 +31,7 @@ class LiveTable(Table):
     """
 
     _present: np.ndarray | None = None
-    _warned = _converted = False
+    _converted = False
     _first = 0
 
     def __init__(
@@ -71,7 +71,7 @@ class LiveTable(Table):
 
     def sizes(self, names: Sequence[str], examples: np.ndarray | None = None) -> np.ndarray:
         rows = self._sizes if examples is None else self._sizes[examples]
-        return rows[:, [self._names.index(name) for name in names]]
+        return self._inside_frame(rows[:, [self._names.index(name) for name in names]], names)
 
     def members(self, selection: Mapping[str, Any]) -> np.ndarray | None:
         """A filtered Grain dataset has None in place of the examples that it leaves out."""
@@ -86,18 +86,16 @@ class LiveTable(Table):
             return Rows(Examples.of(records), spans.offsets)
         if self.cuttable and not self._converted and (examples := self.collator.convert_batch(records)):
             lengths = examples.lengths("input_ids")
-            counts = np.minimum(spans.stop, lengths) - spans.start
-            if (lengths <= self._sizes[spans.example, 0]).all() and counts.min() > 0:
+            counts = np.minimum(spans.stop + self._frame, lengths) - spans.start
+            plain = not self._frame or (counts == lengths).all()
+            if plain and (lengths <= self._sizes[spans.example, 0]).all() and counts.min() > 0:
                 return Rows(
                     examples if (counts == lengths).all() else examples.pieces(spans.start, counts), spans.offsets
                 )
         return self.examples(spans, truncate, records)
 
     def fetch(self, spans: Spans) -> Sequence[Any]:
-        records = self._records(spans.example.tolist())
-        if not self.exact_sizes:
-            self._warned = self._warned or warn_of_weights(records, self.needs)
-        return records
+        return self._records(spans.example.tolist())
 
     def restore(self, fetched: Any, index: int, start: int, stop: int) -> Example:
         if fetched is None and not self.exact_sizes:
@@ -123,15 +121,21 @@ class LiveTable(Table):
 
     def _records(self, indices: Sequence[int]) -> list[Any]:
         records = [self._source[index] for index in indices]
-        if self._decode is None and bytes not in set(map(type, records)):
+        if self._converted:
             return records
-        from oneshape.readers import decode_record
+        if self._decode is not None or bytes in set(map(type, records)):
+            from oneshape.readers import decode_record
 
-        for at, record in enumerate(records):
-            if isinstance(record, bytes) or (self._decode and record is not None):
-                with located(self.place(indices[at])):
-                    records[at] = (self._decode or decode_record)(record)
-        return records
+            for at, record in enumerate(records):
+                if isinstance(record, bytes) or (self._decode and record is not None):
+                    with located(self.place(indices[at])):
+                        records[at] = (self._decode or decode_record)(record)
+        admitted: list[Any] = []
+        try:
+            admitted.extend(map(self.collator.admit, records))
+        except DataError as error:
+            raise DataError(f"{self.place(indices[len(admitted)])}: {error}") from error.__cause__
+        return admitted
 
     def _measure(self) -> np.ndarray:
         sizes, digest = np.zeros((len(self), len(self._names)), np.int64), Digest()
@@ -140,7 +144,6 @@ class LiveTable(Table):
         step = _MEASURED_AT_ONCE if self.needs.columnar else 1
         for first in tqdm(range(0, len(self), step), desc="Measuring examples", delay=2, unit_scale=step):
             records = self._records(range(first, min(first + step, len(self))))
-            self._warned = self._warned or warn_of_weights(records, self.needs)
             indices = first + np.arange(len(records))
             if (examples := self.collator.convert_batch(records)) is None:
                 indices = indices[[record is not None for record in records]]

@@ -65,7 +65,7 @@ class StoredTable(Table):
 
     def sizes(self, names: Sequence[str], examples: np.ndarray | None = None) -> np.ndarray:
         columns = [self._size(name, examples) for name in names]
-        return columns[0][:, None] if len(columns) == 1 else np.stack(columns, axis=1)
+        return self._inside_frame(columns[0][:, None] if len(columns) == 1 else np.stack(columns, axis=1), names)
 
     def read(self, spans: Spans, truncate: bool) -> Rows:
         if not self._converted:
@@ -199,17 +199,29 @@ class StoredTable(Table):
         return store.spans("input_ids", *store.locate(examples))[1]
 
     def _columns(self, names: Sequence[str], spans: Spans) -> Examples:
-        columns = self.store.folder.each(lambda name: self._column(name, spans), names)
+        runs = self._framed(spans) if self._frame else None
+        columns = self.store.folder.each(lambda name: self._column(name, spans, runs), names)
         return Examples(len(spans.example), dict(zip(names, columns, strict=True)))
 
-    def _column(self, name: str, spans: Spans) -> Column:
-        _, examples, start, stop = spans
+    def _framed(self, spans: Spans) -> Spans:
+        """The runs of tokens that make up each piece, three for each."""
+        shard, local = self.store.locate(spans.example)
+        first, lengths = self.store.spans("input_ids", shard, local)
+        ends = [self.store.tokens("input_ids", shard, at, np.ones_like(at)) for at in (first, first + lengths - 1)]
+        runs = self.needs.objective.runs(np.stack(ends, axis=1), lengths, spans.start, spans.stop)  # type: ignore[union-attr]
+        return Spans(3 * spans.offsets, np.repeat(spans.example, 3), *(each.ravel() for each in runs))
+
+    def _column(self, name: str, spans: Spans, runs: Spans | None) -> Column:
         field = self.needs.fields.get(name)
-        if name == KEPT or (field and not field.per_token):
+        whole = name == KEPT or (field and not field.per_token)
+        _, examples, start, stop = spans if whole or runs is None else runs
+        if whole:
             start, stop = np.zeros_like(start), np.full_like(stop, WHOLE)
         elif field:
             start, stop = start * (words := words_each(field)), np.minimum(stop, WHOLE // words) * words
         column = self.store.pieces(name, examples, start, stop)
+        if runs is not None and not whole:
+            column.lengths = column.lengths.reshape(-1, 3).sum(axis=1)
         return from_words(column, field) if field else column
 
     def _hashes(self, names: tuple[str, ...], drop_ones: bool, examples: range) -> Iterator[int]:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from oneshape.collators.base import Collator
-from oneshape.collators.objectives.objective import SEED, limits_before
+from oneshape.collators.objectives.objective import SEED, limits_before, piece_places
 from oneshape.core.errors import DataError, located
 from oneshape.core.examples import Example, Examples, Rows, starts_of
 from oneshape.encoders.reading import Reading
@@ -71,6 +71,7 @@ class Table(ABC):
     def __init__(self, collator: Collator) -> None:
         self.collator, self.needs = collator, collator.needs
         self.cuttable, self.encoding = self.needs.cuttable, {}
+        self._frame = self.needs.objective.frame if self.needs.objective else 0
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -180,18 +181,24 @@ class Table(ABC):
                 if example and (shorter := self.collator.truncate(example)) is not None:
                     size = self.collator.size(shorter)
                     sizes[row] = [size.get(name, 0) for name in self.collator.budget]
-        return sizes
+        return self._inside_frame(sizes, list(self.collator.budget))
+
+    def _inside_frame(self, sizes: np.ndarray, names: Sequence[str]) -> np.ndarray:
+        """These sizes, less the tokens that an objective gives to every piece of an example."""
+        if not self._frame:
+            return sizes
+        return np.maximum(sizes - self._frame * np.array([name == "tokens" for name in names]), sizes > 0)
 
     def cut(self, example: Example, start: int, stop: int) -> Example:
         """A piece of a converted example, if the family's examples are cut. Each piece has the example's own fields."""
-        if not self.cuttable or (start == 0 and stop >= len(example["input_ids"])):
+        if not self.cuttable or (start == 0 and stop + self._frame >= len(example["input_ids"])):
             return example
         fields, example = self.needs.fields, dict(example)
         # In a stream an example has its seed before it is cut, and each piece needs its own.
         seed = example.pop(SEED, None) if self.needs.objective else None
+        kept = piece_places(self.needs.objective, example["input_ids"], start, stop)
         piece = {
-            key: value if key in fields and not fields[key].per_token else value[start:stop]
-            for key, value in example.items()
+            key: value if key in fields and not fields[key].per_token else value[kept] for key, value in example.items()
         }
         piece |= {} if seed is None else {SEED: derive(seed, start)}
         return piece if len(piece["input_ids"]) else {}
@@ -217,7 +224,7 @@ class Table(ABC):
         """Raises if an example is larger than its plan allows for."""
         names, size = list(self.collator.budget), self.collator.size(example)
         for name, planned in zip(names, self.sizes(names, np.array([index]))[0].tolist(), strict=True):
-            if size.get(name, 0) > planned:
+            if size.get(name, 0) > (planned := planned + self._frame * (name == "tokens")):
                 raise DataError(f"found {size[name]} {name}, but the plan allows for {planned}. {advice}")
 
 

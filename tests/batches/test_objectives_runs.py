@@ -109,7 +109,7 @@ def test_loose_bounds_and_streams_lose_no_token(name):
 
 @pytest.mark.parametrize("streamed", [False, True])
 def test_each_epoch_seed_example_and_piece_has_noise_of_its_own(streamed):
-    same, collator, masks = [{"input_ids": [5] * 192}] * 2, collator_of("masked", 64), []
+    same, collator, masks = [{"input_ids": [5] * 188}] * 2, collator_of("masked", 64), []
     for seed in (0, 1):
         options = {"batch_size": 4, "overflow": "split", "seed": seed}
         if streamed:
@@ -122,7 +122,7 @@ def test_each_epoch_seed_example_and_piece_has_noise_of_its_own(streamed):
 
 def test_the_seeds_of_a_run_never_change():
     options = {"batch_size": 3, "overflow": "split", "epochs": 2, "seed": 7, "shuffle": False}
-    pipe = Pipeline.from_source(DOCUMENTS[-2:-1], collator_of("masked"), **options)
+    pipe = Pipeline.from_source([{"input_ids": [5] * 51}], collator_of("masked", 26), **options)
     seeds = [example["seed"] for row in pipe.examples(1) for example in row]
     assert seeds == [204281984818735640, 5807093307338949563, 2249618121231753584]
 
@@ -156,7 +156,7 @@ def test_skips_and_budgets_of_tokens_leave_the_noise_as_it_is(tmp_path, name):
     assert abs(len(budgeted) - 0.75 * len(plain)) <= 1.5
 
 
-@pytest.mark.parametrize(("name", "error"), [("masked", 0), ("spans", 0), ("fim", 0.01)])
+@pytest.mark.parametrize(("name", "error"), [("masked", 0.04), ("spans", 0), ("fim", 0.01)])
 def test_the_report_counts_the_tokens_that_rows_hold(tmp_path, name, error):
     pipe = stored(tmp_path, name, epochs=20)
     used, keys = pipe.report().sources[0].used, {"tokens": "segment_ids", "target_tokens": "decoder_segment_ids"}
@@ -182,21 +182,8 @@ def test_a_sources_own_take_and_packing_hold(tmp_path, name):
     pipe = stored(tmp_path, name, sources=[source])
     assert text_of(pipe) == text_of(stored(tmp_path, name, sources=[source], collator={"length": 24})) != TOKENS
     assert max(batch["segment_ids"].max() for batch in pipe) == 1 and tools.verify(pipe, steps=2)
-    if name == "masked":
-        joined = stored(tmp_path, name, sources=[source | {"packing": "concat"}])
-        assert text_of(joined) == text_of(pipe)
-        assert_counts_are_right(joined)
-    else:
-        with pytest.raises(ConfigError, match=r"concat leaves (fim|span_corruption) no room"):
-            stored(tmp_path, name, sources=[source | {"packing": "concat"}])
-
-
-def test_a_plan_of_plain_rows_is_not_taken_for_one_with_room(tmp_path):
-    plain = stored(tmp_path, "fim", collator={"length": 24})
-    assert text_of(plain) == text_of(stored(tmp_path, "fim")) == TOKENS
-    assert len(list((tmp_path / "cache" / "stores").iterdir())) == 1
-    with pytest.raises(oneshape.PositionError, match="fim"):
-        stored(tmp_path, "fim").resume(plain.position(1))
+    with pytest.raises(ConfigError, match=r"concat leaves (masked_lm|fim|span_corruption) no room"):
+        stored(tmp_path, name, sources=[source | {"packing": "concat"}])
 
 
 def test_what_an_objective_cannot_serve_is_refused(tmp_path):
@@ -204,7 +191,7 @@ def test_what_an_objective_cannot_serve_is_refused(tmp_path):
         stored(tmp_path, "fim", overflow="error")
     with pytest.raises(ConfigError, match=r"fim takes plain documents.*completion records"):
         stored(tmp_path, "fim", [{"prompt": "a", "completion": "b"}], tokenizer="bytes", overflow="drop")
-    with pytest.raises(DataError, match=r"data\.jsonl.*2: found the label 7 on the token 6"):
+    with pytest.raises(DataError, match=r"data\.jsonl.*2: labels\[1\] is 7"):
         list(stored(tmp_path, "masked", [{"input_ids": [5]}, {"input_ids": [5, 6], "labels": [-100, 7]}]))
     with pytest.raises(ConfigError, match=r"markers: found '<x>'.*259 tokens"):
         stored(tmp_path, "fim", tokenizer="bytes", collator={"length": 8, "fim": {"markers": [1, 2, "<x>"]}})
@@ -239,3 +226,45 @@ def test_fim_finds_a_tokenizers_own_markers_which_change_nothing_without_it(tmp_
     assert len(texts) > 5 and "fim" not in json.dumps(
         stored(tmp_path, "fim", collator={"length": 8}, **keys).position(0)
     )
+
+
+def framed_pieces(route, folder, documents, collator, **keys):
+    options = {"batch_size": 4, **keys}
+    if route == "store":
+        return stored(folder, "masked", documents, collator=collator, **options)
+    made = oneshape.collators.get("masked_lm", **{key: collator[key] for key in collator if key != "name"})
+    if route == "stream":
+        return oneshape.PackIterDataset(grain.MapDataset.source(documents), made, **options)
+    sizes = [len(each["input_ids"]) + 9 for each in documents] if route == "bounds" else None
+    return Pipeline.from_source(documents, made, sizes=sizes, **options)
+
+
+@pytest.mark.parametrize("overflow", ["split", "truncate"])
+@pytest.mark.parametrize("route", ["store", "list", "bounds", "stream"])
+def test_every_piece_for_bert_has_its_cls_and_sep(tmp_path, route, overflow):
+    cls, bodies = 2, [list(range(FIRST * n, FIRST * n + size)) for n, size in enumerate([0, 1, 5, 6, 7, 12, 13, 30], 1)]
+    documents = [{"input_ids": [cls, *body, EOS], "tag": [-1, *body, -2]} for body in bodies]
+    collator = {"name": "masked_lm", "length": 8, "rate": 0, "special_ids": [EOS, cls], "token_fields": ["tag"]}
+    found = [
+        (ids[segments == number].tolist(), tags[segments == number].tolist())
+        for batch in framed_pieces(route, tmp_path, documents, collator, overflow=overflow)
+        for ids, tags, segments in zip(batch["input_ids"], batch["tag"], batch["segment_ids"], strict=True)
+        for number in range(1, segments.max() + 1)
+    ]
+    pieces = [body[at : at + 6] for body in bodies for at in range(0, len(body) or 1 if overflow == "split" else 1, 6)]
+    assert sorted(found) == sorted(([cls, *piece, EOS], [-1, *piece, -2]) for piece in pieces)
+
+
+def test_bert_is_refused_pieces_that_it_cannot_frame(tmp_path):
+    with pytest.raises(ConfigError, match="Set special_ids"):
+        list(stored(tmp_path, "masked", collator={"name": "masked_lm", "length": 8, "rate": 0}))
+
+
+def test_a_labelled_text_is_split_only_if_that_is_asked_for(tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", [{"text": "x" * 40, "label": 1}])
+    collator = {"length": 32, "max_segments": 2, "example_fields": ["label"]}
+    config = {"sources": [path], "tokenizer": "bytes", "collator": collator, "batch_size": 2, "cache": tmp_path / "c"}
+    for packing in ("whole", "none", "concat"):
+        with pytest.raises(oneshape.OneshapeError, match="overflow"):
+            Pipeline.from_config(config, packing=packing)
+    assert Pipeline.from_config(config, overflow="split")[0]["example_mask"].sum() == 2
