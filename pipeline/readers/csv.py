@@ -260,7 +260,7 @@ class _StrayQuotes:
         self._quoted_cell = re.compile(rb'(?<![^%s])"[^"]*+(?:""[^"]*+)*+"(?![^%s\r])' % (between, between))
         # A comma before a space is most likely prose.
         self._delimiter = re.compile(rb",(?! )" if dialect.delimiter == "," and not dialect.padded else between)
-        self._needed_quotes = re.compile(rb'(?m)(?:^|%s)"[^"\n]*(?:%s|"")' % (between, between))
+        self._needed_quotes = re.compile(rb'(?m)(?:^|%s)"[^"\n]*(?:%s[^"\n]*"|"")' % (between, between))
         self._suspects = self._others = self._first = self._lines = 0
         self._quotes_well = False
         # In one column any line would be a row. There the sign is a quote that a writer of CSV would have doubled.
@@ -268,12 +268,11 @@ class _StrayQuotes:
 
     def see(self, rows: bytes, above: int) -> None:
         """Takes in whole rows, which have `above` lines before them."""
-        at = 0
+        at, self._quotes_well = 0, self._quotes_well or (b'"' in rows and bool(self._needed_quotes.search(rows)))
         while b'"' in rows and self._others < self._suspects + _CONVINCING:
             skipped = self._one_line_rows.match(rows, at)
             assert skipped
             self._telling = self._telling or re.search(rb'(?m)^[^"\n]++"', skipped[0]) is not None
-            self._quotes_well = self._quotes_well or self._needed_quotes.search(skipped[0]) is not None
             if (row := self._dialect.row.match(rows, skipped.end())) is None:
                 return
             at, lines = row.end(), [line for line in row[0].split(b"\n") if line.strip()]

@@ -90,8 +90,9 @@ def test_stray_quotes_that_merge_rows_need_a_decision(tmp_path, name, text, targ
 
 
 def test_two_lines_that_look_like_rows_in_a_file_that_quotes_well(tmp_path):
-    records = [{"text": "12,000 people\ncame", "id": "1"}, {"text": "Yes, they did.", "id": "2"}]
-    assert read(saved(tmp_path / "a.csv", table_text(records))) == records
+    first = {"text": "12,000 people\ncame", "id": "1"}
+    for records in ([first, {"text": "Yes, they did.", "id": "2"}], [first | {"id": "1,5"}]):
+        assert read(saved(tmp_path / "a.csv", table_text(records))) == records
 
 
 @given(texts=st.lists(st.sampled_from(["One.\nTwo, three.", 'Say "hi"\n\nnow', "a,b", "plain"]), min_size=1))
