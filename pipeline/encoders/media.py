@@ -15,13 +15,16 @@ from oneshape.media.markers import Markers, Slot
 from oneshape.records import payload
 from oneshape.records.cells import plain_name
 from oneshape.records.content import Chat, Completion, Document, Pair
-from oneshape.records.conversation import Conversation, Message, media_of, texts_of
-from oneshape.records.notes import Notes
+from oneshape.records.conversation import MEDIA_KEYS, Conversation, Message, media_of, texts_of
+from oneshape.records.marks import MARKS, PIECES, weight_of
+from oneshape.records.notes import KEY, Notes, note_keys
 from oneshape.records.record_types import Match
 from oneshape.records.unused import beside_media
 from oneshape.text.codec import Rendered
 
 _HTML_IMAGE = re.compile(r"""<img\s[^<>]*?src=["']?([^\s"'<>]+)""")
+_OF_FILES = {KEY + key for key in MEDIA_KEYS}
+"""The keys under which a message names its files, which no template needs to write."""
 
 
 class Side(NamedTuple):
@@ -58,7 +61,8 @@ class MediaEncoder(ChatEncoder):
         data = [item["data"] for item in items]
         hashes: dict[str, Any] = {"key": payload.key_of(keys, data), "prompt": self._prompt_key(sides[0], data)}
         sides = [side._replace(chat=chat) for side, chat in zip(sides, chats, strict=True)]
-        return [draft._replace(notes=notes, **hashes) for draft in self._lay_out(record, sides, items, notes)]
+        drafts = self._lay_out(record, sides, items, notes)
+        return [draft._replace(notes=notes - _OF_FILES, **hashes) for draft in drafts]
 
     def _lay_out(self, record: Record, sides: list[Side], items: list[Item], notes: Notes) -> list[Draft]:
         """The drafts of a record, but for their hashes and their notes."""
@@ -140,6 +144,16 @@ class MediaEncoder(ChatEncoder):
         texts = [self._plain(each["content"]) for each in messages[: 1 if self.source.generation_prompt else None]]
         start = 0 if self.source.loss_on == "all" else len("".join(texts[:first_answer]))
         return [Rendered("".join(texts), [(start, len("".join(texts)))], messages=len(texts))]
+
+    def _require_plain(self, side: Side, notes: Notes) -> None:
+        """For a format that has a place for nothing but the text and the files of messages, each learned or not."""
+        messages, tools, variables = side.chat.conversation
+        if tools or "documents" in variables or any("tool_calls" in each for each in messages):
+            raise DataError(f"found tools or documents, for which {self._family} has no place. Remove them.")
+        for message in messages:
+            if weight_of(message) not in (0, 1) or PIECES in message:
+                raise DataError(f"found a weight, but {self._family} learns a message wholly or not at all. Remove it.")
+            note_keys({key: message[key] for key in message.keys() - {"role", "content", *MARKS}}, notes)
 
     def _plain(self, content: Any) -> str:
         """A message's content as text that no template formats."""

@@ -93,7 +93,6 @@ class SourceEncoder:
         if self._lacks and tokenizers and needs.text_alone:
             self._raw = TextEncoder(context)
         self.identity = self._raw.identity if self._raw else {}
-        self.released_identity = self.identity
         self.records_at_once = 8 if self.takes_files and not needs.columnar else 512
 
     def decoder(self, payloads: bool) -> Decoder:

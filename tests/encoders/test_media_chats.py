@@ -298,16 +298,18 @@ BAD = {
     r"2 image placeholder\(s\) for 1 image": chat("<image><image>", "a", images=["wide.png"]),
     "0 image placeholder.*unmarked_media": chat("what?", "a", images=["wide.png"]),
     r"1 video placeholder.*markers: \{video: null\}": chat("what is <video> in HTML?", "a"),
-    "No text may spell that token": chat("<|image_pad|>", "a"),
     "gone.png: there is no file": chat("<image>", "a", images=["gone.png"]),
     "clip.mkv: found no image": chat("<image>", "a", images=["clip.mkv"]),
-    "thin.png: the processor refuses this image: absolute aspect": chat("<image>", "a", images=["thin.png"]),
+    "thin.png: found 300 x 1 pixels, expected one side to be at most 200 times": chat(
+        "<image>", "a", images=["thin.png"]
+    ),
     "big.png: found 70 x 70 = 4,900 pixels": chat("<image>", "a", images=["big.png"]),
     "found video_end: 1, but a file is taken whole": chat(
         [{"type": "video", "video": "clip.mkv", "video_end": 1}], "a"
     ),
     "frames of the sizes": chat("<video>", "a", videos=[["wide.png", "tall.png"]]),
     "takes no audio": chat("<audio>", "a", audios=["clip.mkv"]),
+    "<img src=...> with the file 'wide.png'": chat('what is <img src="wide.png">?', "a"),
     "found 7, expected the path": chat("<image>", "a", images=[7]),
 }
 

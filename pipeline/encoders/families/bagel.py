@@ -18,6 +18,7 @@ from oneshape.encoders.base import Draft, Record
 from oneshape.encoders.media import Side
 from oneshape.encoders.unprocessed import CaptionEncoder
 from oneshape.media.items import Item
+from oneshape.records.marks import weight_of
 from oneshape.records.notes import Notes
 from oneshape.records.record_types import Match
 
@@ -40,6 +41,7 @@ class BagelEncoder(CaptionEncoder):
 
     def _lay_out(self, record: Record, sides: list[Side], items: list[Item], notes: Notes) -> list[Draft]:
         (side,) = sides
+        self._require_plain(side, notes)
         steps = list(self._steps(side))
         if not any(loss for _, _, loss, _ in steps):
             raise DataError(
@@ -79,11 +81,9 @@ class BagelEncoder(CaptionEncoder):
 
     def _parts(self, side: Side) -> Iterator[tuple[str | None, bool]]:
         """Each text, or None for an image, and whether it is to be learned."""
-        (messages, tools, _), first = side.chat
-        if tools or any("tool_calls" in each or each.get("weight", 1) not in (0, 1) for each in messages):
-            raise DataError(f"found tools or a weight, for which {self._family} has no place. Remove them.")
+        (messages, _, _), first = side.chat
         answers = [n for n, each in enumerate(messages) if each["role"] == "assistant" and n >= first]
-        answers = [n for n in answers if messages[n].get("weight", 1)][-1 if self.source.loss_on == "last" else 0 :]
+        answers = [n for n in answers if weight_of(messages[n])][-1 if self.source.loss_on == "last" else 0 :]
         document = not side.templated and len(messages) == 1
         for number, message in enumerate(messages):
             content, learned = message["content"], document or number in answers

@@ -13,6 +13,7 @@ from oneshape.encoders.media import Side
 from oneshape.encoders.processor import ProcessorEncoder
 from oneshape.media.items import Item
 from oneshape.records.conversation import Message
+from oneshape.records.marks import weight_of
 from oneshape.records.notes import Notes
 from oneshape.records.record_types import Match
 from oneshape.text.codec import Rendered
@@ -34,6 +35,7 @@ class PaliGemmaEncoder(ProcessorEncoder):
         """The model's own format sets a prompt off from its answer."""
 
     def _render_side(self, side: Side, notes: Notes) -> list[Rendered]:
+        self._require_plain(side, notes)
         token, (prompt, answer) = self._expander.require("image"), self._texts(side)
         if prompt.count(token) != len(side.slots) or token in answer:
             raise DataError(f"found an image in the answer, or {token} as text, but {self._family} takes neither.")
@@ -53,7 +55,7 @@ class PaliGemmaEncoder(ProcessorEncoder):
 
     def _texts(self, side: Side) -> tuple[str, str]:
         """The prompt, with a placeholder for each image, and the answer."""
-        messages, tools, _ = side.chat.conversation
+        messages = side.chat.conversation.messages
         token, roles = self._expander.require("image"), [message["role"] for message in messages]
         texts = [_text(message, token) for message in messages]
         if not side.templated and len(messages) == 1:
@@ -61,10 +63,10 @@ class PaliGemmaEncoder(ProcessorEncoder):
             return token * texts[0].count(token), caption.strip() if token in texts[0] else caption
         if roles == ["user"] and self.source.generation_prompt:
             return texts[0], ""
-        if roles != ["user", "assistant"] or tools or messages[1].get("weight", 1) != 1 or "tool_calls" in messages[1]:
+        if roles != ["user", "assistant"] or not weight_of(messages[1]):
             raise DataError(
-                f"found the turns {roles}, but {self._family} takes one prompt and one answer, with no tools or "
-                "weights. Give each answer a record of its own."
+                f"found the turns {roles}, but {self._family} takes one prompt and one answer, which has a loss. "
+                "Give each answer a record of its own."
             )
         return texts[0], texts[1]
 

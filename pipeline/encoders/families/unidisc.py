@@ -29,7 +29,7 @@ class UniDiscEncoder(CaptionEncoder):
     """Stores ids alone. Every sample lies between BOS and EOS, and every token may be masked and learned."""
 
     def __init__(self, context: Context) -> None:
-        super().__init__(context._replace(source=replace(context.source, split_chats=False)))
+        super().__init__(context._replace(source=replace(context.source, loss_on="all", split_chats=False)))
         offset = self._sizes["image_vocab_offset"]
         self._offset = self._codec.size if offset is None else offset
         if name := self._sizes["image_tokenizer"]:
