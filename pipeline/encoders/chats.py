@@ -80,10 +80,10 @@ class ChatEncoder(Encoder):
         join = join if as_chat is None else None if as_chat else ""
         return read_content(record, match, notes, as_chat=as_chat, join=join, target=self.needs.target, prompts=prompts)
 
-    def _escaped(self, content: Any, notes: Notes) -> tuple[int, Any]:
+    def _escaped(self, content: Any, notes: Notes, templated: bool = True) -> tuple[int, Any]:
         """The hash of some content, and the content as it is to be rendered."""
         key = content_key(content, text := text_of(content))
-        return key, self._spelled.escaped(content, text, notes) if self._spelled else content
+        return key, self._spelled.escaped(content, text, notes, templated=templated) if self._spelled else content
 
     def _render(self, chat: Chat, notes: Notes) -> list[Rendered]:
         """A chat through the template: the sequences that train its answers, or the one that ends before an answer."""

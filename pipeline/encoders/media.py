@@ -53,7 +53,7 @@ class MediaEncoder(ChatEncoder):
     def encode_record(self, record: Record, path: str) -> Drafts:
         notes: Notes = set()
         sides = self._sides(record, notes)
-        keys, chats = zip(*(self._escaped(side.chat, notes) for side in sides), strict=True)
+        keys, chats = zip(*(self._escaped(side.chat, notes, side.templated) for side in sides), strict=True)
         slots = sides[0].slots if self._shares_media else [slot for side in sides for slot in side.slots]
         items = [self._item(slot, record, path) for slot in slots]
         if not items:

@@ -64,7 +64,7 @@ class ProcessedEncoder(Encoder):
         return Draft({}, stored, converted, "processed", key, converted=True, notes=notes, prompt=prompt)
 
     def _unused(self, fields: dict[str, Any], converted: Example) -> list[str]:
-        """The columns that the collator neither passes on nor looks at: it converts the record whatever they hold."""
+        """The columns that the collator does not look at: it converts the record whatever they hold."""
 
         def is_unused(key: str) -> bool:
             try:
@@ -76,7 +76,9 @@ class ProcessedEncoder(Encoder):
         if (names := tuple(fields)) not in self._known:
             if len(self._known) >= _REMEMBERED:
                 self._known.clear()
-            own = {*converted, *self._columns.values(), "seed", "files", "__key__"}
+            # oneshape's own `convert` passes single values on as they are, for the tools to show.
+            made = [key for key, value in converted.items() if self.needs.columns is not None or not np.isscalar(value)]
+            own = {*made, *self._columns.values(), "seed", "files", "__key__"}
             self._known[names] = [key for key in fields if key not in own and is_unused(key)]
         return self._known[names]
 

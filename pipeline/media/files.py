@@ -121,7 +121,7 @@ def note_part_keys(parts: Iterable[Mapping[str, Any]], notes: Notes) -> None:
 
 def note_file_keys(reference: Mapping[str, Any], kind: str, column: str, notes: Notes) -> None:
     """Notes the keys beside a file in a column, as if they were columns."""
-    notes |= beside_media({f"{column}.{key}": value for key, value in _other_keys(reference, kind).items()}, ())
+    notes.update(note.replace(":", f":{column}.", 1) for note in beside_media(_other_keys(reference, kind), ()))
 
 
 def _other_keys(reference: Mapping[str, Any], kind: str) -> dict[str, Any]:
