@@ -25,48 +25,40 @@ def texts(pipe):
     return sorted(pipe.tokenizer.decode(example["input_ids"]) for example in examples)
 
 
-def test_the_report_counts_layouts_and_what_went_unused_at_every_start(tmp_path, caplog):
+def test_the_report_counts_the_types_what_went_unused_and_what_was_left_out(tmp_path, caplog):
     records = [
-        {"messages": [CHAT[0] | {"name": "Ann"}, CHAT[1]], "id": 1, "url": "u", "stars": 2},
-        {"messages": CHAT, "id": 2, "url": "u", "stars": 2, "context": "A passage.", "prompt": "A prime?"},
+        {"messages": [CHAT[0] | {"time": 3}, CHAT[1]], "id": 1, "url": "u", "stars": 2},
+        {"messages": CHAT, "id": 2, "url": "u", "stars": 2, "prompt": "A prime?"},
         {"text": "a", "id": None, "url": "u", "stars": 2},
+        {"text": "", "stars": 2},
+        {"text": "b", "weight": 0},
     ]
     collator = {"length": 64, "max_segments": 2, "example_fields": ["stars"]}
-    for _ in range(2):
-        caplog.clear()
-        with caplog.at_level(logging.WARNING, "oneshape"):
-            pipe = pipeline_of(tmp_path, records, {"keep_columns": ["url"]}, collator=collator)
-        (warning,) = caplog.messages
-        assert "in 1 of 3 records, the column 'context' is not used" in warning
-        for line in ("read as: messages (2), text (1)", "columns: id (2), context (1), prompt (1)", "keys: name (1)"):
-            assert line in str(pipe.report())
+    with caplog.at_level(logging.WARNING, "oneshape"):
+        pipe = pipeline_of(tmp_path, records, {"keep_columns": ["url"]}, collator=collator)
+    assert not caplog.messages and len(texts(pipe)) == 3
+    assert reading_of(pipe).lines() == [
+        "read as: messages (2), text (1)",
+        "unused columns: id (2), prompt (1)",
+        "unused message keys: time (1)",
+        "1 more records have no content, and are left out.",
+        "1 more records have the weight 0, and are left out.",
+    ]
 
 
-@pytest.mark.parametrize(
-    ("record", "column", "quiet"),
-    [
-        ({"prompt": "q", "question": "other", "completion": "a"}, "question", {"prompt": "prompt"}),
-        ({"prompt": "q", "input": "i", "context": "other", "completion": "a"}, "context", {"input": "input"}),
-        ({"text": "t", "system": "other"}, "system", {"system": None}),
-        ({"text": "t", "image": "a.png"}, "image", {"images": None}),
-        ({"messages": CHAT, "response": "other"}, "response", {"completion": None}),
-        ({"messages": CHAT, "rejected_response": "other"}, "rejected_response", {"rejected": None}),
-    ],
-)
-def test_a_known_column_that_has_no_place_is_named(record, column, quiet):
-    assert f"the column {column!r} is not used" in str(encode(record).notes)
-    assert "is not used" not in str(encode(record, columns=quiet).notes)
+@pytest.mark.parametrize("on_error", ["error", "skip"])
+def test_one_error_lists_all_that_a_source_leaves_unread(on_error, tmp_path):
+    plain = {"messages": CHAT}
+    records = [plain, plain | {"rules": "Name only small primes."}, *[plain] * 600]
+    records.append({"messages": [CHAT[0] | {"name": "Ann"}, CHAT[1]]})
+    with pytest.raises(DataError, match=r"data.jsonl.* 2\b.*system: rules.*\{rules: null, messages.name: null\}"):
+        pipeline_of(tmp_path, records, {"on_error": on_error})
 
 
-def test_a_message_key_that_the_template_ignores_is_named_if_it_seems_to_matter():
-    notes = str(encode({"messages": [CHAT[0], CHAT[1] | {"tool_plan": "Look.", "time": 3}]}).notes)
-    assert "write the key 'tool_plan'" in notes and "write the key 'time'" not in notes
-
-
-def test_a_column_of_reasoning_is_named_unless_it_is_kept(tmp_path):
-    records = [{"prompt": "q", "completion": "a", "reasoning": "why"}]
-    assert "'reasoning' is not used" in reading_of(pipeline_of(tmp_path, records)).warnings[0]
-    assert not reading_of(pipeline_of(tmp_path, records, {"keep_columns": ["reasoning"]})).warnings
+def test_a_message_among_plain_documents_is_found(tmp_path):
+    records = [{"text": "a", "role": "editor"}, {"text": "b", "role": "prompter"}]
+    with pytest.raises(DataError, match="'role'"):
+        pipeline_of(tmp_path, records)
 
 
 @pytest.mark.parametrize(
@@ -79,7 +71,7 @@ def test_a_column_of_reasoning_is_named_unless_it_is_kept(tmp_path):
         {"instruction": None, "input": "q\ni", "output": "a"},
     ],
 )
-def test_layouts_that_need_no_columns(record):
+def test_records_that_need_no_columns(record):
     assert written(encode(record)) == "<bos>user:\nq\ni\nassistant:\na<eos>\n"
 
 
@@ -97,10 +89,10 @@ def test_contents_beside_a_text_is_no_chat():
         {"prompt": "A prime?", "chosen": json.dumps(CHAT), "rejected": json.dumps([CHAT[0], assistant("Nine.")])},
     ],
 )
-def test_preference_layouts_that_need_no_columns(record):
+def test_pairs_that_need_no_columns(record):
     encoded = encode(record, collator=PAIRS)
     assert encoded.key == encode({"prompt": CHAT[:1], "chosen": "Seven.", "rejected": "Nine."}, collator=PAIRS).key
-    assert "is not used" not in str(encoded.notes)
+    assert "unread:" not in str(encoded.notes)
 
 
 def test_the_tools_of_openais_preference_files_are_listed():
@@ -109,7 +101,7 @@ def test_the_tools_of_openais_preference_files_are_listed():
 
 
 @pytest.mark.parametrize("answer", [json.dumps(CHAT), json.dumps(CHAT[1:]), json.dumps(CHAT[1])])
-@pytest.mark.parametrize("prompt", [{"instruction": "Write JSON"}, {"prompt": "Write JSON"}, {"prompt": [user("q")]}])
+@pytest.mark.parametrize("prompt", [{"instruction": "Write JSON"}, {"prompt": [user("q")]}])
 def test_an_answer_that_looks_like_a_chat_stays_text(prompt, answer):
     assert learned(encode(prompt | {"output": answer})) == [f"{answer}<eos>"]
 
@@ -134,15 +126,6 @@ def test_a_file_is_read_alike_in_every_format(tmp_path):
         ]
 
 
-def test_a_column_that_only_distant_records_have_is_refused(tmp_path):
-    records = [{"query": "r", "response": "b"}] * 600 + [{"system": "s", "query": "q", "response": "a"}]
-    with pytest.raises(DataError, match=r"lack it\. Set as_chat: true"):
-        pipeline_of(tmp_path, records)
-    assert reading_of(pipeline_of(tmp_path, records, {"as_chat": True})).layouts == {
-        "prompt and completion in the chat template": 601
-    }
-
-
 def test_a_named_column_must_be_in_some_record(tmp_path):
     records, columns = [{"ask": "q", "reply": "a"}], {"prompt": "ask", "completion": "reply", "system": "rules"}
     with pytest.raises(ConfigError, match="no record has the column 'rules'"):
@@ -151,12 +134,15 @@ def test_a_named_column_must_be_in_some_record(tmp_path):
 
 
 def test_columns_takes_a_dotted_path(tmp_path):
-    inner = {"ask": "q", "answers": {"text": ["a", "b"]}, "system": "s"}
-    records = [{"input": inner}, {"input": json.dumps(inner)}, {"input.ask": "q", "input.answers.text.0": "a"}]
-    pipe = pipeline_of(tmp_path, records, {"columns": {"prompt": "input.ask", "completion": "input.answers.text.0"}})
-    assert texts(pipe) == ["qa<eos>"] * 3
-    assert reading_of(pipe).unused_columns == {"input.answers.text.1": 2, "input.system": 2}
-    assert "'input.system' is not used" in reading_of(pipe).warnings[0]
+    inner = {"ask": "q ", "answers": {"text": ["a", "b"]}, "id": 1}
+    records = [{"input": inner}, {"input": json.dumps(inner)}, {"input.ask": "q ", "input.answers.text.0": "a"}]
+    records.append({"input": {"ask": "q ", "answers": {"text": ["a"]}}})
+    source = {"columns": {"prompt": "input.ask", "completion": "input.answers.text.0"}}
+    pipe = pipeline_of(tmp_path, records, source)
+    assert texts(pipe) == ["q a<eos>"] * 4
+    assert reading_of(pipe).unused_columns == {"input.id": 2}
+    with pytest.raises(DataError, match=r"input\.system: null"):
+        pipeline_of(tmp_path, [{"input": inner | {"system": "Shout"}}], source)
 
 
 def test_a_template_date_may_be_a_date(tmp_path):

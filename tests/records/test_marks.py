@@ -5,6 +5,7 @@ import pytest
 from encoders_support import assistant, encode, learned, pipeline_of, user
 from hypothesis import given
 from hypothesis import strategies as st
+from records_support import checked
 
 import oneshape
 from oneshape import DataError, collators
@@ -61,14 +62,22 @@ def test_each_part_has_its_own_weight(pieces):
 @pytest.mark.parametrize(
     ("record", "options", "message"),
     [
-        (chat(assistant("a", mask=True)), {}, "found mask: True.*weight: 0"),
+        (chat(assistant("a", mask=True)), {}, "the key 'mask'"),
+        (chat(assistant("a", weight=0.1)), {}, "loss_weights: true"),
+        ({"text": "a", "weight": 2}, {}, "loss_weights: true"),
+        ({"text": "a", "train": False}, {}, "'train' marks what"),
         (chat(assistant("a", loss_scale="react")), {}, "expected 0 for no loss"),
         (chat(assistant("a"), loss_mask=[1, 0, 1]), {}, "each of the 4 messages or 2 answers"),
         (chat(assistant("a", loss=False)), {"loss_on": "all"}, "treats all alike"),
         (chat(assistant("", tool_calls=[{"name": "f", "arguments": {}, "loss": False}])), {}, "on one tool call"),
-        (chat(assistant("a"), train=False), {}, "'train' marks something"),
-        ({"prompt": "q", "completion": "a", "loss_mask": 0}, {}, "'loss_mask' marks something"),
-        ({"input_ids": [1, 2], "response_mask": [0, 1]}, {}, "loss_mask: response_mask"),
+        (chat(assistant("a"), train=False), {}, "'train' marks what"),
+        ({"prompt": "q", "completion": "a", "loss_mask": 0}, {}, "'loss_mask' marks what"),
+        ({"input_ids": [1, 2], "action_mask": [0, 1]}, {}, "loss_mask: action_mask"),
+        ({"input_ids": [1, 2, 3], "labels": [2, 3, 4]}, {}, "shifted"),
+        ({"input_ids": [1, 2, 3, 4], "cu_seqlens": [0, 2, 4]}, {}, "cu_seqlens"),
+        ({"instruction": "q", "output": "a", "label": 0}, {}, "undesirable"),
+        ({"instruction": "q", "output": "a", "kto_tag": -1}, {}, "undesirable"),
+        ({"instruction": "q", "output": "a", "label": 1, "is_correct": False}, {}, "undesirable"),
         (chat(assistant("a"), label=False), {}, "undesirable"),
         ({"prompt": "q", "completion": "a", "kto_tag": "False"}, {}, "undesirable"),
         (
@@ -80,24 +89,29 @@ def test_each_part_has_its_own_weight(pieces):
 )
 def test_a_mark_that_cannot_be_followed_is_refused(record, options, message):
     with pytest.raises(DataError, match=message):
-        encode(record, **options)
+        checked(record, **options)
+
+
+def test_a_token_of_weight_0_has_no_loss():
+    assert checked({"input_ids": [5, 6, 7], "loss_weights": [0, 0, 1]}).columns["labels"].tolist() == [-100, -100, 7]
 
 
 def test_a_column_of_marks_may_be_named_ignored_or_carried(tmp_path):
-    record = {"input_ids": [1, 2, 3], "response_mask": [0, 0, 1]}
-    assert encode(record, columns={"loss_mask": "response_mask"}).columns["labels"].tolist() == [-100, -100, 3]
+    record = {"input_ids": [1, 2, 3], "action_mask": [0, 0, 1]}
+    assert encode(record, columns={"loss_mask": "action_mask"}).columns["labels"].tolist() == [-100, -100, 3]
     assert "labels" not in encode(record, columns={"loss_mask": None}).columns
-    pipe = pipeline_of(tmp_path, [record], collator={"length": 3, "token_fields": ["response_mask"]})
-    assert pipe[0]["response_mask"].tolist() == [[0, 0, 1]]
+    pipe = pipeline_of(tmp_path, [record], collator={"length": 3, "token_fields": ["action_mask"]})
+    assert pipe[0]["action_mask"].tolist() == [[0, 0, 1]]
 
 
-def test_a_mark_that_asks_for_a_loss_on_a_question_is_named():
-    assert "user message is marked" in str(encode({"messages": [user("q") | {"train": True}, assistant("a")]}).notes)
-    assert "marked" not in str(encode({"messages": [user("q") | {"train": False}, assistant("a")]}).notes)
+def test_a_mark_that_asks_for_a_loss_on_a_question_is_refused():
+    with pytest.raises(DataError, match="user message"):
+        encode({"messages": [user("q") | {"train": True}, assistant("a")]})
+    assert learned(encode({"messages": [user("q") | {"train": False}, assistant("a")]})) == ["a<eos>"]
 
 
 def test_undesirable_answers_are_skipped_or_carry_their_label(tmp_path):
-    records = [{"prompt": "q", "completion": answer, "label": answer == "y"} for answer in "yn"]
+    records = [{"prompt": "q ", "completion": answer, "label": answer == "y"} for answer in "yn"]
     labels = pipeline_of(tmp_path, records, {"on_error": "skip"})[0]["labels"]
     assert labels[labels != -100].tolist() == [ord("y"), 257]
     collator = {"length": 8, "max_segments": 2, "example_fields": {"label": "bool"}}

@@ -48,7 +48,7 @@ def test_every_spelling_of_a_chat_is_the_same_example(record):
     assert learned(encoded) == ["a<eos>", "b<eos>"]
 
 
-def test_tool_use_is_the_same_in_openais_and_sharegpts_layouts_and_from_arrow():
+def test_tool_use_is_the_same_in_openais_and_sharegpts_forms_and_from_arrow():
     call = {"name": "tide", "arguments": {"port": "Hull"}}
     turns = shared_gpt(("human", "q"), ("Function Call", json.dumps(call)), ("observation", '{"at": 1}'), ("gpt", "a"))
     expected = encode({"conversations": turns, "tools": json.dumps([TOOLS[0]["function"]])})
@@ -116,6 +116,7 @@ def test_which_turns_have_a_loss(record, options, expected):
     [
         {"prompt": CHAT[:4], "chosen": [assistant("b")], "rejected": [assistant("c")]},
         {"chosen": CHAT, "rejected": [*CHAT[:4], assistant("c")]},
+        {"chosen_messages": CHAT, "rejected_messages": [*CHAT[:4], assistant("c")]},
         {"prompt": "q", "messages": CHAT, "chosen": json.dumps(CHAT), "rejected": [*CHAT[:4], assistant("c")]},
         {"conversations": CHAT[:4], "chosen": {"from": "gpt", "value": "b"}, "rejected": '{"from":"gpt","value":"c"}'},
         {"instruction": "r", "input": "i", "system": "s", "history": [["q", "a"]], "chosen": "b", "rejected": "c"},
@@ -155,10 +156,10 @@ def test_token_ids_are_taken_as_they_are():
     ("record", "options", "message"),
     [
         ({"body": "a", "id": 1}, {}, "found the columns 'body', 'id', expected .*text"),
-        ({"text": None}, {}, r"'text' \(null\)"),
+        ({"prompt": None, "response": "a"}, {}, r"'prompt' \(null\)"),
+        ({"ask": "q", "response": "a"}, {}, "transform: module:function"),
         ({"body": "a"}, {"columns": {"text": "bdy"}}, "no column 'bdy'.*Did you mean 'body'"),
-        ({"instruction": "q", "output": "a", "text": "qa"}, {}, r"\{instruction: .*completion: output\} or \{text: te"),
-        ({"prompt": "q", "answer": "a", "solution": "b"}, {}, r"\{completion: answer\} or \{completion: solution\}"),
+        ({"prompt": "q", "completion": json.dumps([assistant("a")])}, {}, "message as JSON"),
         ({"prompt": "q"}, {}, "generation_prompt"),
         ({"text": 5}, {}, "expected text"),
         ({"text": b"\xff"}, {}, "not UTF-8"),
@@ -166,14 +167,12 @@ def test_token_ids_are_taken_as_they_are():
         ({"input_ids": [1, 259]}, {}, "token id 259.*259 tokens"),
         ({"input_ids": [1, 2], "labels": [1, 300]}, {}, "labels: found the token id 300"),
         ({"messages": [user("q")]}, {}, "no answer"),
-        ({"messages": []}, {}, "no message"),
         ({"messages": "[{"}, {}, "not JSON"),
         ({"messages": [{"role": "asistant", "content": "a"}]}, {}, r"messages\[0\].*Did you mean 'assistant'"),
         ({"messages": [user("q"), {"role": "assistant", "txt": "a"}]}, {}, "no content"),
         ({"messages": CHAT, "system": "other"}, {}, "different system message"),
         ({"messages": CHAT, "images": ["a.png"]}, {}, "takes only text.*images: null"),
         ({"messages": [user([{"type": "input_audio"}]), assistant("a")]}, {}, "audio content.*takes only text"),
-        ({"prompt": "", "completion": ""}, {}, "no token to learn"),
         ({"prompt": "q", "chosen": "a", "rejected": "b"}, {}, "collator preference"),
         ({"messages": CHAT}, {"collator": PAIRS}, "needs chosen and rejected"),
         ({"chosen": CHAT, "rejected": [user("x"), assistant("y")]}, {"collator": PAIRS}, "part at message 0"),
@@ -192,7 +191,8 @@ def test_bad_columns_are_refused_before_any_record():
     same(encode({"messages": CHAT, "images": ["a.png"]}, columns={"images": None}), encode({"messages": CHAT}))
 
 
-WORDS = ["role", "content", "user", "assistant", "tool", "function_call", "tool_calls", "name", "type", "text", "[]"]
+WORDS = ["channel", "recipient", "author", "tool_responses", "reasoning", "tool_result", "id", "summary", "human"]
+WORDS += ["role", "content", "user", "assistant", "tool", "function_call", "tool_calls", "name", "type", "text", "[]"]
 VALUES = st.recursive(
     st.sampled_from([None, True, 0, 1.5, b"\xff", b"a", "", *WORDS, user("q"), assistant("a"), calls("x")]),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(WORDS), inner, max_size=3),

@@ -109,4 +109,5 @@ def test_parquet_loses_its_padding_and_json_keeps_its_nulls(layout, tmp_path):
 def test_the_schema_tells_padding_from_a_null_that_is_meant():
     record = chat(assistant("", tool_calls=[call({"port": None, "knots": None})]), REPLIES[0])
     assert '"arguments": {"port": null}' in learned(encode(record))[0]
-    assert "several null arguments" in str(encode(record | {"tools": None}).notes)
+    with pytest.raises(DataError, match="null arguments port, knots"):
+        encode(record | {"tools": None})
