@@ -10,7 +10,7 @@ from oneshape.collators.inputs import TOKEN_MASKS, cell_array
 from oneshape.collators.layouts import LOSS_WEIGHTS, WEIGHT
 from oneshape.collators.needs import Field, Needs
 from oneshape.config import SourceConfig
-from oneshape.config.roles import COLUMN_ROLES, KNOWN_COLUMNS
+from oneshape.config.roles import COLUMN_ROLES, KEYS, KNOWN_COLUMNS
 from oneshape.core.errors import ConfigError, DataError
 from oneshape.core.examples import Column, Example, Ragged
 from oneshape.encoders.base import Draft, Record
@@ -98,7 +98,8 @@ class CarriedColumns:
                     cell = self.with_paths(record).get(column)
                     places[column] = f"the column {column!r}{'' if cell is None else f' ({reprlib.repr(cell)})'}", role
             elif not (self._any_key or is_harmless(key := note.removeprefix(KEY)) or key_name(key) in self._keys):
-                places[OF_MESSAGES + key] = f"the key {key!r} in a message", ""
+                names = [name for name, ours in KEYS.items() if ours == key] or [key]
+                places[OF_MESSAGES + key] = f"the key {' or '.join(map(repr, names))} in a message", ""
         return places
 
     def fields(self, record: Record, draft: Draft) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from oneshape.config.roles import ARGUMENTS, COLUMN_ROLES, KEYS, KINDS, RESULTS
 from oneshape.core.errors import DataError, located, suggest
 from oneshape.records.cells import as_list, as_object, as_text, is_blank, key_name, our_keys, plain_name, without_nulls
 from oneshape.records.marks import DETAILS, MARKS, PIECES, pieces_of, weight_of
-from oneshape.records.notes import Notes, note_keys
+from oneshape.records.notes import KEY, Notes, note_keys
 from oneshape.records.parts import MEDIA, Parts, read_parts
 from oneshape.records.tools import read_call, unpadded
 
@@ -43,7 +43,7 @@ def read_messages(value: Any, what: str, notes: Notes | None = None, left_out: C
     """
     items = value if type(value) is list and len(value) > 1 else as_list(value, what, "a list of messages")
     messages: list[Message] = []
-    plain = True
+    plain, notes = True, set() if notes is None else notes
     for index, item in enumerate(items):
         # Most messages are as plain as this, and are spared the reading of every other form.
         if type(item) is dict and len(item) == 2 and (plain or not (messages and _only_thinks(messages[-1]))):
@@ -61,11 +61,11 @@ def read_messages(value: Any, what: str, notes: Notes | None = None, left_out: C
             item = {k: v for k, v in item.items() if (n := key_name(k)) not in left_out and KEYS.get(n) not in left_out}
         fields = our_keys(item, place)
         for each in _exchange(fields) if chat and "role" not in fields else [fields]:
-            _append(messages, each, place, set() if notes is None else notes)
+            _append(messages, each, place, notes)
     if not plain:
         if any(message["role"] == "pretrain" for message in messages) and (len(messages), what) != (1, "messages"):
             raise DataError(f"{what}: found the role pretrain in a chat, expected it alone. Give it its own record.")
-        _match_replies(messages, what)
+        _match_replies(messages, what, notes)
     return messages
 
 
@@ -86,7 +86,7 @@ def _exchange(turn: dict[str, Any]) -> list[dict[str, Any]]:
     """The messages of a turn such as `{human, assistant}`, whose other keys are the answer's. Else the turn itself."""
     roles = {key: KINDS.get(key) or _SPEAKERS.get(COLUMN_ROLES.get(key, "")) for key in turn if key != "model"}
     keys = {role: key for key, role in reversed(roles.items())}
-    if "user" not in keys or "assistant" not in keys:
+    if "user" not in keys or "assistant" not in keys or "content" in turn:
         return [turn]
     said = [{"role": role, "content": turn.pop(keys[role])} for role in ("system", "user", "assistant") if role in keys]
     return [each for each in said[:-1] if each["role"] == "user" or each["content"]] + [turn | said[-1]]
@@ -228,7 +228,7 @@ def _merged(answer: Message, block: Message, what: str) -> Message:
     return merged | ({"tool_calls": calls} if calls else {})
 
 
-def _match_replies(messages: list[Message], what: str) -> None:
+def _match_replies(messages: list[Message], what: str, notes: Notes) -> None:
     """Sorts the replies to each answer's calls, in place. Most templates tie a reply to its call only by its place."""
     earlier: list[str] = []
     for role, run in groupby(range(len(messages)), lambda index: messages[index]["role"]):
@@ -248,6 +248,8 @@ def _match_replies(messages: list[Message], what: str) -> None:
                     f"{what}: found a reply to the call {own!r}, expected one to a call of the answer just before it "
                     f"({', '.join(ids) or 'which has none'}). Correct its id, or move it."
                 )
+            if calls and reply.get("name") not in (None, "", *([names[at] for at in found] or names)):
+                notes.add(KEY + "name")
             found = found or [at for at, name in enumerate(names) if name == reply.get("name")] or [*range(len(calls))]
             answered[number] = next((at for at in found if at not in answered.values()), max(found, default=0))
         order = sorted(range(len(replies)), key=lambda number: (answered[number], number))

@@ -64,10 +64,9 @@ def beside_content(cells: Mapping[str, Any], watched: Mapping[str, str], match: 
     notes, held = set(), None
     for column, role in watched.items():
         cell, name = cells[column], key_name(column.rpartition(".")[2])
-        if role == "completion" and not _rivals_the_answer(cells, match, column):
-            role = ""
         choice = _CHOICE.fullmatch(name) and not name.startswith(("n_", "num_"))
-        level = _ALL if choice or (role and role != "label") else _PROSE
+        strict = _rivals_the_answer(cells, match, column) if role == "completion" else role not in ("", "label")
+        level = _ALL if choice or strict else _PROSE
         if name.endswith(("mask", "masks", "weights")) and (_numbers(cell) != 1).any():
             notes.add(f"{UNREAD}{column}\t{'loss_mask' if match.type == 'messages' else ''}")
         if not (texts := list(_texts(cell, level))) or (role == "reasoning" and word_of(cell) in _SWITCHES):
@@ -110,7 +109,7 @@ def beside_ids(record: Mapping[str, Any], used: Collection[str], length: int) ->
         if name in _OF_TOKENIZERS or name.endswith("loss_weights") or is_harmless(column):
             continue
         if numbers.size > 1 and not (numbers == (name != "token_type_ids")).all():
-            notes.add(f"{UNREAD}{column}\t{'loss_mask' * (numbers.size == length and numbers.max() <= 1)}")
+            notes.add(f"{UNREAD}{column}\t{'loss_mask' if numbers.size == length and numbers.max() <= 1 else ''}")
         elif numbers.size == 1 and name != "label" and 0 < abs(place := numbers.item()) < length and place % 1 == 0:
             notes.add(UNREAD + column)
     return notes

@@ -44,7 +44,11 @@ def family(record):
         {"problem": Q, "solution": A, "answer": "two", "level": "Level 5", "type": "Counting & Probability"},
         {"instruction": Q, "response": A, "conversations": CHAT, "gen_config": {"top_p": 1.0}, "uuid": "0e-1f"},
         QA | {"added": "Mon, 3 Jan 2022 10:00:00 GMT", "license": "Creative Commons Attribution 4.0", "lang": ["en"]},
-        QA | {"meta": '{"a": "b", "c": "d", "e": "f", "g": "h"}', "url": "https://example.org/" + "a" * 300},
+        QA
+        | {
+            "meta": '{"set": "web", "lang": "en", "by": "me", "split": "train"}',
+            "url": "https://example.org/" + "a" * 300,
+        },
         QA | {"subject": "高等数学", "num_choices": 0, "reasoning": "off", "is_correct": True, "label": 2, "weight": 1},
         {"conversation": CHAT, "turn": 1, "moderation": [{"flagged": False, "scores": {"hate": 0.1}}], "hash": [3, 9]},
         {"conversations": [{"from": "human", "value": Q, "weight": None}, {"from": "gpt", "value": A, "weight": 1.0}]},
@@ -249,10 +253,11 @@ def test_a_planted_string_is_in_the_example_or_metadata_or_named_in_an_error(rec
     try:
         draft = checked(copy.deepcopy(planted["record"]), THINKER, family(record))
     except DataError as error:
-        # The error has the key, or the column and the place in it.
-        named = [step for step in (path[1], path[-1]) if isinstance(step, str)]
-        assert any(step.lower().removesuffix("instruction") in str(error) for step in named) or "messages[" in str(
-            error
+        # It names the key, the column or the message; or the column whose role the planted one took.
+        names = [step.lower().removesuffix("instruction") for step in (path[1], path[-1]) if isinstance(step, str)]
+        displaced = {("text",): "input_ids", ("output",): "answer"}.get(path[1:])
+        assert any(
+            name and name in str(error) for name in (*names, displaced, path[1].startswith("con") and "messages[")
         )
         return
     sides = [name.removesuffix("input_ids") for name in draft.columns if name.endswith("input_ids")]
