@@ -95,7 +95,7 @@ def _exchange(turn: dict[str, Any]) -> list[dict[str, Any]]:
 def _append(messages: list[Message], fields: dict[str, Any], what: str, notes: Notes) -> None:
     """Adds the turns of a message, and the replies of tools that it holds."""
     given = list(fields)
-    role, block = _role(fields, what)
+    role, block = _role(fields, what, notes)
     content = fields.pop("content", None)
     listed = [fields.pop(key) for key in ("tool_calls", "function_call", "tool_call") if key in fields]
     calls = [call for value in listed for call in as_list(value, what, "tool calls")]
@@ -146,7 +146,7 @@ def _append(messages: list[Message], fields: dict[str, Any], what: str, notes: N
         messages.append(_merged(messages.pop(), message, what) if joins else message)
 
 
-def _role(fields: dict[str, Any], what: str) -> tuple[str, bool]:
+def _role(fields: dict[str, Any], what: str, notes: Notes) -> tuple[str, bool]:
     """Takes the keys that say what a message is. Returns one of `KINDS`, and whether it is only a block of a turn."""
     if "role" not in fields and isinstance(fields.get("author"), dict):
         fields |= our_keys(fields.pop("author"), what)
@@ -169,12 +169,13 @@ def _role(fields: dict[str, Any], what: str) -> tuple[str, bool]:
         )
     # Harmony says by a channel and a recipient what a message is.
     channel = fields.pop("channel") if fields.get("channel") in ("analysis", "commentary", "final") else None
-    recipient = as_text(fields.pop("recipient", "all"), f"{what}.recipient")
-    if role == "assistant" and recipient not in ("all", "user", "assistant", ""):
-        parts = _items(fields.pop("content", None))
-        texts = [as_text(each.get("text") if isinstance(each, dict) else each, what) for each in parts]
-        role = "function_call"
-        fields |= {"name": recipient, "arguments": "".join(texts)}
+    if fields.get("recipient") in ("all", "user", "assistant", ""):
+        del fields["recipient"]
+    if role == "assistant" and "recipient" in fields:
+        recipient = as_text(fields.pop("recipient"), f"{what}.recipient")
+        *_, parts = read_parts(fields.pop("content", None), role, f"{what}.content", notes)
+        call = {"name": recipient.removeprefix("functions."), "arguments": as_text(parts.content, f"{what}.content")}
+        role, fields["content"] = "function_call", [*parts.calls, call]
     elif role == "assistant" and channel == "analysis":
         role = "reasoning"
     if role in ("function_call", "tool"):

@@ -37,7 +37,8 @@ def read_call(given: Any, what: str, notes: Notes) -> dict[str, Any]:
     filled = [(key, value) for key, value in found if not isinstance(value, dict) or without_nulls(value)]
     arguments: Any = (*filled, *found, ("", {}))[0][1]
     identifier = next(({"id": rest.pop(key)} for key in ("tool_call_id", "id") if key in rest), {})
-    note_keys(rest | {key: value for key, value in filled[1:] if repr(value) != repr(arguments)}, notes)
+    rest |= {key: value for key, value in filled[1:] if repr(value) != repr(arguments)}
+    note_keys(rest | ({"name": call["name"]} if call.get("name", name) != name else {}), notes)
     while isinstance(arguments, str | bytes):
         # OpenAI gives them as JSON in a string, which most templates would put in quotes a second time.
         arguments = as_structure(arguments, f"{what}: the arguments of {name}", "an object")

@@ -253,12 +253,10 @@ def test_a_planted_string_is_in_the_example_or_metadata_or_named_in_an_error(rec
     try:
         draft = checked(copy.deepcopy(planted["record"]), THINKER, family(record))
     except DataError as error:
-        # It names the key, the column or the message; or the column whose role the planted one took.
+        # It names the key, the column or the message; or the value whose place the planted one took.
         names = [step.lower().removesuffix("instruction") for step in (path[1], path[-1]) if isinstance(step, str)]
-        displaced = {("text",): "input_ids", ("output",): "answer"}.get(path[1:])
-        assert any(
-            name and name in str(error) for name in (*names, displaced, path[1].startswith("con") and "messages[")
-        )
+        names += {"text": ["input_ids", "response", "summary"], "output": ["answer"]}.get(path[-1], [])
+        assert any(name in str(error) for name in names) or (path[1].startswith("con") and "messages[" in str(error))
         return
     sides = [name.removesuffix("input_ids") for name in draft.columns if name.endswith("input_ids")]
     metadata = draft.kind in ("text", "tokens") and path[1] != "text"
