@@ -2,11 +2,12 @@
 
 import reprlib
 from collections.abc import Mapping
+from itertools import product
 from typing import Any
 
 import numpy as np
 
-from oneshape.collators.inputs import TOKEN_MASKS, cell_array
+from oneshape.collators.inputs import TOKEN_MASKS, cell_array, plain_weights
 from oneshape.collators.layouts import LOSS_WEIGHTS, WEIGHT
 from oneshape.collators.needs import Field, Needs
 from oneshape.config import SourceConfig
@@ -31,9 +32,7 @@ _WEIGHTS = {WEIGHT, *(side + LOSS_WEIGHTS for side in ("", "chosen_", "rejected_
 class CarriedColumns:
     """Finds those columns in the records of one source, and refuses a record of which anything else goes unread."""
 
-    def __init__(self, needs: Needs, source: SourceConfig, roles: Any = None) -> None:
-        if roles is not None:
-            source = SourceConfig(path="x", keep_columns=source, columns=roles)
+    def __init__(self, needs: Needs, source: SourceConfig) -> None:
         self._needs, self._keep = needs, [name for name in source.keep_columns if name not in needs.fields]
         for name in self._keep:
             if name in (*needs.arrays, *_OF_EXAMPLES) and name not in (needs.columns or ()):
@@ -59,7 +58,7 @@ class CarriedColumns:
 
     def ignores(self, record: Record) -> bool:
         """Whether nothing of a record with these columns is carried, and no note depends on their values."""
-        return not (self._carried or self._paths) and self._weights.isdisjoint(record)
+        return not (self._carried or self._paths) and self._weights.isdisjoint(map(plain_name, record))
 
     def with_paths(self, record: Record) -> Record:
         """The record with a column for each dotted path in `columns`, and without those that it leaves out."""
@@ -69,25 +68,31 @@ class CarriedColumns:
 
     def check(self, record: Record, draft: Draft) -> Draft:
         """The draft with no loss where the record's weight is 0. Raises for what it neither uses nor may ignore."""
-        if places := self._unread(record, draft):
-            raise UnreadError(places)
+        places = self._unread(record, draft)
         if draft.weights and not draft.weights.keys() <= self._needs.fields.keys():
-            raise DataError(
-                "found a message whose weight is neither 0 nor 1. To weight its loss, set the collator's "
-                "loss_weights: true; to learn all alike, set columns: {messages.weight: null}."
-            )
-        if self._weights.isdisjoint(record):
-            return draft
-        weights = {name: record[name] for name in self._weights if not is_blank(record.get(name))}
-        if word_of(weights.get(WEIGHT)) in ("0", "0.0", "false"):
-            raise EmptyError("the weight 0")
-        columns = dict(draft.columns)
-        for side in (name.removesuffix("input_ids") for name in draft.columns if name.endswith("input_ids")):
-            from oneshape.collators.inputs import plain_weights
+            places[OF_MESSAGES + WEIGHT] = "a message whose weight is neither 0 nor 1", ""
+        if not self._weights.isdisjoint(map(plain_name, record)):
+            draft = draft._replace(columns=self._masked(record, {**draft.columns}, places))
+        if places:
+            raise UnreadError(places)
+        return draft
 
-            labels = plain_weights(weights, columns.get(side + "labels", columns[side + "input_ids"]), prefix=side)
-            columns |= {} if labels is None else {side + "labels": labels}
-        return draft._replace(columns=columns)
+    def _masked(self, record: Record, columns: dict[str, np.ndarray], places: dict[str, Any]) -> dict[str, np.ndarray]:
+        """The columns without the labels of weight 0. `places` gets each column of other weights than 0 and 1."""
+        if WEIGHT in self._weights and word_of(cell_of(record, WEIGHT)) in ("0", "0.0", "false"):
+            raise EmptyError("the weight 0")
+        sides = [name.removesuffix("input_ids") for name in columns if name.endswith("input_ids")] or [""]
+        for name, side in product(sorted(self._weights), sides):
+            if is_blank(cell := cell_of(record, name)):
+                continue
+            try:
+                labels = plain_weights(
+                    {name: cell}, columns.get(side + "labels", columns.get(side + "input_ids", [0])), side
+                )
+                columns |= {} if labels is None else {side + "labels": labels}
+            except DataError:
+                places[name] = f"the column {name!r} ({reprlib.repr(cell)})", ""
+        return columns
 
     def _unread(self, record: Record, draft: Draft) -> dict[str, tuple[str, str]]:
         places = {}

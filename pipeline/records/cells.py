@@ -18,6 +18,7 @@ _HUMPS = re.compile("(?<=[a-z])(?=[A-Z])")
 _FLOAT = re.compile(r"\d[.e][-+]?\d|Infinity")
 
 
+@lru_cache(1024)
 def plain_name(name: object) -> str:
     """The name of a column or a role in lower case and with `_` between its words."""
     return _SEPARATORS.sub("_", str(name).strip().lower())

@@ -37,6 +37,3 @@ class EmptyError(DataError):
 def note_keys(rest: Mapping[str, Any], notes: Notes) -> None:
     """Notes the keys that are left of a message, a part or a call, unless they are empty."""
     notes.update(KEY + key for key, value in rest.items() if not isinstance(value, str | list | dict) or len(value))
-
-
-LAYOUT = TYPE

@@ -41,7 +41,7 @@ def read_content(
     notes: Notes,
     *,
     as_chat: bool | None = None,
-    join: Any = ...,
+    join: str | None = None,
     target: bool = False,
     prompts: bool = False,
 ) -> Content:
@@ -57,8 +57,6 @@ def read_content(
         target: Whether labels need not match the ids' length.
         prompts: Whether only its prompt is wanted.
     """
-    if join is ...:
-        join = None if as_chat or (as_chat is None and match.chat) else ""
     if is_empty(record, match):
         unused.require_no_prose(record, match)
         raise EmptyError(NO_CONTENT)
@@ -85,7 +83,6 @@ def read_content(
             notes |= unused.beside_content({**record, **reader.beside}, watched, match, content)
         name = "text" if isinstance(content, Document) else name + (_JOINS[reader.join] * (match.type in PROMPTED))
     notes.add(TYPE + name)
-    _LAST[0] = TYPE + name
     return content
 
 
@@ -421,10 +418,3 @@ def _shared_text(chosen: str, rejected: str) -> int:
         raise DataError("chosen and rejected begin differently, and there is no prompt. Name its column in `columns`.")
     space = max(common.rfind(" "), common.rfind("\n") + 1)
     return space if space > 0 else len(common)
-
-
-def layout_note(match: Match, content: Content) -> str:
-    return _LAST[0]
-
-
-_LAST = [""]

@@ -45,8 +45,6 @@ class Match(NamedTuple):
     left_out: frozenset[str]
     chat: bool
     contested: bool
-    layout = group = property(lambda self: self.type)
-    doubtful = property(lambda self: self.watched)
 
 
 OF_CHATS = ("system", "history", "tools", "documents")

@@ -46,13 +46,16 @@ class UnreadError(DataError):
     def __str__(self) -> str:
         names = {name: name if re.fullmatch(r"[\w.]+", name) else json.dumps(name) for name in self.places}
         roles = {role: names[name] for name, (_, role) in reversed(self.places.items()) if role}
-        named = f"columns: {{{', '.join(f'{role}: {name}' for role, name in roles.items())}}}, or " if roles else ""
-        keys = any(name.startswith(OF_MESSAGES) for name in names)
+        uses = {
+            f"columns: {{{', '.join(f'{role}: {name}' for role, name in roles.items())}}}": bool(roles),
+            "the collator's loss_weights: true": any(name.lower().endswith(("weight", "weights")) for name in names),
+            "a chat template that writes it": any(name.startswith(OF_MESSAGES) for name in names),
+            "transform: module:function to write it into the record": True,
+        }
         return (
             f"found {'; '.join(found for found, _ in self.places.values())}, which may bear on what is learned but "
-            f"would not be in the example. To use it, set {named}{'a chat template that writes it, or ' * keys}"
-            "transform: module:function to write it into the record. To leave it out, set "
-            f"columns: {{{', '.join(f'{name}: null' for name in names.values())}}}."
+            f"would not be in the example. To use it, set {', or '.join(use for use in uses if uses[use])}. To leave "
+            f"it out, set columns: {{{', '.join(f'{name}: null' for name in names.values())}}}."
         )
 
 
@@ -219,7 +222,3 @@ def _texts(value: Any, level: int) -> Iterator[str]:
 
 def _spaced(text: str) -> str:
     return " ".join(text.split())
-
-
-def dropped(column: str, way_out: str) -> str:
-    return COLUMN + column
