@@ -16,7 +16,7 @@ from oneshape.core.errors import ConfigError, DataError
 from oneshape.core.examples import Column, Example, Ragged
 from oneshape.encoders.base import Draft, Record
 from oneshape.records import payload
-from oneshape.records.cells import is_blank, is_harmless, key_name, opened, plain_name, unwrapped
+from oneshape.records.cells import as_structure, is_blank, is_harmless, key_name, opened, plain_name, unwrapped
 from oneshape.records.marks import is_mark
 from oneshape.records.notes import COLUMN, KEY, MISSING, UNREAD, EmptyError
 from oneshape.records.record_types import OF_MESSAGES, left_out_keys
@@ -71,28 +71,32 @@ class CarriedColumns:
         places = self._unread(record, draft)
         if draft.weights and not draft.weights.keys() <= self._needs.fields.keys():
             places[OF_MESSAGES + WEIGHT] = "a message whose weight is neither 0 nor 1", ""
-        if not self._weights.isdisjoint(map(plain_name, record)):
-            draft = draft._replace(columns=self._masked(record, {**draft.columns}, places))
+        labels = {} if self._weights.isdisjoint(map(plain_name, record)) else self._labels(record, draft, places)
         if places:
             raise UnreadError(places)
-        return draft
+        if labels and draft.converted:
+            return draft._replace(example={**(draft.example or {}), **labels}, payload=draft.payload | labels)
+        return draft._replace(columns={**draft.columns, **labels}) if labels else draft
 
-    def _masked(self, record: Record, columns: dict[str, np.ndarray], places: dict[str, Any]) -> dict[str, np.ndarray]:
-        """The columns without the labels of weight 0. `places` gets each column of other weights than 0 and 1."""
+    def _labels(self, record: Record, draft: Draft, places: dict[str, Any]) -> dict[str, np.ndarray]:
+        """The labels that weights of 0 change. `places` gets each column of other weights than 0 and 1."""
         if WEIGHT in self._weights and word_of(cell_of(record, WEIGHT)) in ("0", "0.0", "false"):
             raise EmptyError("the weight 0")
-        sides = [name.removesuffix("input_ids") for name in columns if name.endswith("input_ids")] or [""]
+        arrays, changed = draft.example if draft.converted and draft.example else draft.columns, {}
+        sides = [name.removesuffix("input_ids") for name in arrays if name.endswith("input_ids")] or [""]
         for name, side in product(sorted(self._weights), sides):
-            if is_blank(cell := cell_of(record, name)):
+            if name not in (WEIGHT, side + LOSS_WEIGHTS) or is_blank(cell := cell_of(record, name)):
                 continue
+            labels = arrays.get(side + "labels", arrays.get(side + "input_ids", [0]))
             try:
-                labels = plain_weights(
-                    {name: cell}, columns.get(side + "labels", columns.get(side + "input_ids", [0])), side
-                )
-                columns |= {} if labels is None else {side + "labels": labels}
+                if name != WEIGHT and not is_blank(mask := cell_of(record, side + "attention_mask")):
+                    real = np.ravel(as_structure(mask, "attention_mask", "a list")) != 0
+                    cell = cell_array(cell, name, real.shape)[real]
+                labels = plain_weights({name: cell}, labels, side)
+                changed |= {} if labels is None else {side + "labels": labels}
             except DataError:
                 places[name] = f"the column {name!r} ({reprlib.repr(cell)})", ""
-        return columns
+        return changed
 
     def _unread(self, record: Record, draft: Draft) -> dict[str, tuple[str, str]]:
         places = {}

@@ -32,7 +32,7 @@ class Conversation(NamedTuple):
 MEDIA_KEYS = {kind + end: kind for kind in MEDIA for end in ("", "s", "_url", "_urls", "_path", "_paths")}
 """The keys under which a message may have files beside its content."""
 
-_PLAIN_ROLES = ("user", "assistant", "system")
+_PLAIN_ROLES = ("user", "assistant", "system", "tool")
 _SPEAKERS = {"prompt": "user", "instruction": "user", "input": "user", "completion": "assistant"}
 
 

@@ -81,7 +81,7 @@ def _add(parts: Parts, item: Any, what: str, notes: Notes) -> dict[str, Any] | N
         texts = [rest.pop(key) for key in ("reasoning_content", "content") if key in rest]
         parts.reasoning.extend(as_text(text, what) for text in texts or [""])
         rest.pop("data" if named == "redacted_thinking" else "", None)
-    elif kind in ("text", "refusal") and (key := "refusal" if "refusal" in rest else "content") in rest:
+    elif kind in ("text", "refusal") and (key := "content" if "content" in rest else kind) in rest:
         parts.shown.append({"type": "text", "text": (text := as_text(rest.pop(key), what))})
         parts.weights.append((text, weight_of(rest, None)))
         rest = {key: value for key, value in rest.items() if key not in MARKS}

@@ -269,7 +269,7 @@ class _Reader:
     def _answered(self, prompt: Any, answers: list[Said | None]) -> list[Chat | Completion]:
         """The prompt with each of the answers."""
         if not any(isinstance(part, list) for part in (prompt, *answers)):
-            context = [role for role in (*OF_CHATS, "reasoning") if not is_blank(self.fields.get(role))]
+            context = [role for role, cell in self.fields.items() if role in OF_CHATS and not is_blank(cell)]
             if self._as_chat is False and context:
                 raise DataError(
                     f"found a {context[0]} column, which only a chat has a place for, but as_chat is false. "
@@ -330,8 +330,10 @@ class _Reader:
                 messages[-1]["reasoning_content"] = as_text(cell, "reasoning")
             else:
                 self.passed.append("reasoning")
-        if any("tool_calls" in message for message in messages):
-            remove_padding(messages, conversation.tools)
+        for message in messages:
+            if "tool_calls" in message:
+                remove_padding(messages, conversation.tools)
+                break
         return conversation
 
     def _pair(self) -> Pair:

@@ -47,8 +47,9 @@ class Match(NamedTuple):
     contested: bool
 
 
-OF_CHATS = ("system", "history", "tools", "documents")
-_CONTEXT = (*OF_CHATS, "chat_template_kwargs", *MEDIA_ROLES)
+OF_CHATS = ("system", "history", "tools", "documents", "reasoning")
+"""The roles that only a chat has a place for."""
+_CONTEXT = (*OF_CHATS[:-1], "chat_template_kwargs", *MEDIA_ROLES)
 _OF_ANSWERS = ("reasoning", "label", *_CONTEXT)
 # The more structured types come first.
 _TYPES = (
@@ -149,7 +150,7 @@ class Recogniser:
             {key: role for key in others if (role := self._watch(key, kind, candidates)) is not None},
             roles,
             self._keys,
-            any(self._named.get(role) or role in by_name for role in ("instruction", "reasoning", *OF_CHATS)),
+            any(self._named.get(role) or role in by_name for role in ("instruction", *OF_CHATS)),
             len(types) > 1 or any(len(candidates[role]) > 1 for role in columns),
         )
         if len(self._known) < _REMEMBERED:

@@ -46,7 +46,7 @@ def test_the_report_counts_the_types_what_went_unused_and_what_was_left_out(tmp_
     ]
 
 
-@pytest.mark.parametrize("on_error", ["error", "skip"])
+@pytest.mark.parametrize("on_error", ["stop", "skip"])
 def test_one_error_lists_all_that_a_source_leaves_unread(on_error, tmp_path):
     plain = {"messages": CHAT}
     records = [plain, plain | {"rules": "Name only small primes."}, *[plain] * 600]

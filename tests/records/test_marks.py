@@ -94,6 +94,8 @@ def test_a_mark_that_cannot_be_followed_is_refused(record, options, message):
 
 def test_a_token_of_weight_0_has_no_loss():
     assert checked({"input_ids": [5, 6, 7], "loss_weights": [0, 0, 1]}).columns["labels"].tolist() == [-100, -100, 7]
+    padded = {"input_ids": [0, 5, 6], "attention_mask": [0, 1, 1], "Loss Weights": "[0, 0, 1]"}
+    assert checked(padded).columns["labels"].tolist() == [-100, 6]
 
 
 def test_a_column_of_marks_may_be_named_ignored_or_carried(tmp_path):

@@ -165,7 +165,7 @@ def test_token_ids_are_taken_as_they_are():
         ({"text": b"\xff"}, {}, "not UTF-8"),
         ({"messages": [user("\ud801"), assistant("a")]}, {}, "half of a character"),
         ({"input_ids": [1, 259]}, {}, "token id 259.*259 tokens"),
-        ({"input_ids": [1, 2], "labels": [1, 300]}, {}, "labels: found the token id 300"),
+        ({"input_ids": [1, 2], "labels": [1, 300]}, {}, r"labels\[1\] is 300"),
         ({"messages": [user("q")]}, {}, "no answer"),
         ({"messages": "[{"}, {}, "not JSON"),
         ({"messages": [{"role": "asistant", "content": "a"}]}, {}, r"messages\[0\].*Did you mean 'assistant'"),

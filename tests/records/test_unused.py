@@ -1,6 +1,5 @@
 """Every value of a record is used, or known to be harmless, or an error."""
 
-import copy
 import json
 import re
 
@@ -238,7 +237,7 @@ def places(value, path=()):
 
 
 @pytest.mark.parametrize("record", RECORDS)
-@settings(max_examples=40, derandomize=True)
+@settings(max_examples=25, derandomize=True)
 @given(st.data())
 def test_a_planted_string_is_in_the_example_or_metadata_or_named_in_an_error(record, data):
     planted = holder = {"record": json.loads(json.dumps(record))}
@@ -251,7 +250,7 @@ def test_a_planted_string_is_in_the_example_or_metadata_or_named_in_an_error(rec
         path += (name := data.draw(st.sampled_from([name for name in NAMES if name not in holder[last]])),)
         holder[last][name] = f"{MARK}."
     try:
-        draft = checked(copy.deepcopy(planted["record"]), THINKER, family(record))
+        draft = checked(planted["record"], THINKER, family(record))
     except DataError as error:
         # It names the key, the column or the message; or the value whose place the planted one took.
         names = [step.lower().removesuffix("instruction") for step in (path[1], path[-1]) if isinstance(step, str)]

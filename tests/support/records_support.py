@@ -1,9 +1,8 @@
 """What the tests of the records share."""
 
-from encoders_support import BYTES, encode, tokenizer_of
+from encoders_support import BYTES, encoder_of, tokenizer_of
 
-import oneshape
-from oneshape.config import SourceConfig
+from oneshape import DataError
 from oneshape.encoders.carried import CarriedColumns
 
 PAIRS = {"name": "preference"}
@@ -15,10 +14,17 @@ THINKER = tokenizer_of(
     "{{ m.content }}{{ eos_token }}\n{% endfor %}{% if add_generation_prompt %}assistant:\n{% endif %}",
 )
 
+_ENCODERS = {}
+
 
 def checked(record, tokenizer=BYTES, collator=None, **source):
     """The draft of a record, once it has passed the rule for what is left over."""
-    family = {"name": "causal_lm", "length": 64} | (collator or {})
-    needs = oneshape.collators.get(family.pop("name"), **family).needs
-    carried = CarriedColumns(needs, SourceConfig(path="data.jsonl", **source))
-    return carried.check(record, encode(carried.content(record), tokenizer, collator, **source))
+    if (key := (id(tokenizer), repr(collator), repr(source))) not in _ENCODERS:
+        _ENCODERS[key] = encoder_of(tokenizer, collator, **source)
+    encoder = _ENCODERS[key]
+    carried = CarriedColumns(encoder.needs, encoder.source)
+    (result,) = encoder.encode([carried.content(record)], "data.jsonl")
+    if isinstance(result, DataError):
+        raise result
+    (draft,) = result if isinstance(result, list) else [result]
+    return carried.check(record, draft)
