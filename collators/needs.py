@@ -6,7 +6,6 @@ from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
-from oneshape.collators.layouts import LOSS_WEIGHTS, WEIGHT
 from oneshape.collators.objectives.objective import Objective
 from oneshape.collators.pixels import Normalization
 from oneshape.core.options import Between
@@ -146,12 +145,3 @@ class Needs:
 def prepared(needs: Needs, encoder: str, **preparation: Any) -> Needs:
     """`needs` for a model that has no processor in transformers, so that the family's encoder does that work."""
     return replace(needs.with_media(preparation=preparation), encoder=encoder)
-
-
-def unused_weights(record: Mapping[str, Any], needs: Needs) -> str | None:
-    """A warning about a record that weights its loss, if the family does not take those weights."""
-    for key in (LOSS_WEIGHTS, WEIGHT):
-        value = record.get(key)
-        if value is not None and key not in needs.fields and not (np.isscalar(value) and value in (1, "1", "")):
-            return f"the column {key!r} is not used. To weight the loss by it, set the collator's loss_weights: true."
-    return None

@@ -60,13 +60,20 @@ def _in_format_3(value: Mapping[str, Any], schedule: Schedule) -> dict[str, Any]
     steering = value.get("steering") or {"tokens": 0, "epoch_rows": 1, "epoch_left": 1, "removed": [], "waiting": []}
     stages, limits = _stages(value), limits_of(schedule.collator, value["options"])
     entries = enumerate(zip(value["sources"], stages[-1][1], strict=True))
+    # `llama` cut on the right by default, and BERT's pieces had no tokens of their own round them.
+    side = {
+        key: side for key, side in schedule.identity.items() if (key, side) == ("collator.truncation_side", "right")
+    }
+    framed = bool((objective := schedule.collator.needs.objective) and objective.frame)
     return {
         **{key: value[key] for key in ("step", "epoch", "rows")},
         **steering,
         "mixing": 1,
-        "options": value["options"] | weights_option(stages),
-        "sources": [_source(entry, quota, {"slot": slot, "limits": limits}) for slot, (entry, quota) in entries],
-        "removed": [_source(entry, 0, {}) for entry in steering["removed"]],
+        "options": side | value["options"] | weights_option(stages),
+        "sources": [
+            _source(entry, quota, {"slot": slot, "limits": limits}, framed) for slot, (entry, quota) in entries
+        ],
+        "removed": [_source(entry, 0, {}, framed) for entry in steering["removed"]],
         "waiting": [_data(text)["digest"] for text in steering["waiting"]],
     }
 
@@ -84,14 +91,15 @@ def _data(text: str) -> dict[str, Any]:
     return {"examples": int(count), "digest": digest}
 
 
-def _source(entry: Mapping[str, Any], quota: int, first_cursor: dict[str, Any]) -> dict[str, Any]:
+def _source(entry: Mapping[str, Any], quota: int, first_cursor: dict[str, Any], framed: bool) -> dict[str, Any]:
     identity, cursor = dict(entry["identity"]), entry.get("course") or first_cursor
-    # A leg had the source's holdout, which could not change.
-    holdout = {key: identity[key] for key in ("holdout", "split") if key in identity}
+    identity |= {"bare": identity["packing"]} if framed and identity["overflow"] == "split" else {}
+    # These could not change, so a leg did not repeat them.
+    lasting = {key: identity[key] for key in ("holdout", "split", "bare") if key in identity}
     legs = [
         {
             **{key: leg[key] for key in ("limits", "plan", "rows")},
-            "selection": holdout | {key: leg[key] for key in ("examples", "take") if leg[key] is not None},
+            "selection": lasting | {key: leg[key] for key in ("examples", "take") if leg[key] is not None},
         }
         for leg in cursor.get("legs", ())
     ]

@@ -24,8 +24,8 @@ RUNS = sorted(RELEASED.glob("*/*.yaml"))
 FAMILIES = RELEASED / "format-1-families"
 STEP = 3
 # What the changelog says of these runs. The numbers are those of the sources whose examples or holdout have changed.
-OTHER_EXAMPLES = {}
-REFUSED_FILES = {}
+OTHER_EXAMPLES = {"format-1/mixture": [1]}
+REFUSED_FILES = {"format-1-families/own_ids": "found the column 'gain'"}
 OTHER_MIXTURE = {"format-1/mixture"}
 ADDED_ARRAYS = {"format-1-families/vita": ["shifted_labels"]}
 
@@ -61,6 +61,8 @@ def configuration(run):
     config["sources"] = [{"path": each} if isinstance(each, str) else each for each in config["sources"]]
     if run.stem == "by_module":
         config["collator"]["name"] = "causal_lm"
+    if run.stem == "llama_targets":
+        config["collator"]["truncation_side"] = "right"
     return {"epoch_end": "pad"} | config if saved_of(run)["position"]["format"] < 3 else config
 
 
@@ -114,7 +116,8 @@ def test_a_store_gives_the_batches_that_it_gave_and_its_position_resumes(run):
     before = stored_files(run.parent)
     pipe = oneshape.Pipeline.from_config(on_its_stores(run, configuration(run)))
     require_same_batches(run, pipe, pipe.resume(saved_of(run)["position"]))
-    assert stored_files(run.parent) == before or run.stem == "in_place", "a stored plan was not used"
+    # One has a new index, and the other has gained an option.
+    assert stored_files(run.parent) == before or run.stem in ("in_place", "llama_targets"), "a stored plan was not used"
     assert tools.verify(pipe, steps=2)
 
 
@@ -174,6 +177,37 @@ def test_a_steered_position_resumes_to_the_same_batches(keep_cache, tmp_path):
     for saved in json.loads((folder / "steered.json").read_text()):
         pipe = oneshape.Pipeline.from_config(folder / saved["config"], epoch_end="pad").resume(saved["position"])
         assert digests(pipe) == saved["batches"]
+
+
+@pytest.fixture
+def replanned(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(RELEASED / "format-2-replanned", tmp_path / "run"))
+    return json.loads(Path("saved.json").read_text())
+
+
+@pytest.mark.parametrize("name", ["bert", "bert_concat", "concat"])
+def test_a_run_whose_rows_have_changed_goes_on_with_exactly_its_unread_tokens(replanned, name):
+    saved, keys = replanned["positions"][name], {"packing": "whole"} if name == "bert_concat" else {}
+    fresh = oneshape.Pipeline.from_config(saved["config"], allow_changes=[], **keys)
+    first = fresh.resume(saved["position"])
+    second = fresh.resume(first.position(1))
+    steps = [(first, 0), *((second, step) for step in range(len(second)))]
+    read = [token for pipe, step in steps for row in pipe.examples(step) for each in row for token in each["input_ids"]]
+    everything = [
+        token for line in Path("ids.jsonl").read_text().splitlines() for token in json.loads(line)["input_ids"]
+    ]
+    assert sorted(token for token in saved["read"] + read if token > 2) == [token for token in everything if token > 2]
+    assert tools.verify(second, steps=1)
+
+
+def test_the_checkpoint_of_a_grain_loader_resumes(replanned):
+    sources = [{"path": "ids.jsonl", "weight": 1}, {"path": "ids.jsonl", "name": "b", "weight": 2}]
+    pipe = oneshape.Pipeline.from_config(
+        {"sources": sources, "collator": {"length": 8}}, batch_size=2, overflow="split"
+    )
+    batches = iter(pipe.data_loader())
+    batches.set_state(json.dumps(replanned["grain"]).encode())
+    np.testing.assert_equal(next(batches), pipe[3])
 
 
 def write(folder):

@@ -19,7 +19,7 @@ from oneshape.encoders.source import SourceEncoder, encoder_class
 from oneshape.fs import storage
 from oneshape.fs.bucket import folder_at
 from oneshape.fs.folder import MANIFEST, Folder, fingerprint
-from oneshape.prepare.stores import stored_options
+from oneshape.prepare.stores import READING, stored_options
 from oneshape.store import origin
 from oneshape.store.reader import Store
 from oneshape.store.shard import shard_file
@@ -66,7 +66,8 @@ class Cache:
             raise StoreError(
                 f"{folder.path} is a store that is not finished, or not wholly copied: it has no {MANIFEST}."
             )
-        if store.in_place and origin.label_of(folder) is None:
+        is_current = store.manifest["recipe"]["reading"] == READING
+        if store.in_place and (is_current or origin.label_of(folder) is None):
             raise ConfigError(f"{folder.path} is only the index of files that are read in place. Name those in `path`.")
         difference = _of_reading(store, stored_options(source), encoder) or _of_collator(store, collator)
         if difference:
@@ -74,6 +75,8 @@ class Cache:
                 f"{source.label}: the store {folder.path} was made with {difference}. Use what it was made with, or "
                 "prepare another store from the inputs."
             )
+        if store.in_place:
+            store.verify()
         return store
 
     def find(self, data: str, collator: Collator, encoding: Mapping[str, Any]) -> Store | None:
@@ -144,8 +147,8 @@ def _of_collator(store: Store, collator: Collator) -> str | None:
     theirs, ours = recipe["collator"] or {}, _as_stored(store_identity(collator)) or {}
     if not store.manifest["converted"]:
         # Its sizes hold for the very options that it was made with, from which the fields follow.
-        theirs = {key: value for key, value in theirs.items() if key not in ("fields", "columns")}
-        ours = _as_stored(collator_identity(collator))
+        idle, ours = ("fields", "columns", "collator.truncation_side"), _as_stored(collator_identity(collator))
+        theirs, ours = ({key: each[key] for key in each if key not in idle} for each in (theirs, ours))
     if theirs.get("collator") != ours.get("collator"):
         return f"the collator {theirs.get('collator', 'causal_lm')}"
     if key := _first_unlike(theirs, ours, theirs | ours):

@@ -20,6 +20,7 @@ from oneshape.prepare import contents
 from oneshape.prepare.contents import Note, referenced_digest
 from oneshape.prepare.job import ShardJob
 from oneshape.prepare.shards import bad_record, write_shards
+from oneshape.prepare.transform import Transform
 from oneshape.prepare.workers import Workers, local_workers
 from oneshape.readers import listing
 from oneshape.readers.chunk import InputFile
@@ -57,6 +58,7 @@ def prepare_store(
     `withheld` has the identities of the files that belong to validation. `eos_id` and `pad_id` are for bare token ids.
     """
     options = stored_options(source)
+    transform = Transform(source.transform, base) if source.transform else None
     files, listed = listing.find_files(source.paths, base, source, withheld, eos_id, pad_id)
     if source.in_place:
         _require_indexable(files, source, collator)
@@ -75,10 +77,14 @@ def prepare_store(
         "collator": store_identity(collator),
         "code": code_identity(collator, encoder_class(collator.needs)),
     }
+    if transform:
+        recipe["transform"] = transform.digest
     references, referenced_bytes = None, 0
     if encoder.takes_files:
         key = [{**recipe, "collator": collator_identity(collator)}, base, source.media_root]
-        references = functools.partial(referenced_digest, files, source, encoder.referenced_files, cache, key)
+        references = functools.partial(
+            referenced_digest, files, source, encoder.referenced_files, cache, key, transform
+        )
         recipe["references"], referenced_bytes = references()
     folder = cache / "stores" / fingerprint(recipe)
     total = sum(file.size for file in files)
@@ -88,7 +94,7 @@ def prepare_store(
     least = SMALLEST_SHARD * (4 if work > _MUCH_TEXT and not encoder.takes_files else 1)
     target = max(1, min(max(work // 1024, least), LARGEST_SHARD) * total // max(work, 1))
     use_engine = source.engine == "auto" and sum(map(readers.unpacked_size, files)) > WORTH_ENGINE
-    job = ShardJob(folder, encoder, source.on_error == "skip", source, use_engine)
+    job = ShardJob(folder, encoder, source.on_error == "skip", source, use_engine, transform)
 
     def require_same_inputs() -> None:
         now = contents.signatures(paths, source.storage_options)
@@ -134,8 +140,8 @@ def _told_apart(
 def _require_indexable(files: Sequence[InputFile], source: SourceConfig, collator: Collator) -> None:
     if other := next((file for file in files if file.format != "megatron"), None):
         raise ConfigError(f"in_place: {other} is {other.format}, expected Megatron's .bin and .idx. Unset it.")
-    if not collator.needs.cuttable or source.where:
-        culprit = "`where`" if source.where else f"the collator {collator.name}"
+    if not collator.needs.cuttable or source.where or source.transform:
+        culprit = "`where`" if source.where else "`transform`" if source.transform else f"the collator {collator.name}"
         raise ConfigError(f"in_place does not go with {culprit}, which needs a copy of the tokens. Unset it.")
 
 
@@ -150,6 +156,8 @@ def require_examples(store: Store, source: SourceConfig) -> None:
         advice = "Check `path`."
         if store.filtered:
             advice = f"`where` leaves out {store.filtered:,} records. Check its values."
+        elif store.discarded:
+            advice = f"The transform leaves out {store.discarded:,} records. Check what it returns."
         elif store.skipped:
             advice = "All {:,} records are broken; the first is {}: {}".format(store.skipped, *next(store.skips()))
         raise DataError(f"{source.label}: found no example, expected at least one. {advice}")

@@ -21,7 +21,12 @@ _OWN_STORE = "store"
 _LISTED = 8
 _SHOWN_BY_PLAN = ("overflow", "holdout_by", "without", "order")
 """These options count only where they give another plan."""
-_FOLLOWING = {"without": "other copies of validation examples are left out", "order": "its cuts follow the seed"}
+_FOLLOWING = {
+    "without": "other copies of validation examples are left out",
+    "order": "its cuts follow the seed",
+    "bare": "each piece gets the tokens that open and close its example",
+}
+"""These follow from the rest of the configuration."""
 
 
 class Difference(NamedTuple):
@@ -108,6 +113,7 @@ def of_source(saved: SourcePosition, source: Source, same_examples: bool) -> lis
     name, before, table = source.short_name, data_of(saved), source.table
     then, now = saved.identity, source.identity
     skipped = {"examples", "digest", "plan", *(_SHOWN_BY_PLAN if then["plan"] == now["plan"] else ())}
+    skipped |= {"packing"} if then.get("bare") == "concat" else set()
     causes, found = dict(_changed(saved.encoding, table.encoding)), []
     for key, text in (each for each in _changed(then, now) if each[0] not in skipped):
         if key == "holdout_by" and "reading" in causes and same_examples:

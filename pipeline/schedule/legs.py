@@ -38,6 +38,7 @@ def with_cursor(source: Source, cursor: Cursor, seed: int, seen: Stretches | Non
 def seen_in_legs(source: Source, seed: int) -> Stretches:
     """All that the legs of a source's cursor hold."""
     cursor, seen = source.cursor, _NOTHING
+    later = [*(leg.selection for leg in cursor.legs[1:]), source.selection]
     for index, leg in enumerate(cursor.legs):
         if leg.other:
             if (table := source.table.found(data_of(leg.other), leg.other.encoding)) is None:
@@ -52,6 +53,9 @@ def seen_in_legs(source: Source, seed: int) -> Stretches:
         then = with_cursor(then, replace(cursor, offset=0, legs=cursor.legs[:index]), seed, seen)
         _require_same(source, (then.rest or then.planned).digest, leg.plan)
         seen = united(seen, *(spans[1:] for _, spans in then.scan(range(leg.rows), source.key(seed))))
+        if "bare" in leg.selection and "bare" not in later[index]:
+            # From here on, places are counted after the token that opens an example.
+            seen = Stretches(seen.example, np.maximum(seen.start - 1, 0), seen.stop - 1)
     return seen
 
 
@@ -115,7 +119,10 @@ def _moved(other: Source, seen: Stretches, table: Table, leg: Leg) -> Stretches:
 def _earlier(source: Source, limits: dict[str, Any], selection: dict[str, Any]) -> Source:
     table = source.table.for_rows_of(with_limits(source.table.collator, limits))
     selection = {key: value for key, value in selection.items() if (key, value) != ("examples", len(table))}
-    return replace(source, table=table, selection=selection, planned=whole_plan(table, source.rules, selection))
+    rules = source.rules
+    if "bare" in selection:
+        table, rules = table.bare(), replace(rules, packing=selection["bare"])
+    return replace(source, table=table, rules=rules, selection=selection, planned=whole_plan(table, rules, selection))
 
 
 def _rest(source: Source, seen: Stretches) -> Planned:

@@ -1,6 +1,5 @@
 """The examples of a user's own random-access source, which is read again whenever a row is filled."""
 
-import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,16 +8,12 @@ import xxhash
 from tqdm import tqdm
 
 from oneshape.collators.base import Collator
-from oneshape.collators.layouts import LOSS_WEIGHTS, WEIGHT
-from oneshape.collators.needs import Needs, unused_weights
 from oneshape.core.errors import ConfigError, DataError, located
 from oneshape.core.examples import Example, Examples, Rows
 from oneshape.planning.pack import size_table
 from oneshape.planning.plan import Spans
 from oneshape.store.digest import Digest, example_hashes
 from oneshape.tables.table import Data, Table
-
-logger = logging.getLogger("oneshape")
 
 _MEASURED_AT_ONCE = 512
 
@@ -173,11 +168,3 @@ class LiveTable(Table):
             table[:, given.index(name)] if name in given else np.ones(len(table), np.int64) for name in self._names
         ]
         return np.stack(columns, axis=1)
-
-
-def warn_of_weights(records: Sequence[Any], needs: Needs) -> bool:
-    """Warns if any of these records weights its loss in vain, and says whether it did."""
-    weighted = (each for each in records if type(each) is dict and (WEIGHT in each or LOSS_WEIGHTS in each))
-    if warning := next(filter(None, (unused_weights(record, needs) for record in weighted)), None):
-        logger.warning("In the examples, %s", warning)
-    return bool(warning)

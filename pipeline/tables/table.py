@@ -1,6 +1,7 @@
 """What all tables have in common."""
 
 import copy
+import dataclasses
 import itertools
 import logging
 from abc import ABC, abstractmethod
@@ -21,11 +22,12 @@ from oneshape.store.digest import Digest
 
 logger = logging.getLogger("oneshape")
 
-SELECTING = ("examples", "holdout", "holdout_by", "split", "take", "without", "order")
+SELECTING = ("examples", "holdout", "holdout_by", "split", "take", "without", "order", "bare")
 """The keys of a selection, which picks the examples that a source draws from its table.
 
 `examples` keeps it to the first ones. `without` has the validation sets whose records are left out, each as its `Data`
-and its `take`. `order` is the seed of a plan that joins them in one order for all passes.
+and its `take`. `order` is the seed of a plan that joins them in one order for all passes. `bare` is the packing of a
+plan that cut the tokens as they are stored, with no frame round each piece.
 """
 _AT_ONCE = 64
 
@@ -120,6 +122,12 @@ class Table(ABC):
         """The same examples, to be planned for a collator that differs only in how much a row holds."""
         other = copy.copy(self)
         other.collator = collator
+        return other
+
+    def bare(self) -> Self:
+        """The same examples, to be planned as if the family had no objective."""
+        other = copy.copy(self)
+        other.needs, other._frame = dataclasses.replace(self.needs, objective=None), 0
         return other
 
     @property
