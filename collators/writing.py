@@ -1,9 +1,10 @@
 """How rows are filled: a batch at a time from columns, with the method for one row as an adapter onto that."""
 
 from abc import ABC, abstractmethod
-from collections import UserList
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cache, cached_property, partial
+from collections import UserDict, UserList
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
@@ -54,16 +55,14 @@ class Writer:
     def _filled(self, rows: Rows, batch: Batch, spec: Mapping[str, ArraySpec], limits: Mapping[str, int]) -> Batch:
         """`batch` with these rows written one by one. The arrays of `spec` that it lacks start as padding."""
         arrays = padded(batch, spec, len(rows))
-        at_once = cache(partial(self._at_once, rows, batch))
         for number in np.flatnonzero(np.diff(rows.offsets)).tolist():
-            examples = _RowExamples.unread(self, rows, number, limits, at_once)
             with located(f"row {number} of the batch"):
-                self.write({key: array[number, ...] for key, array in arrays.items()}, examples)
+                self.write(_row_of(arrays, number), self._fitting(rows[number], limits))
         return arrays
 
-    def _at_once(self, rows: Rows, batch: Batch) -> Batch | None:
-        """The writer's own arrays for all rows, if it can give them with no work for each example."""
-        return None
+    def _fitting(self, examples: list[Example], limits: Mapping[str, int]) -> list[Example]:
+        require_fit([self.size(example) for example in examples] if limits else [], limits)
+        return examples
 
 
 class InColumns(Writer, ABC):
@@ -76,19 +75,16 @@ class InColumns(Writer, ABC):
         """Its arrays for these rows. `batch` has those that there are already, such as the earlier parts'."""
 
     def write(self, row: Batch, examples: Sequence[Example]) -> None:
-        # Examples that nobody has looked at are as the batch has them, so its row will do.
-        if isinstance(examples, _RowExamples) and (batch := examples.batch_of(self)):
-            for key in batch.keys() & row.keys():
-                row[key][...] = batch[key][examples.number]
-        else:
+        if not (isinstance(row, _LazyRow) and row.take_from_batch(self, examples)):
             arrays = {key: array[None] for key, array in row.items()}
             copy_into(arrays, self.fill_batch(Rows.of([examples]), arrays))
 
     def _filled(self, rows: Rows, batch: Batch, spec: Mapping[str, ArraySpec], limits: Mapping[str, int]) -> Batch:
-        return batch | self.fill_batch(rows, batch) if self.in_columns else super()._filled(rows, batch, spec, limits)
-
-    def _at_once(self, rows: Rows, batch: Batch) -> Batch | None:
-        return self.fill_batch(rows, batch) if self._all_in_columns else None
+        if self.in_columns:
+            return batch | self.fill_batch(rows, batch)
+        if not self._all_in_columns:
+            return super()._filled(rows, batch, spec, limits)
+        return _Writing(self, rows, batch, spec, limits).run()
 
     @property
     def _all_in_columns(self) -> bool:
@@ -96,32 +92,84 @@ class InColumns(Writer, ABC):
         return True
 
 
-class _RowExamples(UserList[Example]):
-    """The examples of a row, which are taken out of their columns only if `write` looks at them."""
+@dataclass
+class _Writing:
+    """Calls a subclass's `write` for each row, with a row and examples that are only made if it looks at them.
 
+    If it hands both on to `InColumns.write` unseen, that row comes from one `fill_batch` of all rows.
+    """
+
+    writer: InColumns
+    rows: Rows
+    batch: Batch
+    spec: Mapping[str, ArraySpec]
+    limits: Mapping[str, int]
+
+    @cached_property
+    def one_by_one(self) -> Batch:
+        return padded(self.batch, self.spec, len(self.rows))
+
+    @cached_property
+    def at_once(self) -> Batch:
+        filled = self.writer.fill_batch(self.rows, self.batch)
+        return {key: filled[key].astype(self.spec[key].dtype, copy=False) for key in filled.keys() & self.spec.keys()}
+
+    def run(self) -> Batch:
+        numbers, others = np.flatnonzero(np.diff(self.rows.offsets)).tolist(), []
+        for number in numbers:
+            row, examples = object.__new__(_LazyRow), object.__new__(_LazyExamples)
+            row.writing, row.number, row.examples = self, number, examples
+            examples.writing, examples.number = self, number
+            try:
+                self.writer.write(row, examples)  # type: ignore[arg-type]
+            except DataError as error:
+                # One that `fill_batch` raises names its own row.
+                if row.taken and "at_once" not in vars(self):
+                    raise
+                raise DataError(f"row {number} of the batch: {error}") from error.__cause__
+            if not row.taken:
+                others.append(number)
+        if len(others) == len(numbers):
+            return self.one_by_one
+        for key, array in self.at_once.items() if others else ():
+            array[others] = self.one_by_one[key][others]
+        return padded(vars(self).get("one_by_one", self.batch) | self.at_once, self.spec, len(self.rows))
+
+
+class _LazyExamples(UserList[Example]):
+    writing: _Writing
     number: int
-    _writer: Writer
-    _rows: Rows
-    _limits: Mapping[str, int]
-    _at_once: Callable[[], Batch | None]
-
-    @classmethod
-    def unread(cls, writer: Writer, rows: Rows, number: int, limits: Mapping[str, int], at_once: Any) -> "_RowExamples":
-        self = cls.__new__(cls)
-        self._writer, self._rows, self.number, self._limits, self._at_once = writer, rows, number, limits, at_once
-        return self
 
     @cached_property
     def data(self) -> list[Example]:  # type: ignore[override]
-        examples = self._rows[self.number]
-        require_fit([self._writer.size(example) for example in examples] if self._limits else [], self._limits)
-        return examples
-
-    def batch_of(self, writer: Writer) -> Batch | None:
-        return self._at_once() if "data" not in vars(self) and writer is self._writer else None
+        return self.writing.writer._fitting(self.writing.rows[self.number], self.writing.limits)
 
     def __iter__(self) -> Iterator[Example]:
         return iter(self.data)
+
+
+class _LazyRow(UserDict[str, np.ndarray]):
+    writing: _Writing
+    number: int
+    examples: _LazyExamples | None = None
+    taken = False
+
+    @cached_property
+    def data(self) -> Batch:  # type: ignore[override]
+        return _row_of(self.writing.one_by_one | (self.writing.at_once if self.taken else {}), self.number)
+
+    def take_from_batch(self, writer: Writer, examples: Sequence[Example]) -> bool:
+        """Makes it a row of the batch that is filled at once, if nothing can have changed it or its examples."""
+        if examples is not self.examples or writer is not self.writing.writer:
+            return False
+        if "data" in vars(self) or "data" in vars(examples):
+            return False
+        self.taken = True
+        return bool(self.writing.at_once)
+
+
+def _row_of(arrays: Batch, number: int) -> Batch:
+    return {key: array[number, ...] for key, array in arrays.items()}
 
 
 def padded(batch: Batch, spec: Mapping[str, ArraySpec], rows: int) -> Batch:

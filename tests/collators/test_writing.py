@@ -1,5 +1,6 @@
 """A user's subclass gives what its methods say, and does no work for each example unless they ask for it."""
 
+import itertools
 import json
 import sys
 from dataclasses import dataclass
@@ -77,6 +78,24 @@ def test_a_write_is_obeyed_and_sees_kept_columns(parent, run):
     rows = [row[::-1] for row in plain.examples(0)]
     first = [int(row[0]["note"][1:]) if row else -1 for row in rows]
     np.testing.assert_equal(pipe[0], plain.collator.fill(rows) | {"first": first, "idle": [True] * 5})
+
+
+@parents
+def test_a_write_may_call_its_parent_for_some_rows_and_change_them(parent, run):
+    class Some(parent):
+        def write(self, row, examples):
+            if next(turns) % 3 == 1:
+                row["input_ids"][0] = 7
+            elif next(calls):
+                super().write(row, examples)
+                row["position_ids"][0] = len(examples)
+
+    turns, calls, plain = itertools.count(), itertools.cycle([True, False]), run(parent, packing="none")
+    expected = {key: array.copy() for key, array in plain[0].items()}
+    for key in expected.keys() - {"row_mask"}:
+        expected[key][[1, 2, 4]] = plain.spec[key].empty()[0]
+    expected["input_ids"][[1, 4], 0], expected["position_ids"][[0, 3], 0] = 7, 1
+    np.testing.assert_equal(run(Some, packing="none")[0], expected)
 
 
 @pytest.mark.parametrize("name", ["causal_lm", "llama", "composite"])
