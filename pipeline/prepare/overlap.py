@@ -48,7 +48,3 @@ def _paths(source: SourceConfig, base: str) -> list[str]:
         return [store.path]
     files = [(file.path, dict(file.columns)) for file in find_files(source.paths, base, source).files]
     return [path for path, own in files if keeps({name: source.where[name] for name in own.keys() & source.where}, own)]
-
-
-def warn_of_validation_files(config: Config) -> None:
-    """Goes once assemble.py uses `ValidationFiles`."""

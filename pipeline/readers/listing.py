@@ -77,7 +77,9 @@ def find_files(
         logger.info("%s: %d validation files are left out of training, such as %s.", label, len(left), left[0])
     if not files:
         raise DataError(f"found no record in {label}. Check `path`.")
-    names.require_independent(file.path for file in files if file.format in ("megatron", "npy", "text"))
+    names.require_independent(file.path for file in files if file.format in ("megatron", "npy"))
+    texts = [file.path for file in files if file.format == "text"]
+    names.require_independent(texts, by_chance=len(texts) // 10)
     if options.records_key is not None and (other := next((file for file in files if file.format != "json"), None)):
         raise ConfigError(f"records_key: {other} is {other.format}, expected json. Unset it, or set format: json.")
     eos_id = eos_id if options.eos_id is None else options.eos_id
@@ -117,7 +119,7 @@ class _Finder:
         with reading(where):
             if (size := self._size_or_nothing(path)) is None:
                 self._require_no_table(found := storage.walk(path, self._storage))
-                if (by_name or options.split) and not _saved_datasets(found):
+                if (by_name or (options.split and not options.format)) and not _saved_datasets(found):
                     return hf_datasets.load(path, options, self._training)
                 return self._among(path, path, found)
             if size == _NOTHING and storage.is_pattern(given) and not by_name:

@@ -94,7 +94,7 @@ def choose(where: str, root: str, found: Collection[str], named: str | None) -> 
     """
     folder, stems = where == root, {os.path.splitext(path)[0] for path in found if _MEDIA.search(path)}
     indexed = {f"{stem}.idx" for path in found if not path.endswith(".idx") for stem in (path, path.rpartition(".")[0])}
-    paths = [p for p in found if not (_NEVER_DATA.search(p, len(root)) or _MEDIA.search(p) or p in indexed)]
+    paths = [p for p in found if not (_NEVER_DATA.search(f"/{p[len(root) :]}") or _MEDIA.search(p) or p in indexed)]
     paths.sort(key=lambda path: path.split("/"))
     if unfinished := next((path for path in paths if _UNFINISHED.search(path, len(root))), None):
         raise DataError(f"{shown(unfinished)} is still being written, or was never finished. Complete or remove it.")
@@ -190,15 +190,18 @@ def of_one_split(where: str, root: str, names: dict[str, str], options: ReadOpti
     return list(names)
 
 
-def require_independent(paths: Iterable[str]) -> None:
-    """Refuses parallel files, such as inputs and their targets, in formats that have no names for columns."""
+def require_independent(paths: Iterable[str], by_chance: int = 0) -> None:
+    """Refuses parallel files, such as inputs and their targets, in formats that have no names for columns.
+
+    So many pairs of names may look parallel `by_chance`, as the titles of documents do.
+    """
     roles = _LEADING | _FOLLOWING
     first: dict[tuple[str, ...], tuple[str, list[str]]] = {}
     for path in (path for path in paths if not path.endswith(_DOCUMENTS)):
         words = re.findall(r"[^\W\d_]+|\d+", shown(path).lower())
         following = [word for word in words if word in _FOLLOWING]
         other, its = first.setdefault(tuple(word for word in words if word not in roles), (path, following))
-        if its != following:
+        if its != following and (by_chance := by_chance - 1) < 0:
             raise DataError(
                 f"{shown(other)} and {shown(path)} look like parallel files, whose records belong together one by one. "
                 "Join them as columns, such as input_ids and labels or prompt and completion, in Parquet or JSON "

@@ -78,7 +78,7 @@ def test_a_filter_that_cannot_be_meant_is_refused(where, message):
 
 
 @pytest.mark.parametrize(
-    ("train", "validation", "warns"),
+    ("train", "validation", "overlap"),
     [
         ({"lang": "en"}, {"lang": ["de", "no"]}, False),
         ({"score": {"max": 4}}, {"score": {"min": 4.5}}, False),
@@ -88,6 +88,10 @@ def test_a_filter_that_cannot_be_meant_is_refused(where, message):
         ({}, {"lang": "de"}, True),
     ],
 )
-def test_filters_that_exclude_each_other_may_share_a_file(caplog, train, validation, warns):
-    kept("a.jsonl", train, validation={"sources": [{"path": "a.jsonl", "where": validation}]})
-    assert ("is a validation file" in caplog.text) == warns
+def test_filters_that_exclude_each_other_may_share_a_file(train, validation, overlap):
+    keys = {"validation": {"sources": [{"path": "a.jsonl", "where": validation}]}}
+    if overlap:
+        with pytest.raises(oneshape.DataError, match="never trained on"):
+            kept("a.jsonl", train, **keys)
+    else:
+        assert kept("a.jsonl", train, **keys) == kept("a.jsonl", train)

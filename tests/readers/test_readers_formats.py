@@ -150,7 +150,7 @@ def test_a_parquet_file_of_eight_rows_serves_four_hosts(tmp_path):
 
 
 def test_more_epochs_of_parquet_leave_the_first_as_it_was(tmp_path, expected):
-    found = batches(pipeline(write(tmp_path, "groups.parquet", RECORDS), epochs=10))
+    found = batches(pipeline(write(tmp_path, "groups.parquet", RECORDS), epochs=10, epoch_end="pad"))
     assert found[: len(expected)] == expected
     assert found[len(expected) : 2 * len(expected)] != expected
 

@@ -125,6 +125,7 @@ def test_a_split_that_is_asked_for_is_read(tmp_path):
     assert listed(tmp_path, "*/test*") == ["dev_tools/test.jsonl", "math/test.jsonl"]
     assert listed(tmp_path, "math") == ["math/test.jsonl", "math/val.jsonl"]
     assert listed(tmp_path, "math/*", split="validation") == ["math/val.jsonl"]
+    assert listed(tmp_path, "dev_tools", split="train", format="jsonl") == ["dev_tools/train.jsonl"]
     with pytest.raises(DataError, match="named for evaluation"):
         listed(tmp_path, "dev*/*")
     with pytest.raises(ConfigError, match=r"no file of .* is named as 'trian'"):
@@ -181,6 +182,10 @@ def test_parallel_files_are_not_read_as_unrelated(tmp_path, names):
     for paths in (["."], names):
         with pytest.raises(DataError, match="look like parallel files"):
             listed(tmp_path, *paths)
+
+
+def test_titles_that_look_parallel_by_chance(tmp_path):
+    assert len(listed(folder_of(tmp_path, "Loss.txt", "Mask.txt", *(f"{n}.txt" for n in range(20))), ".")) == 22
 
 
 def test_the_names_of_partitions_are_columns(tmp_path):
