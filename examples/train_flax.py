@@ -14,7 +14,7 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import oneshape
-from oneshape.sharding.jax import JaxLoader, attention_mask, check_hosts_agree, packed_loss
+from oneshape.sharding.jax import JaxLoader, attention_mask, packed_loss
 from oneshape.testing import Compilations
 
 
@@ -82,7 +82,6 @@ def main(argv=None):
         state = saved["state"]
         loader.load_state_dict(saved["data"])
         print(f"resuming after step {loader.step}")
-    check_hosts_agree(loader)
 
     compilations = Compilations()
     for batch in loader:

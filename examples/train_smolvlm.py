@@ -13,7 +13,7 @@ from train_torch_xla import adamw, report
 from transformers import AutoModelForImageTextToText
 
 import oneshape
-from oneshape.sharding.xla import XlaLoader, check_hosts_agree, packed_forward, packed_loss
+from oneshape.sharding.xla import XlaLoader, packed_forward, packed_loss
 
 
 def train(index, data, output, name, epochs):
@@ -26,7 +26,6 @@ def train(index, data, output, name, epochs):
         "epochs": epochs,
     }
     loader = XlaLoader(oneshape.Pipeline.from_config(config))
-    check_hosts_agree(loader)
 
     model = AutoModelForImageTextToText.from_pretrained(name, dtype="float32", use_kernels=False)
     model.to(loader.device).train().tie_weights()
@@ -37,8 +36,7 @@ def train(index, data, output, name, epochs):
     metrics.clear_counters()
     for batch in loader:
         optimizer.zero_grad()
-        share = loader.loss_tokens / xr.world_size()
-        loss = packed_loss(packed_forward(model, batch).logits, batch, loss_tokens=share)
+        loss = packed_loss(packed_forward(model, batch).logits, batch)
         loss.backward()
         xm.optimizer_step(optimizer)
         mean = xm.all_reduce(xm.REDUCE_SUM, loss.detach(), scale=1 / xr.world_size())

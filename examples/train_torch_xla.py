@@ -14,14 +14,13 @@ import torch_xla.runtime as xr
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import oneshape
-from oneshape.sharding.xla import XlaLoader, check_hosts_agree, packed_forward, packed_loss
+from oneshape.sharding.xla import XlaLoader, packed_forward, packed_loss
 
 
 def train(index, config, overrides):
     device = torch_xla.device()
     pipe = oneshape.Pipeline.from_config(config, **overrides)
     loader = XlaLoader(pipe, device)
-    check_hosts_agree(loader)
 
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -34,8 +33,7 @@ def train(index, config, overrides):
     for batch in loader:
         optimizer.zero_grad()
         logits = packed_forward(model, batch).logits
-        # optimizer_step averages the replicas' gradients, so each divides by an equal share of the step's tokens.
-        loss = packed_loss(logits, batch, loss_tokens=loader.loss_tokens / xr.world_size())
+        loss = packed_loss(logits, batch)
         del logits  # or the step would have to return them
         loss.backward()
         xm.optimizer_step(optimizer)

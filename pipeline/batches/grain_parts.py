@@ -22,8 +22,8 @@ from oneshape.batches.lookahead import Lookahead
 from oneshape.core.errors import ConfigError
 from oneshape.core.examples import Example, Rows
 from oneshape.core.spec import Batch
-from oneshape.fs.folder import fingerprint, using_temporary_files
-from oneshape.schedule.run import PlannedStep, Run
+from oneshape.fs.folder import using_temporary_files
+from oneshape.schedule.schedule import PlannedStep, Schedule
 
 ReadResult = Sequence[Sequence[Example | None]]
 
@@ -31,7 +31,7 @@ ReadResult = Sequence[Sequence[Example | None]]
 class Steps(Protocol):
     """What Grain's parts need of a `Pipeline`."""
 
-    _run: Run
+    _schedule: Schedule
     _places: np.ndarray
 
     def __len__(self) -> int: ...
@@ -46,10 +46,10 @@ class StepSource:
     """
 
     def __init__(self, pipe: Steps) -> None:
-        self._run, self._lookahead = pipe._run, Lookahead(pipe._run, pipe._places)
+        self._schedule, self._lookahead = pipe._schedule, Lookahead(pipe._schedule, pipe._places)
 
     def __len__(self) -> int:
-        return len(self._run.timeline)
+        return len(self._schedule.timeline)
 
     def __getitem__(self, step: int) -> PlannedStep:
         return self._lookahead.plan(int(step))
@@ -57,19 +57,18 @@ class StepSource:
     def __repr__(self) -> str:
         # Grain accepts a checkpoint by this text. It says what the batches are, not where the files lie or whose rows
         # these are.
-        run = self._run
-        identity = [run.final_identity(), run.timeline.first_row]
-        return f"StepSource(batch_size={run.timeline.batch_size}, fingerprint={fingerprint(identity)})"
+        schedule = self._schedule
+        return f"StepSource(batch_size={schedule.timeline.batch_size}, fingerprint={schedule.fingerprint()})"
 
 
 class _Fill(grain.transforms.Map):
     """`ReadRows` and `Collate` in one, with nothing between them that could change an example."""
 
     def __init__(self, pipe: Steps) -> None:
-        self._run = pipe._run
+        self._schedule = pipe._schedule
 
     def map(self, element: PlannedStep) -> Batch:
-        return fill_step(self._run, element)
+        return fill_step(self._schedule, element)
 
 
 class ReadRows(grain.transforms.Map):
@@ -80,16 +79,16 @@ class ReadRows(grain.transforms.Map):
     """
 
     def __init__(self, pipe: Steps) -> None:
-        self._run = pipe._run
+        self._schedule = pipe._schedule
 
     def map(self, element: PlannedStep) -> ReadResult:
         if not isinstance(element, PlannedStep):
             raise ConfigError(f"ReadRows found a {type(element).__name__}. Put it first, after a oneshape.StepSource.")
         # What is read may be a view of a store, or of the user's own examples.
-        rows = [[copy.deepcopy(example) for example in row] for row in read_examples(self._run, element)]
-        if not self._run.source_ids:
+        rows = [[copy.deepcopy(example) for example in row] for row in read_examples(self._schedule, element)]
+        if not self._schedule.source_ids:
             return rows
-        numbered = zip(rows, source_ids(self._run, element).tolist(), strict=True)
+        numbered = zip(rows, source_ids(self._schedule, element).tolist(), strict=True)
         return [[example and {**example, SOURCE_IDS: number} for example in row] for row, number in numbered]
 
 
@@ -97,7 +96,7 @@ class Collate(grain.transforms.Map):
     """Fills the batch from what `ReadRows` gave."""
 
     def __init__(self, pipe: Steps) -> None:
-        self._run, self._rows = pipe._run, len(pipe._places)
+        self._schedule, self._rows = pipe._schedule, len(pipe._places)
 
     def map(self, element: ReadResult) -> Batch:
         if isinstance(element, PlannedStep):
@@ -106,9 +105,11 @@ class Collate(grain.transforms.Map):
             raise ConfigError(
                 f"Collate found {len(element)} rows, expected {self._rows}. Empty a row instead of removing it."
             )
-        convert = self._run.collator.convert
+        convert = self._schedule.collator.convert
         rows = Rows.of([[None if example is None else convert(example) for example in row] for row in element])
-        return collate(self._run, rows, np.array([*map(_source_id, element)]) if self._run.source_ids else None)
+        return collate(
+            self._schedule, rows, np.array([*map(_source_id, element)]) if self._schedule.source_ids else None
+        )
 
 
 def _source_id(row: Sequence[Example | None]) -> int:
@@ -202,7 +203,7 @@ class SendByFile(grain.transforms.Map):
         shutil.rmtree(self._folder, ignore_errors=True)
 
 
-def data_loader(pipe: Steps, worker_count: int | None, worker_buffer_size: int, *_: bool) -> grain.DataLoader:
+def data_loader(pipe: Steps, worker_count: int | None, worker_buffer_size: int) -> grain.DataLoader:
     """What `Pipeline.data_loader` returns."""
     by_file = [] if worker_count == 0 else [SendByFile()]
     return grain.DataLoader(

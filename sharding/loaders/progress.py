@@ -37,6 +37,14 @@ class BatchSource(Protocol):
     def spec(self) -> Mapping[str, ArraySpec]:
         """The arrays of a batch. Axis 0 of each runs over its rows."""
 
+    @property
+    def batch_size(self) -> int:
+        """The rows of the global batch, whichever are selected."""
+
+    @property
+    def _plans_loss_tokens(self) -> bool:
+        """Whether `loss_tokens` comes from stored counts, and so is cheap."""
+
     def __len__(self) -> int:
         """The number of steps; `sys.maxsize` if there is no end."""
 
@@ -78,7 +86,7 @@ class Progress(ABC, Generic[T]):
         self._worker_count = convert(NonNegative, worker_count, "worker_count")
         self._whole = source
         self._reading: Generator[T, None, None] | None = None
-        self._finished = False
+        self._finished = self._compared = False
         self._start_at(source)
         self._whole_first_step = self._first_step
 
@@ -86,13 +94,22 @@ class Progress(ABC, Generic[T]):
     def _batches(self, source: BatchSource, start: int) -> Generator[T, None, None]:
         """Every batch of `source` from `start` on. Closing the generator must stop all that it has started."""
 
+    @abstractmethod
+    def _compare_hosts(self) -> None:
+        """Raises if the other hosts are about to read something else. It runs before the first batch of a position."""
+
     def __iter__(self) -> Iterator[T]:
         if self._finished:
             self._start_at(self._whole)
         reading = None
         try:
-            while self._consumed < len(self._source):
-                # Looked up at each step, so that a position loaded in the middle of a loop takes effect at once.
+            # All is looked up at each step, so that a position loaded in the middle of a loop takes effect at once.
+            while True:
+                if not self._compared:
+                    self._compare_hosts()
+                    self._compared = True
+                if self._consumed >= len(self._source):
+                    break
                 if self._reading is None:
                     self._reading = self._batches(self._source, self._consumed)
                     _READINGS[self._reading] = os.getpid()
@@ -130,6 +147,7 @@ class Progress(ABC, Generic[T]):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continues after a position that was saved on any number of hosts. Refuses that of another pipeline."""
         self._start_at(self._whole.resume(state))
+        self._compared = False
 
     def close(self) -> None:
         """Stops reading ahead, and frees the threads and workers. The position is kept."""
@@ -150,11 +168,11 @@ class Progress(ABC, Generic[T]):
         self._consumed = 0
         self._finished = False
 
-    def _read(self, source: BatchSource, start: int, finish: Callable[[Batch], U]) -> Generator[U, None, None]:
-        """`finish(source[step])` for each step from `start` on, made ahead of time. An error comes at its own step."""
+    def _read(self, source: BatchSource, start: int, finish: Callable[[int, Batch], U]) -> Generator[U, None, None]:
+        """`finish(step, source[step])` for each step from `start` on, made ahead. An error comes at its own step."""
         steps = range(start, len(source))
         if not self._worker_count:
-            yield from _ahead(lambda step: finish(source[step]), steps, self._prefetch, self._thread_count)
+            yield from _ahead(lambda step: finish(step, source[step]), steps, self._prefetch, self._thread_count)
             return
         count = self._worker_count
         threads = grain.ReadOptions(num_threads=self._thread_count, prefetch_buffer_size=self._thread_count)
@@ -165,7 +183,9 @@ class Progress(ABC, Generic[T]):
             shares = (grain.MapDataset.range(first, len(source), count).map(attempt) for first in steps[:count])
             iterators = (iter(share.to_iter_dataset(threads).map(send).mp_prefetch(one)) for share in shares)
             workers = [stack.enter_context(closing(iterator)) for iterator in iterators]
-            yield from _ahead(lambda step: finish(_take(workers[(step - start) % count])), steps, self._prefetch, count)
+            yield from _ahead(
+                lambda step: finish(step, _take(workers[(step - start) % count])), steps, self._prefetch, count
+            )
 
 
 @atexit.register

@@ -1,12 +1,26 @@
 """The replicas of a torch job, as torch_xla or torch.distributed has them."""
 
 import importlib.util
+import os
 import sys
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import timedelta
+from functools import cache
 
 import torch
 
 from oneshape.core.errors import ConfigError
 from oneshape.core.options import NonNegative, Positive, convert
+from oneshape.sharding.loaders import agreement
+
+LOSS_SHARE = "loss_share"
+"""The array that `XlaLoader` adds on several replicas. For each row it has the global batch's loss tokens a row."""
+IS_PART = "is_part"
+"""The array that it adds instead where no plan has that count. Its presence says that other replicas have the rest."""
+
+_CONNECTING = threading.Lock()
 
 
 def data_rank(num_replicas: int | None, rank: int | None, *, xla: bool = True) -> tuple[int, int]:
@@ -27,6 +41,69 @@ def data_rank(num_replicas: int | None, rank: int | None, *, xla: bool = True) -
             "Give both rank and num_replicas, or neither."
         )
     return num_replicas, rank
+
+
+def gradient_replicas(device: torch.device) -> int:
+    """The number of replicas that average their gradients. Under SPMD, one program has the whole batch."""
+    return 1 if is_spmd(device) else data_rank(None, None, xla=device.type == "xla")[0]
+
+
+def sum_over_replicas(value: torch.Tensor) -> torch.Tensor:
+    """A collective, by the way that the gradients take."""
+    if value.device.type != "xla":
+        torch.distributed.all_reduce(total := value.clone())
+        return total
+    import torch_xla.core.xla_model as xm
+    import torch_xla.runtime as xr
+
+    return xm.all_reduce(xm.REDUCE_SUM, value) if xr.world_size() > 1 else sum_over_replicas(value.cpu())
+
+
+def is_spmd(device: torch.device) -> bool:
+    """Whether this is an XLA device under SPMD."""
+    if device.type != "xla":
+        return False
+    import torch_xla.runtime as xr
+
+    return bool(xr.is_spmd())
+
+
+def compare_replicas(facts: agreement.Facts, device: torch.device, share: str | None) -> None:
+    """Raises if the job's replicas differ in these facts, or all have this share. It waits for a limited time."""
+    count, rank = data_rank(None, None, xla=device.type == "xla")
+    if is_spmd(device) and not has_process_group():
+        # There is no store, and no host can use a batch without the others.
+        return require_agreement(facts, xla=True)
+    # The process that serves the store may have ended or have made no loader, and torch_xla's dummy serves nothing.
+    with suppress(RuntimeError):
+        with _CONNECTING:
+            store = torch.distributed.group.WORLD.get_group_store() if has_process_group() else _store_of_xla()
+        kind = "rank" if has_process_group() else "replica"
+        agreement.compare_on(_Board(store), rank, range(count), facts, kind, share)
+
+
+@cache
+def _store_of_xla() -> torch.distributed.Store:
+    """A store for the replicas of `torch_xla.launch`, beside libtpu's first port. Without one they are threads."""
+    address = os.environ.get("TPU_PROCESS_ADDRESSES", "").split(",")[0]
+    if not address:
+        return torch.distributed.HashStore()
+    (host, port), serves = address.rsplit(":", 1), os.environ.get("CLOUD_TPU_TASK_ID") == "0"
+    wait = timedelta(seconds=agreement.WAIT_SECONDS)
+    return torch.distributed.TCPStore(host, int(port) + 100, is_master=serves, timeout=wait, wait_for_workers=False)
+
+
+class _Board:
+    def __init__(self, store: torch.distributed.Store) -> None:
+        # torchrun keeps its store when it restarts a job.
+        self._store, self._root = store, f"oneshape/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+
+    def write(self, folder: str, name: str, text: str) -> None:
+        self._store.set(f"{self._root}/{folder}/{name}", text)
+
+    def read(self, folder: str, names: Sequence[str]) -> list[str] | None:
+        keys = [f"{self._root}/{folder}/{name}" for name in names]
+        return [value.decode() for value in self._store.multi_get(keys)] if self._store.check(keys) else None
 
 
 def has_process_group() -> bool:
@@ -55,7 +132,13 @@ def _from_runtime() -> tuple[int, int]:
     return xr.world_size(), xr.global_ordinal()
 
 
-def gather(mine: torch.Tensor, xla: bool) -> tuple[str, torch.Tensor]:
+def require_agreement(facts: agreement.Facts, xla: bool) -> None:
+    """Compares the facts of all replicas by one collective."""
+    kind, records = _gather(torch.tensor(agreement.encode(facts)).int()[None], xla)
+    agreement.require_agreement(records.byte().numpy(), kind)
+
+
+def _gather(mine: torch.Tensor, xla: bool) -> tuple[str, torch.Tensor]:
     """What those who take part are called, and the tensor of each, stacked in their order."""
     has_gloo = has_process_group() and "gloo" in torch.distributed.get_backend_config()
     if has_gloo or (has_process_group() and not xla):

@@ -1,7 +1,6 @@
 """Feeds a device from a user's own torch DataLoader: one shape, a consumed count, and the epoch."""
 
 import dataclasses
-import warnings
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
@@ -9,10 +8,12 @@ from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 from torch.utils import data
 
 from oneshape.core.errors import ConfigError, DataError
 from oneshape.core.options import NonNegative, convert
+from oneshape.sharding.loaders.replicas import IS_PART
 from oneshape.sharding.loaders.sampler import DistributedSampler
 from oneshape.sharding.loaders.transfer import Tensors, to_device
 from oneshape.sharding.loaders.xla_placement import Spmd, rows_each
@@ -21,9 +22,20 @@ from oneshape.sharding.loaders.xla_placement import Spmd, rows_each
 class TorchFeed:
     """The part of `XlaLoader` that serves a DataLoader. One loop is one epoch, or the rest of one."""
 
-    def __init__(self, loader: data.DataLoader, device: torch.device, spmd: Spmd | None, prefetch: int) -> None:
+    def __init__(
+        self,
+        loader: data.DataLoader,
+        device: torch.device,
+        spmd: Spmd | None,
+        prefetch: int,
+        shares: int,
+        compare: Callable[[Any, str | None], None],
+    ) -> None:
         self._loader, self._device, self._spmd, self._prefetch = loader, device, spmd, prefetch
         self._sampler, self._batch_size = _sampling(loader)
+        self._is_part = not spmd and max(shares, getattr(self._sampler, "num_replicas", 1)) > 1
+        self._compare, self._compared = compare, False
+        self._first_batch: str | None = None
         self._signature: dict[str, str] | None = None
         self._sharding: dict[str, Any] | None = {} if spmd else None
         self._reading: Generator[Any, None, None] | None = None
@@ -43,6 +55,9 @@ class TorchFeed:
                     self._reading = self._batches()
                 reading = self._reading
                 batch = next(reading, None)
+                if not self._compared:
+                    self._compare(self, self._first_batch)
+                    self._compared = True
                 if batch is None:
                     break
                 self._consumed += 1
@@ -73,6 +88,7 @@ class TorchFeed:
         self.close()
         self._resumable_sampler().load_state_dict(state)
         self.set_epoch(self.epoch)
+        self._compared = False
 
     def close(self) -> None:
         reading, self._reading = self._reading, None
@@ -102,8 +118,14 @@ class TorchFeed:
         def flattened(batches: Iterator[Any]) -> Generator[Tensors, None, None]:
             for number, batch in enumerate(batches):
                 tensors: Tensors = {}
+                if self._is_part and isinstance(batch, Mapping) and "row_mask" in batch:
+                    batch = {**batch, IS_PART: torch.ones(len(batch["row_mask"]), dtype=torch.bool)}
                 waiting.append(_map_tensors(tensors.setdefault, batch))
                 self._check(tensors, number)
+                # A sampler's rank says more than the data, in which two replicas may be equal by chance.
+                if not number and not self._compared:
+                    rank = getattr(self._sampler, "rank", None)
+                    self._first_batch = f"the first batch {_digest(tensors)}" if rank is None else f"rank {rank}"
                 yield tensors
 
         # iter() draws from torch's global generator, so it is called here and not in a thread that races the model.
@@ -138,16 +160,20 @@ class TorchFeed:
             self._sharding[key] = self._spmd.sharding(key, tensor.shape)
 
 
-def warn_unless_split(loader: data.DataLoader, num_replicas: int) -> None:
-    """Warns where the DataLoader looks set to give every replica the whole dataset."""
+def require_split(loader: data.DataLoader, num_replicas: int) -> None:
+    """Raises where the DataLoader is set to give every replica the whole dataset."""
     sampler, _ = _sampling(loader)
     whole = isinstance(sampler, data.SequentialSampler | data.RandomSampler | data.WeightedRandomSampler)
-    if num_replicas > 1 and whole:
-        warnings.warn(
+    if num_replicas > 1 and (whole or getattr(sampler, "num_replicas", None) == 1):
+        raise ConfigError(
             f"the DataLoader's {type(sampler).__name__} gives each of the {num_replicas} replicas the whole dataset. "
-            "Give it sampler=DistributedSampler(dataset), or pass rank and num_replicas if the dataset is a share.",
-            stacklevel=3,
+            "Give it sampler=DistributedSampler(dataset), or pass rank and num_replicas if the dataset is a share."
         )
+
+
+def _digest(tensors: Tensors) -> str:
+    parts = (tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy() for tensor in tensors.values())
+    return xxhash.xxh64_hexdigest(b"".join(part.tobytes() for part in parts))
 
 
 def _sampling(loader: data.DataLoader) -> tuple[Any, int | None]:

@@ -1,22 +1,31 @@
 """Batches on a torch device: on XLA, for one replica a device and under SPMD, or on any other."""
 
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from importlib.util import find_spec
 from typing import Any, Self
 
-import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
 from oneshape.collators.base import to_tensors
+from oneshape.collators.layouts import LAYOUTS, layout_of
 from oneshape.core.errors import ConfigError
 from oneshape.core.options import Positive, convert
 from oneshape.core.spec import Batch
-from oneshape.sharding.loaders.agreement import Facts, brief, encode, pipeline_facts, require_agreement
+from oneshape.sharding.loaders.agreement import Facts, brief, pipeline_facts
 from oneshape.sharding.loaders.progress import BatchSource, Progress
-from oneshape.sharding.loaders.replicas import data_rank, gather
-from oneshape.sharding.loaders.torch_feed import TorchFeed, warn_unless_split
+from oneshape.sharding.loaders.replicas import (
+    IS_PART,
+    LOSS_SHARE,
+    compare_replicas,
+    data_rank,
+    gradient_replicas,
+    is_spmd,
+    require_agreement,
+)
+from oneshape.sharding.loaders.torch_feed import TorchFeed, require_split
 from oneshape.sharding.loaders.transfer import Tensors, to_device
 from oneshape.sharding.loaders.xla_placement import Axes, Spmd, host_rows, replica_rows, widen
 
@@ -27,6 +36,10 @@ class XlaLoader:
     On XLA it runs torch_xla's MpDeviceLoader, so asking for a batch ends the step before it. The state counts the
     batches yielded, not those read ahead. An error in the data is raised in the loop, at its own step. Leaving the loop
     stops the threads, and the next loop goes on.
+
+    Before its first batch, and after a restore, it raises if the replicas differ in what `check_hosts_agree` compares,
+    or would all read the same rows. On several replicas a batch gains one array, by which `packed_loss` gives the loss
+    of the global batch.
 
     Args:
         source: A whole Pipeline, not a shard; one loop gives all its epochs. Or a torch DataLoader, of which one loop
@@ -58,29 +71,30 @@ class XlaLoader:
         if not isinstance(source, DataLoader) and not hasattr(source, "position"):
             raise ConfigError(f"found a {type(source).__name__}, expected a Pipeline or a torch DataLoader.")
         device, prefetch = _device(device), convert(Positive, prefetch, "prefetch")
-        is_spmd = device.type == "xla" and _is_spmd()
-        if not is_spmd and (mesh is not None or partition_spec is not None):
+        if not is_spmd(device) and (mesh is not None or partition_spec is not None):
             raise ConfigError("mesh and partition_spec need SPMD. Call torch_xla.runtime.use_spmd() first.")
-        spmd = Spmd(mesh, partition_spec) if is_spmd else None
+        spmd = Spmd(mesh, partition_spec) if is_spmd(device) else None
         has_rank = rank is not None or num_replicas is not None
-        num_replicas, rank = data_rank(num_replicas, rank, xla=device.type == "xla")
+        shares, rank = data_rank(num_replicas, rank, xla=device.type == "xla")
 
         self.source, self._device = source, device
         self._feed: TorchFeed | _PipelineFeed
+        compare = partial(_compare, source, device, shares, rank if has_rank else None)
         if isinstance(source, DataLoader):
             if (thread_count, worker_count) != (1, 0):
                 raise ConfigError("thread_count and worker_count are for a Pipeline. Set the DataLoader's num_workers.")
             if not has_rank:
-                warn_unless_split(source, num_replicas)
-            self._feed = TorchFeed(source, device, spmd, prefetch)
+                require_split(source, shares)
+            self._feed = TorchFeed(source, device, spmd, prefetch, shares, compare)
             return
         batch_size = next(iter(source.spec.values())).shape[0]
         if spmd and has_rank:
             raise ConfigError("under SPMD the mesh decides which rows a host loads. Leave out rank and num_replicas.")
-        rows = host_rows(spmd.device_rows(batch_size, device)) if spmd else replica_rows(batch_size, num_replicas, rank)
-        self._feed = _PipelineFeed(
-            source, rows, device, spmd, prefetch=prefetch, thread_count=thread_count, worker_count=worker_count
-        )
+        if shares > 1 and batch_size != source.batch_size:
+            raise ConfigError("found a shard, which would be sharded again. Pass the whole pipeline.")
+        rows = host_rows(spmd.device_rows(batch_size, device)) if spmd else replica_rows(batch_size, shares, rank)
+        reading = {"prefetch": prefetch, "thread_count": thread_count, "worker_count": worker_count}
+        self._feed = _PipelineFeed(source, rows, device, spmd, shares, compare, **reading)
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self._feed)
@@ -140,10 +154,18 @@ class XlaLoader:
 
 class _PipelineFeed(Progress[Tensors]):
     def __init__(
-        self, pipe: BatchSource, rows: Sequence[int], device: torch.device, spmd: Spmd | None, **reading: int
+        self,
+        pipe: BatchSource,
+        rows: Sequence[int],
+        device: torch.device,
+        spmd: Spmd | None,
+        shares: int,
+        compare: Callable[[Any, str | None], None],
+        **reading: int,
     ) -> None:
         super().__init__(pipe.select(rows), **reading)
         self._rows, self._device, self._spmd, self._spec = rows, device, spmd, pipe.spec
+        self._shares, self._compare = shares, compare
         self._sharding = None
         if spmd:
             self._sharding = {key: spmd.sharding(key, a.shape, a.sequence_axis) for key, a in pipe.spec.items()}
@@ -161,12 +183,55 @@ class _PipelineFeed(Progress[Tensors]):
         return int(self.state_dict()["epoch"])
 
     def _batches(self, source: BatchSource, start: int) -> Generator[Tensors, None, None]:
-        return to_device(self._read(source, start, self._finish), self._device, self._sharding, self._prefetch)
+        finish = partial(self._finish, source, self._loss_key(source, start))
+        return to_device(self._read(source, start, finish), self._device, self._sharding, self._prefetch)
 
-    def _finish(self, batch: Batch) -> Tensors:
+    def _compare_hosts(self) -> None:
+        self._compare(self, None)
+
+    def _loss_key(self, source: BatchSource, start: int) -> str | None:
+        """The array from which `packed_loss` is to learn of the other replicas' loss tokens, if it needs one."""
+        replicas = gradient_replicas(self._device)
+        if self._spmd or max(self._shares, replicas) == 1 or layout_of(self._spec).targets not in self._spec:
+            return None
+        # Where the count is dear, the replicas sum their own, provided that they are the ones that share the batch.
+        if not source._plans_loss_tokens and (self._shares == replicas or layout_of(self._spec) == LAYOUTS["bagel"]):
+            return IS_PART
+        with suppress(ConfigError):
+            # A family need not count them, and then the plan has 0.
+            return LOSS_SHARE if source.loss_tokens(start) else IS_PART
+        return IS_PART
+
+    def _finish(self, source: BatchSource, loss_key: str | None, step: int, batch: Batch) -> Tensors:
         if self._spmd and not self._spmd.minibatch:
             batch = widen(batch, self._rows, self._spec)
-        return to_tensors(batch)
+        tensors = to_tensors(batch)
+        if loss_key == LOSS_SHARE:
+            share = source.loss_tokens(step) / source.batch_size
+            tensors[LOSS_SHARE] = torch.full([len(self._rows)], share, dtype=torch.float32)
+        elif loss_key:
+            tensors[IS_PART] = torch.ones(len(self._rows), dtype=torch.bool)
+        return tensors
+
+
+def _compare(
+    source: BatchSource | DataLoader,
+    device: torch.device,
+    shares: int,
+    rank: int | None,
+    feed: TorchFeed | _PipelineFeed,
+    first_batch: str | None,
+) -> None:
+    """A loader's own check. `rank` is any that it was given, and `first_batch` describes a DataLoader's."""
+    replicas = data_rank(None, None, xla=device.type == "xla")[0]
+    if rank is None and shares != replicas:
+        raise ConfigError(
+            f"the loader was made for {shares} replica(s), but the job has {replicas}, which would read the same rows. "
+            "Make it after torch.distributed has started."
+        )
+    if min(shares, replicas) > 1:
+        share = first_batch or (None if rank is None else f"rank {rank}")
+        compare_replicas(_facts(source, feed) | {"loader": {"num_replicas": str(shares)}}, device, share)
 
 
 def _device(device: torch.device | str | None) -> torch.device:
@@ -183,37 +248,30 @@ def _device(device: torch.device | str | None) -> torch.device:
     return torch_xla.device() if device is None or torch.device(device).index is None else torch.device(device)
 
 
-def _is_spmd() -> bool:
-    import torch_xla.runtime as xr
-
-    return bool(xr.is_spmd())
-
-
 def check_hosts_agree(pipe_or_loader: BatchSource | XlaLoader) -> None:
     """Raises on every replica unless all have the same data, plan, options, shapes, length and position.
 
     The error names those that differ, and in what. Of a DataLoader, the length and the sampler's state are compared.
-    This is one collective, so every replica must call it; the best place is after a checkpoint has been restored. It
-    goes through torch.distributed's default group if that is gloo's or the job is plain torch, and otherwise
-    through the XLA devices.
+    This is one collective, so every replica must call it. It goes through torch.distributed's default group if that is
+    gloo's or the job is plain torch, and otherwise through the XLA devices. A loader makes the same check by itself,
+    with a limited wait.
     """
-    mine = torch.from_numpy(encode(_facts(pipe_or_loader)).astype(np.int32))[None]
-    xla = pipe_or_loader.device.type == "xla" if isinstance(pipe_or_loader, XlaLoader) else find_spec("torch_xla")
-    kind, records = gather(mine, bool(xla))
-    require_agreement(records.numpy().astype(np.uint8), kind)
+    subject = pipe_or_loader
+    if isinstance(subject, XlaLoader):
+        require_agreement(_facts(subject.source, subject._feed), xla=subject.device.type == "xla")
+    elif hasattr(subject, "position"):
+        require_agreement(pipeline_facts(subject, subject.position(0), len(subject)), xla=bool(find_spec("torch_xla")))
+    else:
+        raise ConfigError(f"found a {type(subject).__name__}, expected a Pipeline or an XlaLoader.")
 
 
-def _facts(subject: BatchSource | XlaLoader) -> Facts:
-    source = subject.source if isinstance(subject, XlaLoader) else subject
-    if isinstance(subject, XlaLoader) and isinstance(source, DataLoader):
-        run = {}
-        # A stream has no length, and torch's own samplers have no state.
-        with suppress(TypeError):
-            run["steps"] = brief(len(subject))
-        with suppress(ConfigError):
-            run["position"] = brief(subject.state_dict())
-        return {"run": run}
-    if isinstance(source, DataLoader) or not hasattr(source, "position"):
-        raise ConfigError(f"found a {type(source).__name__}, expected a Pipeline or an XlaLoader.")
-    now = subject.state_dict() if isinstance(subject, XlaLoader) else source.position(0)
-    return pipeline_facts(source, now, len(subject))
+def _facts(source: BatchSource | DataLoader, feed: TorchFeed | _PipelineFeed) -> Facts:
+    if not isinstance(source, DataLoader):
+        return pipeline_facts(source, feed.state_dict(), len(feed))
+    run = {}
+    # A stream has no length, and torch's own samplers have no state.
+    with suppress(TypeError):
+        run["steps"] = brief(len(feed))
+    with suppress(ConfigError):
+        run["position"] = brief(feed.state_dict())
+    return {"run": run}

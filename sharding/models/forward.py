@@ -38,9 +38,6 @@ def packed_forward(model: torch.nn.Module, batch: Tensors, **options: Any) -> An
     with ExitStack() as stack:
         inputs = _inputs(stock, batch)
         arguments = stack.enter_context(inputs) if isinstance(inputs, AbstractContextManager) else inputs
-        if type(stock).__name__.endswith(_POOLING_HEADS):
-            reason = "pools a whole row (its base_model has an output for each token)"
-            limits.require_unpacked(stock, batch[layout.segments], reason)
         if taken := sorted(options.keys() & {*arguments, "labels", "attention_mask", "position_ids"}):
             raise ConfigError(f"found the argument {taken[0]}, which is for packed_forward to decide. Leave it out.")
         if _balances_load(stock, options):
@@ -94,9 +91,14 @@ def _inputs(model: Any, batch: Tensors) -> Inputs:
             f"{type(model).__name__} would ignore the batch's {' and '.join(unread)}. Leave that out of the collator, "
             f"or say how the model takes it, with register_model({model.config.model_type!r}, reads={unread})."
         )
+    limits.require_still_tied(model)
     use_static_experts(model)
     use_xla_checkpointing(model)
-    return entry.inputs(model, normalize_pixels(batch))
+    inputs = entry.inputs(model, normalize_pixels(batch))
+    if type(model).__name__.endswith(_POOLING_HEADS):
+        reason = "pools a whole row (its base_model has an output for each token)"
+        limits.require_unpacked(model, batch[layout_of(batch).segments], reason)
+    return inputs
 
 
 def _balances_load(model: Any, options: dict[str, Any]) -> bool:

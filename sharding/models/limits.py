@@ -90,6 +90,19 @@ def require_fixed_shape_serves(model: Any, length: int) -> None:
             )
 
 
+def require_still_tied(model: Any) -> None:
+    """Refuses to train a model whose shared embeddings have become two, as they do on the way to an XLA device."""
+    if model.device.type == "xla" and model.training and getattr(model.config, "tie_word_embeddings", False):
+        head = model.get_output_embeddings()
+        table = model.get_input_embeddings() if type(head) is torch.nn.Linear else None
+        weights = [getattr(layer, "_parameters", {}).get("weight") for layer in (head, table)]
+        if all(weight is not None and weight.requires_grad for weight in weights) and weights[0] is not weights[1]:
+            raise ConfigError(
+                f"{type(model).__name__} shares its embeddings, but moving it to XLA has made them two. Call "
+                "model.tie_weights() after .to(device), and before you make the optimiser."
+            )
+
+
 def mask_dtype(model: Any) -> torch.dtype:
     """The dtype of the dense mask that the language model's attention takes."""
     attention = model.config.get_text_config()._attn_implementation

@@ -87,7 +87,8 @@ class PackedTrainer(Trainer):
                 "found a ref_model, but no pairs that lack the reference's log-probabilities. Leave it out."
             )
         if self.ref_model is not None:
-            self.ref_model.to(self.args.device).requires_grad_(False).eval()
+            self._move_model_to_device(self.ref_model, self.args.device)
+            self.ref_model.requires_grad_(False).eval()
 
     def train(self, resume_from_checkpoint: str | bool | None = None, **arguments: Any) -> Any:
         """As the Trainer's. A checkpoint of other data, another batch size or another accumulation is refused."""
@@ -107,7 +108,7 @@ class PackedTrainer(Trainer):
             if saved["step_size"] != self._step_size():
                 raise ConfigError(f"the checkpoint was trained with {saved['step_size']}. Resume with the same.")
             counted = self.pipe.position(min(now["step"], len(self.pipe)))
-            if now.get("steering", {}).get("origin") or now["rows"] != counted["rows"]:
+            if now["origin"] or now["rows"] != counted["rows"]:
                 raise PositionError(
                     "the Trainer finds its place by counting steps, so it cannot follow a change under allow_changes, "
                     "or a past skip that is no longer listed. Undo the change, or train with XlaLoader."
@@ -213,6 +214,13 @@ class PackedTrainer(Trainer):
         without_adapters = model.disable_adapter() if self.ref_model is None else nullcontext()
         with torch.no_grad(), without_adapters, self.accelerator.autocast():
             return pair_log_probs(packed_forward(model, batch).logits, batch)
+
+    def _move_model_to_device(self, model: torch.nn.Module, device: torch.device) -> None:
+        # from_pretrained turns on the Hub's kernels. Each train() and eval() picks them anew, which fails on XLA.
+        stock = stock_model(model)
+        if device.type == "xla" and stock.use_kernels:
+            stock._kernels_device, stock.use_kernels = torch.device("cpu"), False
+        super()._move_model_to_device(model, device)
 
     def _save_checkpoint(self, model: torch.nn.Module, trial: Any) -> None:
         # This is written first, so that a checkpoint that is otherwise whole never lacks it.

@@ -31,6 +31,14 @@ class Framework(ABC):
         """The values moved one place to the left, with `pad` in the last place."""
 
     @abstractmethod
+    def sort(self, first: Array, second: Array, *others: Array) -> tuple[Array, ...]:
+        """All of them, with each row in the order of `first`, and where that is equal, of `second`."""
+
+    @abstractmethod
+    def is_at_hand(self, array: Array) -> bool:
+        """Whether the host can read its values in the middle of a step."""
+
+    @abstractmethod
     def take(self, features: Array, index: Array) -> Array:
         """The features `[..., F, D]` that an index `[..., L]` picks."""
 

@@ -2,6 +2,9 @@
 
 The value of segment `n` stands at `[row, n - 1]`, as in `example_fields`. An unused slot has 0. A row with more
 examples than slots has NaN, so that none is left out unseen.
+
+A label that is not shifted stands one place after the logits that predict it. Context parallelism cuts and reorders
+rows, so it is the positions that say which place that is.
 """
 
 import math
@@ -15,6 +18,8 @@ from oneshape.core.options import Positive, convert
 from oneshape.sharding.packed.framework import Array, Arrays, Framework
 
 Pooling = Literal["first", "last", "mean"]
+LAST = 2**30
+"""Beyond any segment and any token. Padding is sorted as this segment, and a target that is lost is this token."""
 
 
 class Losses(Framework):
@@ -23,7 +28,7 @@ class Losses(Framework):
     _without_labels: type[Exception] = DataError
 
     @abstractmethod
-    def _divisor(self, total: Array, own: Array, loss_tokens: Any) -> Array:
+    def _divisor(self, total: Array, own: Array, batch: Arrays, loss_tokens: Any) -> Array:
         """What to divide the summed loss by, as a float32 scalar. `own` is the weight of this batch's loss tokens."""
 
     def packed_loss(self, logits: Array, batch: Arrays, *, loss_tokens: Array | float | None = None) -> Array:
@@ -33,9 +38,10 @@ class Losses(Framework):
             logits: The model's output, `[..., L, vocabulary]`, unshifted.
             batch: Of any family that has labels. Its `loss_weights`, if it has them, multiply each token's loss, and
                 leave the divisor as it is. The tokens of `bagel` are weighted by its `ce_weights`.
-            loss_tokens: What to divide the summed loss by; by default, the loss tokens of `batch`. Give that of the
-                whole optimiser step, and the losses and gradients of its microbatches add up to those of one large
-                batch. A new value compiles nothing.
+            loss_tokens: What to divide the summed loss by. By default it is the loss tokens of `batch`; on several
+                replicas, or within `shard_map`, it is an equal share of the global batch's, so that the mean of
+                their losses is that batch's loss. Give the count of the whole optimiser step, and the losses of its
+                microbatches add up to that of one large batch. A new value compiles nothing.
         """
         targets, layout = self.loss_targets(batch), layout_of(batch)
         losses = self._token_losses(logits, targets)
@@ -43,7 +49,7 @@ class Losses(Framework):
         if LOSS_WEIGHTS in batch:
             losses = losses * self._at_logits(batch, LOSS_WEIGHTS, 0)
         total = (losses * weights).sum()
-        count = self._divisor(total, weights.sum(), loss_tokens)
+        count = self._divisor(total, weights.sum(), batch, loss_tokens)
         return total / self.keep(count, count > 0, 1)
 
     def count_loss_tokens(self, batch: Arrays) -> Array:
@@ -54,6 +60,11 @@ class Losses(Framework):
         """The token that each place's logits predict, or IGNORE."""
         layout = layout_with_targets(batch, self._without_labels)
         targets = self._at_logits(batch, layout.targets, IGNORE)
+        if self.is_at_hand(targets) and (targets == LAST).any():
+            raise DataError(
+                "batch: found a label that does not follow the token before it, as in a piece of a row. Pass whole "
+                "rows, or use labels that are shifted already, as with the collator's layout: maxtext."
+            )
         return targets if layout.weights is None else self.keep(targets, self.array(batch[layout.weights]) != 0, IGNORE)
 
     def example_sums(self, values: Array, batch: Arrays, *, slots: int | None = None) -> Array:
@@ -101,6 +112,9 @@ class Losses(Framework):
         _require_shape("states", states.shape[:-1], segments.shape, " before the last axis")
         chosen = segments[..., None, :] == self.arange(slots, states)[:, None] + 1
         if by != "mean":
+            if (positions := self._positions(batch, segments, encoder)) is not None:
+                scores = self.whole_rows(positions if by == "last" else -positions)[..., None, :]
+                chosen = chosen & (scores == self.xp.amax(self.xp.where(chosen, scores, -LAST), -1)[..., None])
             counts = chosen.cumsum(-1)
             chosen = chosen & (counts == (1 if by == "first" else counts[..., -1:]))
         real = self.keep(self.whole_rows(states.swapaxes(-1, -2)), segments[..., None, :] > 0)
@@ -128,12 +142,58 @@ class Losses(Framework):
                 f"logits: found the shape {list(logits.shape)}, expected {list(targets.shape)} and then the "
                 "vocabulary. Pass the logits of every place, unshifted."
             )
-        return self.cross_entropy(logits, targets)
+        # A factor, so that the gradients are NaN too.
+        known = self.xp.where(targets < logits.shape[-1], 1.0, math.nan)
+        return self.cross_entropy(logits, targets) * known
 
     def _at_logits(self, batch: Arrays, key: str, pad: float) -> Array:
         """A value of each target, at the logits that predict it. Moving these costs far less than moving the logits."""
-        values = self.array(batch[key])
-        return values if layout_of(batch).shifted else self.following(values, pad)
+        layout, values = layout_of(batch), self.array(batch[key])
+        if layout.shifted:
+            return values
+        positions = self._positions(batch, values)
+        if positions is None or layout.segments not in batch:
+            self._require_whole_rows(batch, values, "has no positions")
+            return self.following(values, pad)
+        segments = self.array(batch[layout.segments], self.xp.int32)
+        return self._of_next_token(batch, self.keep(segments, segments > 0, LAST), positions, values, pad)
+
+    def _of_next_token(self, batch: Arrays, segments: Array, positions: Array, values: Array, pad: float) -> Array:
+        """Each place gets the value of the next token, wherever in the row that is. LAST if a value has no place."""
+        segments, positions, values = map(self.whole_rows, (segments, positions, values))
+        places = self.xp.zeros_like(segments) + self.arange(segments.shape[-1], segments)
+        *ordered, origins, moved = self.sort(segments, positions, places, values)
+        moved = self.sort(origins, origins, self.following(moved, pad))[-1]
+        # Positions that do not count the tokens, such as M-RoPE's, cannot mend the order. They can only refute it.
+        wanted = (values != pad) & (positions > 0)
+        elsewhere = (self.following(segments, LAST) != segments) | (self.following(positions, 0) < positions)
+        lost = (wanted[..., 0] | (self.following(wanted, False) & elsewhere).any(-1))[..., None]
+        adjacent = self.keep(self.following(values, pad), ~lost, LAST)
+        return self.xp.where(self._counts_tokens(*ordered)[..., None], moved, adjacent)
+
+    def _counts_tokens(self, segments: Array, positions: Array) -> Array:
+        """For each row, whether the positions of each example are 0, 1, 2 and so on."""
+        after = self.following(segments, LAST)
+        expected = self.keep(positions + 1, after == segments)
+        steps = ((self.following(positions, 0) == expected) | (after == LAST)).all(-1)
+        return steps & ((positions[..., 0] == 0) | (segments[..., 0] == LAST))
+
+    def _positions(self, batch: Arrays, like: Array, encoder: bool = False) -> Array | None:
+        """A position for each token, if the batch has one. Of M-RoPE's several, it is the first."""
+        layout = layout_of(batch)
+        key = layout.encoder[1] if encoder and layout.encoder else layout.positions
+        if key not in batch:
+            return None
+        positions = self.array(batch[key], self.xp.int32)
+        positions = positions[..., 0, :] if positions.ndim > like.ndim else positions
+        return positions if positions.shape == like.shape else None
+
+    def _require_whole_rows(self, batch: Arrays, tokens: Array, reason: str) -> None:
+        """Raises where the framework shows that these may be pieces of rows."""
+
+    def _of_whole_examples(self, batch: Arrays, segments: Array, positions: Array | None) -> Array:
+        """The segments. Where other devices hold parts of the examples, an error or else LAST."""
+        return segments
 
     def _segments(self, batch: Arrays, slots: int | None, encoder: bool = False) -> tuple[Array, int]:
         """The array that numbers the examples along the logits, or along the encoder, and the most that a row has."""
@@ -143,6 +203,7 @@ class Losses(Framework):
         if key not in batch:
             raise DataError(f"batch: found the keys {sorted(batch)}, expected {key}. Pass the whole batch.")
         segments, mask = self.array(batch[key], self.xp.int32), batch.get("pair_mask", batch.get("example_mask"))
+        segments = self._of_whole_examples(batch, segments, self._positions(batch, segments, encoder))
         if slots is not None:
             return segments, convert(Positive, slots, "slots")
         if mask is None:

@@ -1,9 +1,11 @@
-"""The masks and losses in JAX, on Auto and on Explicit mesh axes."""
+"""The masks and losses in JAX, on Auto and Explicit mesh axes, and within `shard_map` and `pmap`."""
 
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
@@ -11,7 +13,7 @@ from oneshape.collators.inputs import IGNORE
 from oneshape.collators.pixels import normalized
 from oneshape.core.errors import ConfigError
 from oneshape.sharding.packed.framework import Array, Arrays
-from oneshape.sharding.packed.losses import Losses
+from oneshape.sharding.packed.losses import LAST, Losses
 from oneshape.sharding.packed.masks import Masks
 
 
@@ -28,6 +30,12 @@ class _OnJax(Masks, Losses):
     def following(self, values: Array, pad: float) -> Array:
         return jnp.pad(self.whole_rows(values)[..., 1:], [(0, 0)] * (values.ndim - 1) + [(0, 1)], constant_values=pad)
 
+    def sort(self, first: Array, second: Array, *others: Array) -> tuple[Array, ...]:
+        return lax.sort((first, second, *others), num_keys=2)
+
+    def is_at_hand(self, array: Array) -> bool:
+        return not isinstance(array, jax.core.Tracer)
+
     def take(self, features: Array, index: Array) -> Array:
         return jnp.take_along_axis(features, index[..., None], axis=-2)
 
@@ -36,12 +44,12 @@ class _OnJax(Masks, Losses):
         return jnp.einsum("...sl,...hl->...sh", chosen.astype(values.dtype), values, **exact)
 
     def cross_entropy(self, logits: Array, targets: Array) -> Array:
-        trained, vocabulary = targets != IGNORE, logits.shape[-1]
+        trained = targets != IGNORE
         # Replaced rather than multiplied by 0, so that whatever a model makes of padding stays out of the gradients.
         logits = self.keep(logits, trained[..., None])
         # A sum needs no gather, so it also works where the vocabulary is split among devices.
-        chosen = self.keep(logits, targets[..., None] == jnp.arange(vocabulary)).sum(-1)
-        return self.keep(self.keep(jax.nn.logsumexp(logits, -1) - chosen, targets < vocabulary, jnp.nan), trained)
+        chosen = self.keep(logits, targets[..., None] == jnp.arange(logits.shape[-1])).sum(-1)
+        return self.keep(jax.nn.logsumexp(logits, -1) - chosen, trained)
 
     def keep(self, values: Array, condition: Array, otherwise: float = 0) -> Array:
         # On Explicit axes, jax 0.7 needs the condition split among devices as the values are.
@@ -55,8 +63,71 @@ class _OnJax(Masks, Losses):
             return array
         return jax.sharding.reshard(array, NamedSharding(sharding.mesh, PartitionSpec(*entries[:-1], None)))
 
-    def _divisor(self, total: Array, own: Array, loss_tokens: Any) -> Array:
-        return jnp.asarray(own if loss_tokens is None else loss_tokens, jnp.float32)
+    def _divisor(self, total: Array, own: Array, batch: Arrays, loss_tokens: Any) -> Array:
+        if loss_tokens is not None:
+            return jnp.asarray(loss_tokens, jnp.float32)
+        return lax.pmean(own.astype(jnp.float32), _axes_of(own))
+
+    def _of_next_token(self, batch: Arrays, segments: Array, positions: Array, values: Array, pad: float) -> Array:
+        local, axes = super()._of_next_token, _context_axes(batch, values)
+        if not axes:
+            return local(batch, segments, positions, values, pad)
+
+        def joined(left: tuple[str, ...], segments: Array, positions: Array, values: Array) -> Array:
+            """Gathers the pieces of the rows along each axis in turn, and gives back this device's piece."""
+            if not left:
+                return local(batch, segments, positions, values, pad)
+            axis, length = left[0], values.shape[-1]
+            # Along an axis of the data, or of copies, several devices hold a row's first token.
+            firsts = lax.psum(((segments == 1) & (positions == 0)).any(-1).astype(jnp.int32), axis)
+            ours = jnp.arange(lax.axis_size(axis) * length) // length == lax.axis_index(axis)
+            ours |= lax.pmax(firsts.max(), axes) < 2
+            gather = partial(lax.all_gather, axis_name=axis, axis=values.ndim - 1, tiled=True)
+            whole = jnp.where(ours, gather(segments), LAST), gather(positions), jnp.where(ours, gather(values), pad)
+            return lax.dynamic_slice_in_dim(joined(left[1:], *whole), lax.axis_index(axis) * length, length, -1)
+
+        # Whole rows, as under plain data parallelism, are spared the gathering.
+        are_whole = lax.pmin(self._counts_tokens(segments, positions).all().astype(jnp.int32), axes) > 0
+        return lax.cond(are_whole, partial(joined, ()), partial(joined, axes), segments, positions, values)
+
+    def _require_whole_rows(self, batch: Arrays, tokens: Array, reason: str) -> None:
+        if axes := _context_axes(batch, tokens):
+            raise ConfigError(
+                f"batch: it {reason}, and the mesh axes {axes} may cut its rows into pieces. Call this outside "
+                "shard_map, or pass the whole batch with its row_mask, split only by rows, under check_vma=True."
+            )
+
+    def _of_whole_examples(self, batch: Arrays, segments: Array, positions: Array | None) -> Array:
+        axes = _context_axes(batch, segments)
+        if axes and (positions is None or ("row_mask" in batch and _is_tracked(axes[0]))):
+            self._require_whole_rows(batch, segments, "is to give a value for each example")
+        if not axes or positions is None:
+            return segments
+        is_cut = lax.pmax(((positions[..., 0] > 0) & (segments[..., 0] > 0)).any().astype(jnp.int32), axes)
+        return jnp.where(is_cut > 0, LAST, segments)
+
+
+def _context_axes(batch: Arrays, tokens: Array) -> tuple[str, ...]:
+    """The axes of `shard_map` or `pmap` that may split the sequence: those along which `row_mask` does not vary."""
+    of_rows = _varying(batch["row_mask"]) if "row_mask" in batch else ()
+    return tuple(axis for axis in _axes_of(tokens) if axis not in of_rows)
+
+
+def _axes_of(array: Array) -> tuple[str, ...]:
+    """The axes of `shard_map` or `pmap` along which the array may differ."""
+    mesh = jax.sharding.get_abstract_mesh()
+    several = (axis for axis in mesh.manual_axes if mesh.shape[axis] > 1)
+    return tuple(axis for axis in several if axis in _varying(array) or not _is_tracked(axis))
+
+
+def _is_tracked(axis: str) -> bool:
+    """Whether types say what varies along the axis. They do not under `pmap`, or with `check_vma=False`."""
+    return bool(_varying(lax.axis_index(axis)))
+
+
+def _varying(array: Array) -> frozenset[str]:
+    kind: Any = jax.typeof(array)
+    return kind.manual_axis_type.varying if hasattr(kind, "manual_axis_type") else kind.vma  # The latter in jax 0.7.
 
 
 _JAX = _OnJax()

@@ -9,8 +9,9 @@ from torch.nn import functional
 from oneshape.collators.inputs import IGNORE
 from oneshape.collators.pixels import normalized
 from oneshape.core.errors import ConfigError, DataError
-from oneshape.sharding.packed.framework import Array
-from oneshape.sharding.packed.losses import Losses
+from oneshape.sharding.loaders.replicas import IS_PART, LOSS_SHARE, gradient_replicas, sum_over_replicas
+from oneshape.sharding.packed.framework import Array, Arrays
+from oneshape.sharding.packed.losses import LAST, Losses
 from oneshape.sharding.packed.masks import Masks
 
 Tensors = Mapping[str, torch.Tensor]
@@ -28,6 +29,13 @@ class _OnTorch(Masks, Losses):
     def following(self, values: Array, pad: float) -> Array:
         return functional.pad(values[..., 1:], (0, 1), value=pad)
 
+    def sort(self, first: Array, second: Array, *others: Array) -> tuple[Array, ...]:
+        order = (first.long() * 2**32 + second).sort(-1).indices
+        return tuple(values.gather(-1, order) for values in (first, second, *others))
+
+    def is_at_hand(self, array: Array) -> bool:
+        return bool(array.device.type == "cpu") and not torch.compiler.is_compiling()
+
     def take(self, features: Array, index: Array) -> Array:
         return features.gather(-2, index.long()[..., None].expand(*index.shape, features.shape[-1]))
 
@@ -35,15 +43,34 @@ class _OnTorch(Masks, Losses):
         return chosen.float() @ values.float().mT
 
     def cross_entropy(self, logits: Array, targets: Array) -> Array:
-        flat = logits.flatten(0, -2), targets.flatten().long()
+        flat = logits.flatten(0, -2), targets.masked_fill(targets == LAST, IGNORE).flatten().long()
         return functional.cross_entropy(*flat, ignore_index=IGNORE, reduction="none").view(targets.shape)
 
-    def _divisor(self, total: Array, own: Array, loss_tokens: Any) -> Array:
-        count = own if loss_tokens is None else loss_tokens
+    def _divisor(self, total: Array, own: Array, batch: Arrays, loss_tokens: Any) -> Array:
+        count = _share(total, own, batch) if loss_tokens is None else loss_tokens
         if not isinstance(count, torch.Tensor) or count.device != total.device:
             # torch_xla writes a scalar 0 or 1 into the graph, and merges equal scalars. A vector is always data.
             count = torch.tensor([float(count)], dtype=torch.float32).to(total.device)
         return count.float().reshape(())
+
+
+def _share(total: torch.Tensor, own: torch.Tensor, batch: Tensors) -> torch.Tensor:
+    """This replica's equal share of the global batch's loss tokens.
+
+    Only a replica that is training on its part of a batch asks the others. They are then at the same step, since
+    their gradients are about to be averaged.
+    """
+    if LOSS_SHARE in batch:
+        return batch[LOSS_SHARE].sum()
+    count, is_part = gradient_replicas(total.device), IS_PART in batch
+    if is_part and count > 1 and total.requires_grad:
+        return sum_over_replicas(own.float()) / count
+    if (is_part and torch.is_grad_enabled()) or (count > 1 and total.requires_grad):
+        raise ConfigError(
+            "loss_tokens: found none, and the batch does not say how many the other replicas have. Pass the batch "
+            "with all the keys that XlaLoader gave it, or pass the global batch's count divided by the replicas."
+        )
+    return own
 
 
 _TORCH = _OnTorch()

@@ -49,7 +49,7 @@ def eventually(condition):
 @pytest.fixture(scope="module")
 def pipe():
     """Two epochs of four steps, each of which ends in filler."""
-    pipe = pipeline(documents(52), epochs=2)
+    pipe = pipeline(documents(52), epoch_end="pad", epochs=2)
     assert len(pipe) == 8
     assert not pipe[3]["row_mask"].all()
     return pipe
@@ -184,7 +184,7 @@ def test_a_position_resumes_in_a_new_loader_on_another_mesh_at_every_step(pipe):
     states = [loader.state_dict()] + [loader.state_dict() for _ in loader]
     expected = steps(pipe)
     for step, state in enumerate(states):
-        resumed = load(pipeline(documents(52), epochs=2), devices=(1, 4, 8)[step % 3])
+        resumed = load(pipeline(documents(52), epoch_end="pad", epochs=2), devices=(1, 4, 8)[step % 3])
         resumed.load_state_dict(json.loads(json.dumps(state)))
         assert (resumed.step, len(resumed), resumed.state_dict()) == (step, 8, state)
         assert plain(resumed) == expected[step:]
@@ -233,7 +233,7 @@ def test_a_run_without_end():
 
 
 def test_the_position_of_another_pipeline_is_refused_and_changes_nothing(pipe):
-    loader = load(pipeline(documents(52), epochs=2, seed=1))
+    loader = load(pipeline(documents(52), epoch_end="pad", epochs=2, seed=1))
     with pytest.raises(PositionError, match="seed"):
         loader.load_state_dict(pipe.position(2))
     assert loader.step == 0

@@ -63,7 +63,7 @@ def runs(tmp_path_factory):
 @pytest.fixture(scope="module")
 def unbroken():
     mesh = Mesh(jax.devices()[:1], ("data",))
-    loader = JaxLoader(pipeline(jax_host.EXAMPLES, epochs=2), mesh, P("data"))
+    loader = JaxLoader(pipeline(jax_host.EXAMPLES, epochs=2, epoch_end="pad"), mesh, P("data"))
     model, step, results = jax_host.start(mesh), jax_host.make_step(mesh), {}
     for batch in loader:
         model, loss, _ = step(model, batch, loader.loss_tokens)
@@ -99,6 +99,8 @@ def test_evaluation_on_fewer_examples_than_hosts(runs):
         ("other seed", "seed: 1 on host 2; 0 on hosts 0, 1, 3"),
         ("other data", "steps: 2 on host 0; 4 on hosts 1, 2, 3"),
         ("other step", "current step: 0 on hosts 0, 2; 1 on hosts 1, 3"),
+        ("loader at another step", "current step: 0 on hosts 0, 2; 1 on hosts 1, 3"),
+        ("loader of other data", "on host 3; "),
     ],
 )
 def test_every_host_is_told_which_hosts_differ_and_in_what(runs, case, line):

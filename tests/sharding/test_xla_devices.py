@@ -1,5 +1,7 @@
 import json
+import os
 import re
+import socket
 import threading
 
 import numpy as np
@@ -65,12 +67,22 @@ def replica(index, folder):
 
     model, loader = Bigram().to(torch_xla.device()), XlaLoader(pipeline(20, batch_size=8), "xla")
     check_hosts_agree(loader)
-    rows, _, compiled = train(loader, model, model, lambda: loader.loss_tokens / 4, sync)
+    rows, _, compiled = train(loader, model, model, lambda: None, sync)
     with BUILDING:
-        with pytest.warns(UserWarning, match="each of the 4 replicas the whole dataset"):
+        with pytest.raises(ConfigError, match="each of the 4 replicas the whole dataset"):
             XlaLoader(data.DataLoader(range(8)))
         with pytest.raises(ConfigError, match="6 rows does not divide among 4"):
             XlaLoader(pipeline(batch_size=6))
+    for loader_of_others, message in [
+        (XlaLoader(pipeline(seed=int(index == 2))), "seed: 1 on replica 2; 0 on replicas 0, 1, 3"),
+        (XlaLoader(pipeline(), rank=0, num_replicas=4), "all 4 replicas would read the same data: each has rank 0"),
+    ]:
+        try:
+            next(iter(loader_of_others))
+        except ConfigError as error:
+            assert message in str(error)
+        else:
+            raise AssertionError(message)
     own = [row[0] for batch in ids(XlaLoader(torch_loader(documents(8)))) for row in batch]
     shared = ids(XlaLoader(pipeline(), rank=index // 2, num_replicas=2))
     found = {"rows": rows, "compiled": compiled, "own": own, "shared": shared, "state": loader.state_dict()}
@@ -81,6 +93,9 @@ def replica(index, folder):
 def test_four_replicas_share_out_each_batch_and_compile_only_in_the_first_step(tmp_path):
     import torch_xla
 
+    # As on a TPU, where the replicas meet in a store beside this port.
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        os.environ |= {"TPU_PROCESS_ADDRESSES": f"127.0.0.1:{probe.getsockname()[1] - 100}", "CLOUD_TPU_TASK_ID": "0"}
     torch_xla.launch(replica, args=(tmp_path,), start_method="fork")
     replicas = [json.loads((tmp_path / f"{index}.json").read_text()) for index in range(4)]
     pipe = pipeline(20, batch_size=8)
@@ -279,14 +294,12 @@ def checking_rank(rank, store):
 
 @in_xla_process()
 def test_every_host_learns_which_hosts_differ(tmp_path):
-    import os
-
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     results = in_forks(checking_rank, [(rank, tmp_path / "store") for rank in range(3)])
     for rank, ((same, seed, size, other, behind, own), sampler_rank) in enumerate(results):
         assert (same, sampler_rank) == (None, rank)
         assert "seed: 0 on rank 0; 1 on rank 1; 2 on rank 2" in seed
         assert "row_mask: bool[5] on rank 1; bool[4] on ranks 0, 2" in size
-        assert "source 0 data: 31 examples" in other and "on ranks 0, 2" in other and "row_mask" not in other
+        assert "source 0 examples: 31 on rank 1; 30 on ranks 0, 2" in other and "row_mask" not in other
         assert "current step: 1 on rank 1; 2 on ranks 0, 2" in behind
         assert re.search(r"steps: \d+ on rank 1; \d+ on ranks 0, 2", own)

@@ -224,6 +224,7 @@ def test_what_would_be_wrong_is_refused_by_name():
         (qwen, batch_of("internvl"), "not laid out for Qwen2_5_VL"),
         (phi, text, "Phi3ForCausalLM has longrope .* length to 8 or less"),
         (build("fnet", head="MaskedLM"), text, "FNetForMaskedLM lets a token see the padding"),
+        (build("llama", head="SequenceClassification"), text, "pools a whole row"),
         (dynamic, text, "has dynamic rotary positions"),
         (build("t5"), text, "T5For.* has an encoder and a decoder"),
         (build("qwen3_5"), batch_of("qwen3_vl"), "Qwen3_5For.* has linear_attention layers"),
@@ -242,7 +243,6 @@ def test_what_would_be_wrong_is_refused_by_name():
             patches | {"pixel_values": patches["pixel_values"][..., :12]},
             "12 values, but .* takes 24",
         ),
-        (build("llama", head="SequenceClassification"), text, "pools a whole row"),
         (torch.nn.DataParallel(llama), text, "DataParallel"),
     ]:
         with pytest.raises((ConfigError, DataError), match=message):

@@ -25,7 +25,9 @@ def documents(count):
 
 
 def pipeline(count=30, batch_size=4, **options):
-    return Pipeline.from_source(documents(count), COLLATOR, batch_size=batch_size, **{"epochs": 2} | options)
+    return Pipeline.from_source(
+        documents(count), COLLATOR, batch_size=batch_size, **{"epochs": 2, "epoch_end": "pad"} | options
+    )
 
 
 def ids(batches):

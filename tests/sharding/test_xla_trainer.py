@@ -173,6 +173,18 @@ def unpacked_validation(folder):
     assert packed.evaluate()["eval_loss"] == pytest.approx(loss_alone(model, examples).item(), rel=1e-5)
 
 
+def epochs(folder):
+    """The Trainer's steps are the pipeline's, wherever its epochs end."""
+    steps = []
+    for epoch_end in ("pad", "continue"):
+        model, pipe = build("llama"), pipeline("llama", batch_size=3, epochs=3, packing="none", epoch_end=epoch_end)
+        packed = trainer(folder, model, pipe, {"gradient_accumulation_steps": 2})
+        steps.append(packed.train().global_step)
+        model = build("llama")
+        assert_takes_the_step(trainer(folder, model, pipe), loss_alone(model, data("llama")[1]))
+    assert steps == [5, 4]
+
+
 def loader(folder):
     pipe = pipeline("llama", batch_size=2, epochs=3)
     first, second = xla.XlaLoader(pipe), xla.XlaLoader(pipe, "cpu")
@@ -206,7 +218,7 @@ def run(check, folder):
 
 
 @pytest.mark.parametrize(
-    "check", [loader, media, loss_weights, objectives, experts, pairs, refusals, unpacked_validation]
+    "check", [loader, epochs, media, loss_weights, objectives, experts, pairs, refusals, unpacked_validation]
 )
 def test_without_torch_xla(check, laptop, tmp_path):
     laptop.submit(run, check, tmp_path).result()

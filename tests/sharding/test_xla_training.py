@@ -98,7 +98,9 @@ def test_the_trainer_on_two_ranks_equals_unpacked_training_and_resumes_on_four(t
     with pytest.raises(PositionError, match="seed"):
         trainer(tmp_path, pipeline(seed=1), use_cpu=True).train(checkpoint)
     longer = oneshape.collators.get("causal_lm", length=16)
-    steered = oneshape.Pipeline.from_source(documents(30), longer, batch_size=4, epochs=2, allow_changes=["length"])
+    steered = oneshape.Pipeline.from_source(
+        documents(30), longer, batch_size=4, epochs=2, epoch_end="pad", allow_changes=["length"]
+    )
     with pytest.raises(PositionError, match="cannot follow a change"):
         trainer(tmp_path, steered, use_cpu=True).train(checkpoint)
     with pytest.raises(ValueError, match=r"trained with .*'batch_size': 4"):
@@ -157,3 +159,21 @@ def test_the_smolvlm_example_trains_the_vision_tower_from_files_and_compiles_onc
     assert re.search(r"step 4/4 .*\ncompilations: 1\n$", output := Path("output").read_text()), output
     towers = [model.model.vision_model for model in (before, AutoModelForImageTextToText.from_pretrained("tuned"))]
     assert not torch.allclose(*(tower.embeddings.patch_embedding.weight for tower in towers), atol=1e-5, rtol=0)
+
+
+@in_xla_process()
+def test_a_model_from_a_plain_from_pretrained_trains(tmp_path):
+    from test_xla_model import tiny
+    from transformers import AutoModelForCausalLM, TrainingArguments
+
+    from oneshape.sharding.xla import PackedTrainer, packed_forward
+
+    saved = tiny("llama", num_hidden_layers=1, tie_word_embeddings=True)
+    saved.save_pretrained(tmp_path / "saved")
+    args = TrainingArguments(tmp_path, max_steps=1, optim="sgd", learning_rate=1.0, disable_tqdm=True)
+    packed = PackedTrainer(pipe=pipeline(), model=AutoModelForCausalLM.from_pretrained(tmp_path / "saved"), args=args)
+    assert args.device.type == "xla" and packed.train().training_loss > 0
+    assert packed.model.lm_head.weight is packed.model.get_input_embeddings().weight
+    assert not torch.allclose(packed.model.lm_head.weight.cpu(), saved.lm_head.weight)
+    with pytest.raises(ValueError, match="has made them two"):
+        packed_forward(saved.to(args.device).train(), next(iter(packed.get_train_dataloader())))

@@ -3,16 +3,19 @@
 import json
 import sys
 from functools import partial
+from unittest import mock
 
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
+from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jax_support import Watched, documents, pipeline
 
 from oneshape.core.errors import ConfigError
 from oneshape.sharding.jax import JaxLoader, check_hosts_agree, packed_loss
+from oneshape.sharding.loaders import agreement
 from oneshape.testing import Compilations
 
 EXAMPLES = documents(52)
@@ -37,9 +40,9 @@ def make_step(mesh):
     return step
 
 
-def refusal(subject):
+def refusal(subject, check=check_hosts_agree):
     try:
-        check_hosts_agree(subject)
+        check(subject)
     except ConfigError as error:
         return str(error)
     return None
@@ -50,14 +53,20 @@ def before_training(index, mesh):
     evaluation = JaxLoader(pipeline([{"input_ids": [1, 2]}, {"input_ids": [3]}], packing="none"), mesh, P("data"))
     count = jax.jit(lambda batch: batch["row_mask"].sum())
     ahead = JaxLoader(pipeline(EXAMPLES), mesh, P("data"))
-    if index in (1, 3):
-        # One host's loader moves without the others, which would hang if it used a collective.
-        next(iter(ahead))
+    ahead.load_state_dict(ahead.pipe.position(index % 2))
+    if index == 1:
+        # A loader that one host makes alone neither hangs nor disturbs the later checks.
+        with mock.patch.object(agreement, "WAIT_SECONDS", 0.1):
+            next(iter(JaxLoader(pipeline(EXAMPLES, seed=5), mesh, P("data"))))
+    multihost_utils.sync_global_devices("the lone loader has ended")
+    stale = JaxLoader(pipeline([*EXAMPLES[:-1], EXAMPLES[-1 - (index == 3)]]), mesh, P("data"))
     return {
         "evaluated": [int(count(batch)) for batch in evaluation],
         "other seed": refusal(pipeline(EXAMPLES, seed=int(index == 2))),
         "other data": refusal(pipeline(EXAMPLES[: 30 if index == 0 else None])),
         "other step": refusal(ahead),
+        "loader at another step": refusal(ahead, list),
+        "loader of other data": refusal(stale, list),
     }
 
 
@@ -72,7 +81,7 @@ def main(folder, port, hosts, index):
     report = before_training(index, mesh) if hosts == 4 else {}
 
     source = Watched(EXAMPLES, broken=None)
-    pipe = pipeline(source, epochs=2)
+    pipe = pipeline(source, epochs=2, epoch_end="pad")
     loader, model, step = JaxLoader(pipe, mesh, P("data", "context"), prefetch=4), start(mesh), make_step(mesh)
     manager = ocp.CheckpointManager(folder, options=ocp.CheckpointManagerOptions(enable_async_checkpointing=False))
     if manager.latest_step() is not None:
@@ -80,7 +89,6 @@ def main(folder, port, hosts, index):
         saved = manager.restore(manager.latest_step(), args=items)
         model = saved["model"]
         loader.load_state_dict(saved["data"])
-    check_hosts_agree(loader)
 
     compilations, results = Compilations(), {}
     source.read.clear()
