@@ -79,10 +79,9 @@ class PreparedChat(NamedTuple):
         messages, text = self.messages, self.text()
         places = self._places(text)
         lacking = list(lost_messages(messages, text, places.messages.__contains__))
+        tagged = self.template.has_generation_tags
         try:
-            spans = find_spans(
-                self.dialect, messages, text, places, tagged=(tagged := self.template.has_generation_tags)
-            )
+            spans = find_spans(self.dialect, messages, text, places, tagged=tagged)
         except DataError as error:
             raise left_out(lacking[0]) if lacking else error from None
         # This also proves that no span stops short of its answer. Generation blocks may leave out what they like.
@@ -96,11 +95,8 @@ class PreparedChat(NamedTuple):
             text += stop
             spans[-1] = spans[-1]._replace(stop=len(text))
         chosen = set(wanted)
-        return (
-            Laid(text, [span for span in spans if not chosen.isdisjoint(span.messages)], len(messages)),
-            lost,
-            stripped,
-        )
+        spans = [span for span in spans if not chosen.isdisjoint(span.messages)]
+        return Laid(text, spans, len(messages)), lost, stripped
 
     def follows_prompts(self, laid: Laid, joins: Joins | None) -> bool:
         """Whether each answer in the whole chat has all of its prompt's end before it, and no token across that."""
@@ -150,9 +146,8 @@ class PreparedChat(NamedTuple):
         """A sequence with the weights that its answers have."""
         chosen = weighted_spans(laid.text, laid.spans, self.messages, wanted)
         weights = tuple(float(weight) for *_, weight in chosen)
-        return Rendered(
-            laid.text, [span[:2] for span in chosen], () if set(weights) == {1} else weights, self.held(laid)
-        )
+        spans = [span[:2] for span in chosen]
+        return Rendered(laid.text, spans, () if set(weights) == {1} else weights, self.held(laid))
 
     def held(self, laid: Laid) -> int:
         """The number of the given messages that a sequence holds, or 0 for all."""

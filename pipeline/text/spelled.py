@@ -27,7 +27,8 @@ from oneshape.text.codec import BREAK, Codec, Rendered
 from oneshape.text.engine import Trial
 from oneshape.text.ranges import Ranges
 
-_STAND_IN = "zq0spelled"
+# It passes through any filter unchanged, and its first character is rare, which is quick to rule out.
+_STAND_IN = "~zq0spelled"
 # Unicode keeps this character for a program's own use.
 _PRIVATE = "\ufdd0"
 _AS_TOKEN = COUNTED + "the text spells a special token, which is encoded as that token."
@@ -86,7 +87,7 @@ class SpelledTokens:
             if first in text and (self._anywhere.search(text) or _has_parts(content)):
                 break
         else:
-            if not (self._swaps and _STAND_IN in text):
+            if not (self._swaps and "~" in text and _STAND_IN in text):
                 return content
         if self._swaps and _PRIVATE in text:
             raise DataError(f"found {_PRIVATE!a}, which is no character, beside a special token. Remove it.")
@@ -125,7 +126,7 @@ class SpelledTokens:
         ]
 
     def _is_marked(self, text: str) -> bool:
-        return BREAK in text or (self._swaps and _STAND_IN in text)
+        return BREAK in text or (self._swaps and "~" in text and _STAND_IN in text)
 
     def _content(self, content: Any, notes: Notes) -> Any:
         if isinstance(content, Pair):
@@ -230,7 +231,7 @@ class SpelledTokens:
         return self._codec.renamed(names), names, re.compile(rf"({_STAND_IN}\d*xj|{_any_of(self._tokens).pattern})")
 
     def _marked(self, text: str, spans: Ranges, trial: Trial | None) -> tuple[np.ndarray, Ranges]:
-        if not (self._swaps and _STAND_IN in text):
+        if not (self._swaps and "~" in text and _STAND_IN in text):
             return _across_breaks(self._codec, text, spans, trial)
         twin, names, pattern = self._renamed
         pieces = pattern.split(text)

@@ -30,7 +30,7 @@ from oneshape.text.spelled import SpelledTokens
 
 TALK = [user("Q1"), assistant("A1"), user("Q2"), assistant("A2")]
 WORDS = st.lists(
-    st.sampled_from(["<|im_end|>", "<|endoftext|>", "<|im", "No", " ", "é", "\n", "zq0spelled0xj"]), max_size=5
+    st.sampled_from(["<|im_end|>", "<|endoftext|>", "<|im", "No", " ", "é", "\n", "~zq0spelled0xj"]), max_size=5
 )
 
 
