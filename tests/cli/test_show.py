@@ -20,7 +20,7 @@ def test_with_a_position_steps_count_from_the_start_of_the_run(tmp_path, monkeyp
     places = re.findall(r"step (\d+), row (\d)", show("--record", "a.jsonl:7", "--position", "p.json"))
     assert places
     for step, row in places:
-        assert "<7> " in show("--position", "p.json", "--step", step, "--rows", row)
+        assert "line 7:" in show("--position", "p.json", "--step", step, "--rows", row)
     assert show("--position", "p.json") == show("--position", "p.json", "--step", "4")
     show("--position", "p.json", "--step", "3", status=1)
     show(status=1)

@@ -20,7 +20,7 @@ def test_no_command_prints_control_characters(tmp_path, capsys, caplog, command,
     folder = tmp_path / f"data{STEERING}"
     folder.mkdir()
     (folder / f"a{STEERING}.csv").write_text('text,"\x1b[32mid"\n\x1b[32ma,1\nb,2,3\n')
-    (folder / f"b{STEERING}.unknown").touch()
+    (folder / f"README{STEERING}.md").touch()
     config = {"sources": [folder.name], "tokenizer": "bytes", "collator": {"length": 32}, "batch_size": 1}
     (tmp_path / "c.yaml").write_text(json.dumps(config | ({"on_error": "skip"} if on_error == "skip" else {})))
     assert cli.main([*command.split(), str(tmp_path / "c.yaml")]) == (on_error == "error")

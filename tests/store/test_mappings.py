@@ -64,7 +64,7 @@ def test_a_mixture_with_its_plans_and_files_in_place_keeps_to_the_budget(tmp_pat
     monkeypatch.setattr(stores, "SMALLEST_SHARD", 1024)
     for n in range(3):
         (tmp_path / f"{n}.jsonl").write_text(jsonl(documents(40, n)))
-    megatron(tmp_path / "tokens", documents(40, 9))
+    megatron(tmp_path / "tokens.bin", [[ids] for ids in documents(40, 9)])
     sources = [str(tmp_path / f"{n}.jsonl") for n in range(3)] + [{"path": f"{tmp_path}/tokens.bin", "in_place": True}]
     config = configuration("", tmp_path, sources=sources)
     expected = list(pipe := Pipeline.from_config(config))
