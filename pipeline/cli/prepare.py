@@ -103,12 +103,12 @@ def _pin(assembler: Assembler, path: str, target: str) -> None:
 
     def pinned(given: Any, source: SourceConfig) -> dict[str, Any]:
         keys = dict(given) if isinstance(given, dict) else {"path": given}
-        keys["name"], store = shown(source.label), assembler.table(source).store
+        keys["name"], store = source.label, assembler.table(source).store
         if store.in_place:
-            print(one_line(f"{shown(source.label)} is read in place, so it still needs its files."))
+            print(f"{source.label} is read in place, so it still needs its files.")
         if store.in_place or store.folder.known_as:
             return keys | {"path": moved(keys["path"], always=True)}
-        origin.record(store.folder, shown(source.label), store.files)
+        origin.record(store.folder, source.label, store.files)
         inner = os.path.join(values["cache"], "stores", store.folder.name)
         return {key: keys[key] for key in keys if key not in _SPENT} | {"path": inner}
 
@@ -118,6 +118,8 @@ def _pin(assembler: Assembler, path: str, target: str) -> None:
     if config.validation and config.validation.sources:
         own = list(map(pinned, values["validation"]["sources"], config.validation.sources))  # type: ignore[arg-type]
         values["validation"] = values["validation"] | {"sources": own}
+    for stage in values["mix"]["schedule"] if config.mix.schedule else ():
+        stage["weights"] = {shown(name): weight for name, weight in stage["weights"].items()}
     body = yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True).encode()
     _check_target(path, target)
     try:

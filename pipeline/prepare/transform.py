@@ -161,7 +161,7 @@ def _files(module: str, folder: str) -> Files:
     return tuple(sorted(found.items()))
 
 
-@functools.cache
+@functools.lru_cache(1)
 def _imported(module: str, folder: str, files: Files) -> ModuleType:
     """The module as these files have it, although the process may have imported an earlier version or a namesake."""
     if not files:

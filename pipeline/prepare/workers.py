@@ -9,14 +9,13 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, NamedTuple
 
 import cloudpickle
 import loky
 
 from oneshape.core.errors import StoreError
-from oneshape.fs.folder import using_temporary_files
 from oneshape.prepare.job import Outcome, ShardJob, Task
 from oneshape.store.shard import temporary_bytes
 
@@ -84,8 +83,10 @@ def in_order(pool: Pool, tasks: Iterable[Task], guess: int = 1) -> Iterator[tupl
 
     def width() -> int:
         need = largest if finished >= _ENOUGH_TO_JUDGE else max(largest, guess)
-        with using_temporary_files():
+        # Small shards need no temporary folder, and a large one says so if there is none.
+        with suppress(OSError):
             return min(pool.width, pool.hosts * max(1, shutil.disk_usage(tempfile.gettempdir()).free // 2 // need))
+        return pool.width
 
     for task in tasks:
         size = task.stream[1].size if task.stream else sum(chunk.size for *_, chunk in task.chunks)

@@ -68,6 +68,18 @@ def test_a_secret_in_a_url_goes_nowhere(server, capsys, caplog, form, name, on_e
     assert [path for path in written if SECRET.encode() in path.read_bytes()] == []
 
 
+def test_addresses_that_differ_only_in_their_secrets_can_be_weighed_and_pinned(server):
+    for name in "ab":
+        Path(f"{name}.jsonl").write_text(f'{{"text": "{name}"}}\n' * 40)
+    urls = [f"http://{server}/{name}.jsonl?key={SECRET}{n}" for n, name in enumerate("aab")]
+    mix = {"schedule": [{"start_row": 2, "weights": {urls[2]: 3}}]}
+    Path("c.yaml").write_text(json.dumps(BASE | {"sources": [{"path": url, "weight": 1} for url in urls], "mix": mix}))
+    assert cli.main(["prepare", "c.yaml", "--pin", "pinned.yaml"]) == 0
+    position = Pipeline.from_config("c.yaml").position(3)
+    assert Pipeline.from_config("pinned.yaml").position(3) == position
+    assert SECRET not in json.dumps(position) + Path("pinned.yaml").read_text()
+
+
 def test_nor_does_one_in_media_root(server, capsys, caplog):
     from PIL import Image
 

@@ -150,3 +150,14 @@ def test_media_that_only_the_transform_names_is_an_input_too():
         Image.new("RGB", (16, 16), colour).save("a.png")
         pipe = Pipeline.from_config(BASE, sources=[source], collator=collator, tokenizer="bytes")
         assert pipe[0]["video"].mean() == mean
+    pinned = Pipeline.from_config(BASE, sources=[store_of(pipe).folder.path], collator=collator, tokenizer="bytes")
+    assert pinned[0]["video"].mean() == 1
+
+
+def test_a_function_of_the_main_script_reaches_the_workers():
+    Path("train.py").write_text(
+        "import cloudpickle\nfrom oneshape.prepare.transform import Transform\n"
+        f"{constant(3)}open('sent', 'wb').write(cloudpickle.dumps(Transform('__main__:shape', '')))"
+    )
+    python("train.py")
+    assert pickle.loads(Path("sent").read_bytes())({}) == [{"input_ids": [3, 1]}]

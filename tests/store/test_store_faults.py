@@ -96,7 +96,7 @@ def test_a_script_with_no_main_guard_writes_the_same_store_on_several_processes(
     started, position, had_children = python(tmp_path / "train.py", json.dumps(config)).splitlines()
     assert (started, had_children) == ("started", "True")
     assert files_in(tmp_path / "several", origins=False) == files_in(tmp_path / "one", origins=False)
-    assert json.loads(position) == pipe.position(3)
+    assert pipe.resume(json.loads(position)).position(0) == pipe.position(3)
 
 
 @contextmanager
