@@ -75,6 +75,7 @@ NO_LOSS_MARKS = ("masked", "no_loss", "ignore_loss", "mask_loss", "skip_loss")
 HARMLESS = frozenset((
     *("id", "uuid", "idx", "index", "time", "timestamp", "date", "created", "created_at", "create_time"),
     *("model", "model_name", "usage", "signature", "thought_signature", "encrypted_content"),
-    *("status", "is_error", "finish_reason", "stop_reason", "cache_control", "annotations", "logprobs"),
+    *("status", "is_error", "finish_reason", "stop_reason", "stop_sequence"),
+    *("cache_control", "annotations", "citations", "logprobs"),
 ))  # fmt: skip
 """What an API or a log records about a message, which no model sees. So is any name that ends in `_id`."""

@@ -50,6 +50,7 @@ class Reading:
             f"{count:,} more records have {why}, and are left out." for why, count in _under(LEFT_OUT, notes).items()
         ]
         remarks += [f"`where` leaves out {store.filtered:,} more records."] if store.filtered else []
+        remarks += [f"`transform` leaves out {store.discarded:,} more records."] if store.discarded else []
         return cls(counted(warned), types, unused, _under(KEY, notes), tuple(remarks))
 
     def lines(self) -> list[str]:

@@ -134,6 +134,7 @@ def _append(messages: list[Message], fields: dict[str, Any], what: str, notes: N
     if "reasoning_content" in fields:
         turns[0].reasoning.insert(0, as_text(fields.pop("reasoning_content"), f"{what}.reasoning_content"))
     fields = {key: (unpadded if key == "response" else without_nulls)(value) for key, value in fields.items()}
+    fields = {key: value for key, value in fields.items() if not isinstance(value, dict) or value}
     for parts in turns:
         for reply in parts.replies:
             _append(messages, our_keys(reply, what), what, notes)
@@ -148,8 +149,10 @@ def _append(messages: list[Message], fields: dict[str, Any], what: str, notes: N
 
 def _role(fields: dict[str, Any], what: str, notes: Notes) -> tuple[str, bool]:
     """Takes the keys that say what a message is. Returns one of `KINDS`, and whether it is only a block of a turn."""
-    if "role" not in fields and isinstance(fields.get("author"), dict):
-        fields |= our_keys(fields.pop("author"), what)
+    author = our_keys(fields["author"], what) if isinstance(fields.get("author"), dict) else {}
+    if "role" in author and fields.keys().isdisjoint(author):
+        del fields["author"]
+        fields |= author
     typed = key_name(fields["type"]) if isinstance(fields.get("type"), str) else ""
     if KINDS.get(typed) in ("reasoning", "function_call", "tool") or (typed in KINDS and "role" not in fields):
         fields["role"] = fields.pop("type")

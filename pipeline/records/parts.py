@@ -89,7 +89,7 @@ def _add(parts: Parts, item: Any, what: str, notes: Notes) -> dict[str, Any] | N
         key = named if named in rest else "content" if "content" in rest and "name" not in rest else ""
         call, rest = (as_object(rest.pop(key), what, "a tool call"), rest) if key else (rest, {})
         parts.calls.append({key: rest.pop(key) for key in ("id", "tool_call_id") if key in rest} | call)
-    elif kind == "tool":
+    elif kind == "tool" and named in _UNTYPED:
         reply, rest = (our_keys(rest.pop(named), what), rest) if isinstance(rest.get(named), dict) else (rest, {})
         result = reply.pop(next((key for key in RESULTS if key in reply), ""), "")
         reply = {"tool_call_id": reply.pop("id", None), **reply, "role": "tool", "content": result}

@@ -151,7 +151,7 @@ class Recogniser:
             roles,
             self._keys,
             any(self._named.get(role) or role in by_name for role in ("instruction", *OF_CHATS)),
-            len(types) > 1 or any(len(candidates[role]) > 1 for role in columns),
+            any({*each.required} - {*roles} for each in types) or any(len(candidates[role]) > 1 for role in columns),
         )
         if len(self._known) < _REMEMBERED:
             self._known[shape] = match

@@ -3,7 +3,7 @@
 import json
 import re
 import reprlib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -13,11 +13,14 @@ from oneshape.config.roles import KINDS
 from oneshape.core.errors import DataError
 from oneshape.records.cells import is_blank, is_harmless, key_name, plain_name
 from oneshape.records.notes import COLUMN, UNREAD, Notes
-from oneshape.records.record_types import OF_MESSAGES, Match
+from oneshape.records.record_types import Match
 
 # Which values of a cell count. Each level includes those before it.
 _PROSE, _STRINGS, _ALL = range(3)
-_CHOICE = re.compile(r"[a-e]|op[a-e]|(.+_)?(choice|option|distractor|ending)s?(_?\w)?|(answer|ans|sol)_?[a-e\d]")
+_CHOICE = re.compile(
+    r"(?!tool_|stream_|n_|num_)"
+    r"((op|answer_?)?[a-e]|(ans|answer|sol)_?\d|(.+_)?(choice|option|distractor|ending)s?(_?\w)?)"
+)
 _STRING_LIST = re.compile(r"""\[\s*['"].*['"],?\s+['"]""", re.DOTALL)
 _UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
 _LETTER = re.compile(r"[^\W\d_]")
@@ -49,7 +52,7 @@ class UnreadError(DataError):
         uses = {
             f"columns: {{{', '.join(f'{role}: {name}' for role, name in roles.items())}}}": bool(roles),
             "the collator's loss_weights: true": any(name.lower().endswith(("weight", "weights")) for name in names),
-            "a chat template that writes it": any(name.startswith(OF_MESSAGES) for name in names),
+            "a chat template that writes it": any(re.match(r"messages\.(?!weight$)", name) for name in names),
             "transform: module:function to write it into the record": True,
         }
         return (
@@ -67,7 +70,7 @@ def beside_content(cells: Mapping[str, Any], watched: Mapping[str, str], match: 
     notes, held = set(), None
     for column, role in watched.items():
         cell, name = cells[column], key_name(column.rpartition(".")[2])
-        choice = _CHOICE.fullmatch(name) and not name.startswith(("n_", "num_"))
+        choice = _CHOICE.fullmatch(name)
         strict = _rivals_the_answer(cells, match, column) if role == "completion" else role not in ("", "label")
         level = _ALL if choice or strict else _PROSE
         if name.endswith(("mask", "masks", "weights")) and (_numbers(cell) != 1).any():
@@ -75,12 +78,14 @@ def beside_content(cells: Mapping[str, Any], watched: Mapping[str, str], match: 
         if not (texts := list(_texts(cell, level))) or (role == "reasoning" and word_of(cell) in _SWITCHES):
             continue
         held = _spaced(" ".join(_texts(content, _STRINGS))) if held is None else held
-        if all(_spaced(text) in held for text in texts):
+        if _holds(held, texts):
             continue
         if role in ("text", "prompt") and isinstance(cell, str):
             # The whole example once more, as some template wrote it.
             used = [cells[each] for each in match.columns.values() if each not in watched]
-            if all(_spaced(text) in _spaced(cell) for text in _texts(used, _STRINGS)):
+            if all(
+                _holds(whole := _spaced(cell), [str(each)]) or _holds(whole, _texts(each, _STRINGS)) for each in used
+            ):
                 continue
         if role in ("", "text", "prompt", "instruction", "input") and (
             role not in match.roles or role in match.columns
@@ -108,10 +113,9 @@ def beside_ids(record: Mapping[str, Any], used: Collection[str], length: int) ->
         if column in used or cell is None:
             continue
         notes.add(COLUMN + column)
-        name, numbers = plain_name(column), _numbers(cell)
-        if name in _OF_TOKENIZERS or name.endswith("loss_weights") or is_harmless(column):
+        if (name := plain_name(column)) in _OF_TOKENIZERS or name.endswith("loss_weights") or is_harmless(column):
             continue
-        if numbers.size > 1 and not (numbers == (name != "token_type_ids")).all():
+        if (numbers := _numbers(cell)).size > 1 and not (numbers == (name != "token_type_ids")).all():
             notes.add(f"{UNREAD}{column}\t{'loss_mask' if numbers.size == length and numbers.max() <= 1 else ''}")
         elif numbers.size == 1 and name != "label" and 0 < abs(place := numbers.item()) < length and place % 1 == 0:
             notes.add(UNREAD + column)
@@ -211,13 +215,17 @@ def _texts(value: Any, level: int) -> Iterator[str]:
     elif isinstance(value, dict):
         for key, item in value.items():
             plain = key in ("role", "from", "type") or is_harmless(key)
-            own = _STRINGS if level or _CHOICE.fullmatch(key_name(key)) else _PROSE
+            own = max(level, _STRINGS) if _CHOICE.fullmatch(key_name(key)) else min(level, _STRINGS)
             yield from _texts(item, _PROSE if plain else own)
     elif isinstance(value, list | tuple):
         for item in value:
             yield from _texts(item, max(level, _STRINGS))
     elif level == _ALL and value is not None and value is not False:
         yield str(value)
+
+
+def _holds(whole: str, texts: Iterable[str]) -> bool:
+    return all(_spaced(text) in whole for text in texts)
 
 
 def _spaced(text: str) -> str:

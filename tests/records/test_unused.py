@@ -39,6 +39,8 @@ def family(record):
         },
         {"instruction": Q, "input": "", "output": A, "prompt": f"### Instruction:\n{Q}\n\n### Output:\n{A}"},
         {"prompt": f"{Q} ", "completion": A, "text": f"{Q} {A}"},
+        {"instruction": json.dumps([f"{Q}\n"]), "output": A, "text": f"Task: {json.dumps([Q + chr(10)])} {A}"},
+        {"messages": CHAT, "tool_choice": "auto", "parallel_tool_calls": False, "sold": 3},
         {"problem": Q, "solution": A, "messages": CHAT, "source": "cn_k12"},
         {"problem": Q, "solution": A, "answer": "two", "level": "Level 5", "type": "Counting & Probability"},
         {"instruction": Q, "response": A, "conversations": CHAT, "gen_config": {"top_p": 1.0}, "uuid": "0e-1f"},
@@ -67,6 +69,7 @@ def test_an_ordinary_record_needs_no_setting(record):
         ({"question": Q, "choices": ["LEEK", "PLUM"], "answer": 1}, ["choices"]),
         ({"question": Q, "choices": {"text": ["LEEK", "PLUM"], "label": ["A", "B"]}, "answer": "B"}, ["choices"]),
         ({"question": Q, "Options": [30, 40], "answer": 1}, ["Options"]),
+        ({"question": Q, "choices": {"A": 30, "B": 40}, "answer": "B"}, ["choices"]),
         ({"question": Q, "picks": "['LEEK', 'PLUM']", "answer": 1}, ["picks"]),
         ({"question": Q, "picks": {"A": "LEEK", "B": "PLUM"}, "answer": "B"}, ["picks"]),
         ({"question": Q, "A": "LEEK", "B": 40, "answer": "B"}, ["A", "B"]),
@@ -254,7 +257,8 @@ def test_a_planted_string_is_in_the_example_or_metadata_or_named_in_an_error(rec
     except DataError as error:
         # It names the key, the column or the message; or the value whose place the planted one took.
         names = [step.lower().removesuffix("instruction") for step in (path[1], path[-1]) if isinstance(step, str)]
-        names += {"text": ["input_ids", "response", "summary"], "output": ["answer"]}.get(path[-1], [])
+        names += ["input_ids", "response", "summary"] if path[-1] in ("text", "content", "value") else []
+        names += ["answer"] if path[1:] == ("output",) else []
         assert any(name in str(error) for name in names) or (path[1].startswith("con") and "messages[" in str(error))
         return
     sides = [name.removesuffix("input_ids") for name in draft.columns if name.endswith("input_ids")]
