@@ -10,8 +10,10 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 
+from oneshape.collators.inputs import IGNORE
+from oneshape.collators.layouts import layout_of
 from oneshape.collators.needs import CHATS, TEXT, Limit, LimitOrZero, MediaNeeds, Needs, ProcessorFacts
-from oneshape.collators.objectives.objective import Vocabulary, limits_before
+from oneshape.collators.objectives.objective import SEED, Vocabulary, limits_before
 from oneshape.collators.writing import Writer, padded
 from oneshape.core.errors import ConfigError, DataError, OneshapeError, located
 from oneshape.core.examples import Example, Examples, Rows
@@ -104,8 +106,16 @@ class Collator(Writer, ABC):
         return example
 
     def loss_tokens(self, example: Example) -> int:
-        """The number of tokens that the example is trained to predict; 0 for a family with no token loss."""
-        return 0
+        """The number of tokens that the example is trained to predict. By default, those in a row of its own."""
+        layout, size = layout_of(self._row_arrays), self.size(example)
+        if not self._row_arrays.keys() >= set(layout.telling) or (self.random and SEED not in example):
+            return 0
+        # One that is too large is counted once it has been shortened.
+        if any(size.get(name, 0) > limit for name, limit in self.budget.items()):
+            return 0
+        row = self.fill([[example]])
+        trained = row[layout.weights] != 0 if layout.weights else row[layout.targets] != IGNORE
+        return int(np.count_nonzero(trained if layout.shifted else trained[..., 1:]))
 
     def truncate(self, example: Example) -> Example | None:
         """Shortens an oversize example to fit a row, for `overflow: truncate`. None if nothing useful would be left."""

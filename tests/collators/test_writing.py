@@ -145,3 +145,21 @@ def test_limits_are_declared_or_set_a_budget():
 
     assert set(Clouds(length=8).needs.limits) == {"length", "max_segments", "clouds", "points"}
     assert Scratch(8).needs.limits == ("width", "cap")
+
+
+def test_a_family_from_scratch_has_its_loss_tokens_counted_from_its_labels():
+    class Scratch(Collator):
+        row_spec = property(lambda self: {"labels": ArraySpec((4,), np.int32, pad=-100)})
+        budget = property(lambda self: {"segments": 1})
+
+        def convert(self, example):
+            return {"labels": np.array(example["labels"], np.int32)}
+
+        def size(self, example):
+            return {"segments": 1}
+
+        def write(self, row, examples):
+            row["labels"][: len(examples[0]["labels"])] = examples[0]["labels"]
+
+    pipe = oneshape.Pipeline.from_source([{"labels": [5, 6, 7]}, {"labels": [-100, -100, 7]}], Scratch(), batch_size=2)
+    assert pipe.loss_tokens(0) == 3

@@ -136,6 +136,8 @@ def test_every_family_of_tokens_carries_fields_through_padding_and_truncation(tm
     for record in records if padded else ():
         record |= {key: [pad, *record[key]] for key, pad in pads.items()}
         record["attention_mask"] = [0] + [1] * (len(record["input_ids"]) - 1)
+    for record in records if family["name"] != "unidisc" else ():
+        del record["modality"]
     pipe = pipeline_of(tmp_path, records, tokenizer=None, collator=family | {"length": 8} | FIELDS, overflow="truncate")
     assert len(assert_traceable(pipe)) == 3 + 8 + 2 + 8 + 4
     assert tools.verify(pipe)
@@ -430,7 +432,7 @@ def test_source_ids_give_each_rows_place_in_the_configuration(tmp_path):
 
 def test_the_kept_columns_of_a_frozen_store_read_back(tmp_path):
     folder = shutil.copytree(Path(__file__).parents[1] / "released" / "format-1-fields", tmp_path / "run")
-    pipe = oneshape.Pipeline.from_config(folder / "fields.yaml")
+    pipe = oneshape.Pipeline.from_config(folder / "fields.yaml", overflow="split")
     found = {
         (each["note"], int(each["big"])) for step in range(len(pipe)) for row in pipe.examples(step) for each in row
     }
