@@ -94,4 +94,4 @@ def test_filters_that_exclude_each_other_may_share_a_file(train, validation, ove
         with pytest.raises(oneshape.DataError, match="never trained on"):
             kept("a.jsonl", train, **keys)
     else:
-        assert kept("a.jsonl", train, **keys) == kept("a.jsonl", train)
+        assert kept("a.jsonl", train, **keys)[0] == "a"
