@@ -1,5 +1,6 @@
 """The columns that a record carries beside its content: the family's fields, and those that the source keeps."""
 
+import re
 import reprlib
 from collections.abc import Mapping
 from itertools import product
@@ -27,6 +28,8 @@ KEPT = "kept-columns"
 
 _OF_EXAMPLES = ("input_ids", "labels", "attention_mask", "segment_ids", "position_ids", "seed", "source_ids")
 _WEIGHTS = {WEIGHT, *(side + LOSS_WEIGHTS for side in ("", "chosen_", "rejected_"))}
+_ABOVE_ONE = re.compile(r"[1-9][\d.]*")
+"""Such a `weight` beside a plain document is metadata, as its other columns are, since it takes no loss away."""
 
 
 class CarriedColumns:
@@ -86,6 +89,8 @@ class CarriedColumns:
         sides = [name.removesuffix("input_ids") for name in arrays if name.endswith("input_ids")] or [""]
         for name, side in product(sorted(self._weights), sides):
             if name not in (WEIGHT, side + LOSS_WEIGHTS) or is_blank(cell := cell_of(record, name)):
+                continue
+            if name == WEIGHT and draft.kind == "text" and _ABOVE_ONE.fullmatch(word_of(cell)):
                 continue
             labels = arrays.get(side + "labels", arrays.get(side + "input_ids", [0]))
             try:

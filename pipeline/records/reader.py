@@ -22,7 +22,7 @@ from oneshape.records.cells import (
 )
 from oneshape.records.content import Chat, Completion, Content, Document, Pair, TokenIds
 from oneshape.records.conversation import Conversation, Message, read_messages, texts_of
-from oneshape.records.marks import with_marks
+from oneshape.records.marks import has_loss, with_marks
 from oneshape.records.notes import COLUMN, NO_CONTENT, TYPE, EmptyError, Notes, note_keys
 from oneshape.records.record_types import OF_CHATS, Match, is_empty
 from oneshape.records.tools import read_tools, remove_padding
@@ -75,6 +75,10 @@ def read_content(
     else:
         reader = _Reader(fields, match, notes, as_chat, join)
         content = reader.read()
+        if isinstance(content, Chat) and not prompts and len(content.conversation.messages[-1]) > 2:
+            answers = [each for each in content.conversation.messages if each["role"] == "assistant"]
+            if answers and not any(map(has_loss, answers)):
+                raise EmptyError("no answer with a loss")
         if match.watched or reader.passed or reader.beside:
             own = {column: COLUMN_ROLES.get(plain_name(column.rpartition(".")[2]), "") for column in reader.beside}
             own |= {match.columns[role]: role for role in reader.passed if role in match.columns}

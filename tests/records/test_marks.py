@@ -64,7 +64,8 @@ def test_each_part_has_its_own_weight(pieces):
     [
         (chat(assistant("a", mask=True)), {}, "the key 'mask'"),
         (chat(assistant("a", weight=0.1)), {}, "loss_weights: true"),
-        ({"text": "a", "weight": 2}, {}, "loss_weights: true"),
+        ({"text": "a", "weight": 0.5}, {}, "loss_weights: true"),
+        (chat(assistant("a"), weight=2), {}, "loss_weights: true"),
         ({"text": "a", "train": False}, {}, "'train' marks what"),
         (chat(assistant("a", loss_scale="react")), {}, "expected 0 for no loss"),
         (chat(assistant("a"), loss_mask=[1, 0, 1]), {}, "each of the 4 messages or 2 answers"),

@@ -28,7 +28,7 @@ def family(record):
     "record",
     [
         {"text": A, "title": PROSE, "tags": ["sea", "moon"], "meta": {"spans": [[0, 9]]}, "label": 0, "from": "a@b.c"},
-        {"text": A, "prompt": "Write a page about the tides.", "seed_data": "web", "image": None},
+        {"text": A, "prompt": "Write a page about the tides.", "seed_data": "web", "weight": 2, "image": None},
         {"id": "7", "response": A},
         {"messages": [{"role": "pretrain", "content": A}]},
         {
@@ -154,6 +154,7 @@ def test_documents_and_a_system_message_reach_the_template():
         {"messages": [system("Be brief."), user(""), assistant(" ")]},
         {"input_ids": []},
         {"text": A, "weight": "0"},
+        {"messages": [user(Q), assistant(A, weight=0)]},
         {},
     ],
 )
