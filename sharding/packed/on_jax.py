@@ -66,7 +66,8 @@ class _OnJax(Masks, Losses):
     def _divisor(self, total: Array, own: Array, batch: Arrays, loss_tokens: Any) -> Array:
         if loss_tokens is not None:
             return jnp.asarray(loss_tokens, jnp.float32)
-        return lax.pmean(own.astype(jnp.float32), _axes_of(own))
+        count, axes = own.astype(jnp.float32), _axes_of(own)
+        return lax.pmean(count, axes) if axes else count
 
     def _of_next_token(self, batch: Arrays, segments: Array, positions: Array, values: Array, pad: float) -> Array:
         local, axes = super()._of_next_token, _context_axes(batch, values)
