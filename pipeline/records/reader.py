@@ -32,7 +32,6 @@ PROMPTED = ("alpaca", "completion", "pair")
 _NAMES = {"completion": "prompt and completion", "alpaca": "Alpaca", "tokens": "token ids", "token_pair": "pair of ids"}
 _JOINS = {None: " in the chat template", "\n": " joined by a line break", "": " joined as they stand"}
 _PROMPTS = ("messages", "instruction", "prompt", "input")
-_UNDESIRABLE = ("false", "no", "bad", "undesirable", "rejected", "0", "0.0", "-1", "-1.0")
 
 
 def read_content(
@@ -60,7 +59,7 @@ def read_content(
     if is_empty(record, match):
         unused.require_no_prose(record, match)
         raise EmptyError(NO_CONTENT)
-    match = _with_verdicts(record, match) if match.watched else match
+    match = unused.with_verdicts(record, match) if match.watched else match
     notes |= match.unused
     fields, name = {role: record[column] for role, column in match.columns.items()}, _NAMES.get(match.type, match.type)
     content: Content
@@ -88,42 +87,6 @@ def read_content(
         name = "text" if isinstance(content, Document) else name + (_JOINS[reader.join] * (match.type in PROMPTED))
     notes.add(TYPE + name)
     return content
-
-
-def _with_verdicts(record: Mapping[str, Any], match: Match) -> Match:
-    """The match, with a column that takes the loss from some messages as its `loss_mask`.
-
-    Raises for any other column that says that something is not to be learned.
-    """
-    for column, role in match.watched.items():
-        if role == "label" and (word := unused.word_of(record[column])) in _UNDESIRABLE:
-            raise DataError(
-                f"found {column}: {word}, which marks the answer as undesirable. To keep only the others, set `where`; "
-                "to give the label to your loss, list it in the collator's example_fields; to learn the answer all "
-                f"the same, set columns: {{{column}: null}}."
-            )
-        if role != "loss_mask":
-            continue
-        cell, watched = record[column], {key: each for key, each in match.watched.items() if key != column}
-        try:
-            marks = np.asarray(as_structure(cell.lower() if isinstance(cell, str) else cell, column, "marks"))
-        except ValueError:
-            marks = np.asarray("")
-        # One number under `loss` is more likely a score.
-        score = not marks.ndim and marks.dtype.kind == "f" and plain_name(column) == "loss"
-        if marks.dtype.kind not in "biuf":
-            watched[column] = ""
-        elif marks.ndim and match.type == "messages" and "loss_mask" not in match.columns:
-            if (marks != 1).any():
-                columns = match.columns | {"loss_mask": column}
-                match = match._replace(columns=columns, unused=match.unused - {COLUMN + column})
-        elif not (score or (marks == 1).all()):
-            raise DataError(
-                f"the column {column!r} marks what is to be learned, which cannot be followed here. If it has a value "
-                f"for each token id, set columns: {{loss_mask: {column}}}; to ignore it, columns: {{{column}: null}}."
-            )
-        match = match._replace(watched=watched)
-    return match
 
 
 def _read_ids(fields: dict[str, Any], target: bool) -> TokenIds:

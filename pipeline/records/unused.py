@@ -11,7 +11,7 @@ import numpy as np
 
 from oneshape.config.roles import KINDS
 from oneshape.core.errors import DataError
-from oneshape.records.cells import is_blank, is_harmless, key_name, plain_name
+from oneshape.records.cells import as_structure, is_blank, is_harmless, key_name, plain_name
 from oneshape.records.notes import COLUMN, UNREAD, Notes
 from oneshape.records.record_types import Match
 
@@ -25,6 +25,7 @@ _STRING_LIST = re.compile(r"""\[\s*['"].*['"],?\s+['"]""", re.DOTALL)
 _UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
 _LETTER = re.compile(r"[^\W\d_]")
 _SWITCHES = ("on", "off", "true", "false", "none")
+_UNDESIRABLE = ("false", "no", "bad", "undesirable", "rejected", "0", "0.0", "-1", "-1.0")
 _OF_TOKENIZERS = ("special_tokens_mask", "offset_mapping", "word_ids", "__index_level_0__", "weight")
 _PART_OF_FILE = {"start", "begin", "end", "stop", "offset", "cut", "crop", "roi", "box", "bbox", "boxes", "bboxes"}
 _PART_OF_FILE |= {"span", "range", "indices", "timestamps", "segments", "supervisions"}
@@ -60,6 +61,42 @@ class UnreadError(DataError):
             f"would not be in the example. To use it, set {', or '.join(use for use in uses if uses[use])}. To leave "
             f"it out, set columns: {{{', '.join(f'{name}: null' for name in names.values())}}}."
         )
+
+
+def with_verdicts(record: Mapping[str, Any], match: Match) -> Match:
+    """The match, with a column that takes the loss from some messages as its `loss_mask`.
+
+    Raises for any other column that says that something is not to be learned.
+    """
+    for column, role in match.watched.items():
+        if role == "label" and (word := word_of(record[column])) in _UNDESIRABLE:
+            raise DataError(
+                f"found {column}: {word}, which marks the answer as undesirable. To keep only the others, set `where`; "
+                "to give the label to your loss, list it in the collator's example_fields; to learn the answer all "
+                f"the same, set columns: {{{column}: null}}."
+            )
+        if role != "loss_mask":
+            continue
+        cell, watched = record[column], {key: each for key, each in match.watched.items() if key != column}
+        try:
+            marks = np.asarray(as_structure(cell.lower() if isinstance(cell, str) else cell, column, "marks"))
+        except ValueError:
+            marks = np.asarray("")
+        # One number under `loss` is more likely a score.
+        score = not marks.ndim and marks.dtype.kind == "f" and plain_name(column) == "loss"
+        if marks.dtype.kind not in "biuf":
+            watched[column] = ""
+        elif marks.ndim and match.type == "messages" and "loss_mask" not in match.columns:
+            if (marks != 1).any():
+                columns = match.columns | {"loss_mask": column}
+                match = match._replace(columns=columns, unused=match.unused - {COLUMN + column})
+        elif not (score or (marks == 1).all()):
+            raise DataError(
+                f"the column {column!r} marks what is to be learned, which cannot be followed here. If it has a value "
+                f"for each token id, set columns: {{loss_mask: {column}}}; to ignore it, columns: {{{column}: null}}."
+            )
+        match = match._replace(watched=watched)
+    return match
 
 
 def beside_content(cells: Mapping[str, Any], watched: Mapping[str, str], match: Match, content: Any) -> Notes:
