@@ -129,8 +129,9 @@ class ChatEncoder(Encoder):
 
 
 def prompt_length(chat: Chat) -> int:
-    """How many messages come before the first answer to learn. A greeting that answers no user is no answer."""
-    messages, asked = chat.conversation.messages, False
+    """How many messages come before the first answer to learn. A greeting before the user speaks is no answer."""
+    messages = chat.conversation.messages
+    asked = "user" not in [message["role"] for message in messages]
     for index, message in enumerate(messages):
         if message["role"] == "user":
             asked = True

@@ -6,7 +6,6 @@ shards in which a batch went wrong are then written again. So the decision depen
 
 import re
 from collections.abc import Callable, Mapping
-from typing import Any
 
 from oneshape.encoders.base import Record
 from oneshape.records.cells import plain_name, unwrapped
@@ -19,6 +18,7 @@ CONTINUATION, QUESTION, CHAT, RENDERED = (JOIN + look for look in ("continuation
 """What a record looks like. A `CHAT` has a column, such as `system`, that only a chat has a place for."""
 TAKEN_AS = {True: JOIN + "as continuations", False: JOIN + "as questions"}
 
+_SAID = frozenset(("instruction", "prompt", "input", "completion", "chosen", "rejected"))
 _CUE = re.compile(r"\n[^\n]{1,24}:\Z")
 """A last line such as `Answer:`."""
 _OPENING, _CLOSING = tuple("=([{/-_"), tuple(".,;:!?)]}")
@@ -71,14 +71,11 @@ class Joins:
 
 def _strings(record: Record, match: Match) -> tuple[str, list[str]]:
     """The prompt, with any `input` below it, and the answers. Messages count as empty."""
-    cells: dict[str, Any] = {role: record[column] for role, column in match.columns.items()}
-    prompt, extra, *answers = (
-        _text(cells.get(role), role)
-        for role in ("instruction" if "instruction" in cells else "prompt", "input", "completion", "chosen", "rejected")
-    )
-    return f"{prompt}\n{extra}" if prompt and extra.strip() else prompt or extra, answers
-
-
-def _text(cell: Any, role: str) -> str:
-    cell = cell if cell is None or type(cell) is str else unwrapped(cell, role)
-    return "" if cell is None or isinstance(cell, list | tuple | dict) else str(cell)
+    texts = {}
+    for role, column in match.columns.items():
+        if role in _SAID:
+            cell = record[column] if type(record[column]) is str else unwrapped(record[column], role)
+            texts[role] = "" if isinstance(cell, list | tuple | dict) else str(cell)
+    prompt, extra = texts.pop("prompt", ""), texts.pop("input", "")
+    prompt = texts.pop("instruction", prompt)
+    return f"{prompt}\n{extra}" if prompt and extra.strip() else prompt or extra, list(texts.values())

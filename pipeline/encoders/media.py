@@ -23,7 +23,7 @@ from oneshape.records.unused import beside_media
 from oneshape.text.codec import Rendered
 
 _HTML_IMAGE = re.compile(r"""<img\s[^<>]*?src=["']?([^\s"'<>]+)""")
-_OF_FILES = {KEY + key for key in MEDIA_KEYS}
+_FILE_KEYS = {KEY + key for key in MEDIA_KEYS}
 """The keys under which a message names its files, which no template needs to write."""
 
 
@@ -62,7 +62,7 @@ class MediaEncoder(ChatEncoder):
         hashes: dict[str, Any] = {"key": payload.key_of(keys, data), "prompt": self._prompt_key(sides[0], data)}
         sides = [side._replace(chat=chat) for side, chat in zip(sides, chats, strict=True)]
         drafts = self._lay_out(record, sides, items, notes)
-        return [draft._replace(notes=notes - _OF_FILES, **hashes) for draft in drafts]
+        return [draft._replace(notes=notes - _FILE_KEYS, **hashes) for draft in drafts]
 
     def _lay_out(self, record: Record, sides: list[Side], items: list[Item], notes: Notes) -> list[Draft]:
         """The drafts of a record, but for their hashes and their notes."""
@@ -82,10 +82,9 @@ class MediaEncoder(ChatEncoder):
     def _refuse_html_images(self, side: Side, record: Record, path: str) -> None:
         """Raises for a tag whose file is at hand, which may be meant to be seen. Any other is text about HTML."""
         asked = [message for message in side.chat.conversation.messages if message["role"] == "user"]
-        for name in (name for each in asked for text in texts_of(each) for name in _HTML_IMAGE.findall(text)):
-            if self.source.markers.get("image", True) and isinstance(
-                attempt(self.files.read, name, record, path), File
-            ):
+        names = [name for each in asked for text in texts_of(each) for name in _HTML_IMAGE.findall(text)]
+        for name in names if self.source.markers.get("image", True) else ():
+            if isinstance(attempt(self.files.read, name, record, path), File):
                 raise DataError(
                     f"found <img src=...> with the file {name[:60]!r}, which would stay text. To show the image, write "
                     "<img>PATH</img>; if it is text, set markers: {image: null}."

@@ -11,8 +11,8 @@ from oneshape.encoders.base import Context, Draft, Encoder, Record
 from oneshape.encoders.chats import prompt_ids
 from oneshape.media.files import members
 from oneshape.records import payload
-from oneshape.records.cells import as_structure, without_nulls
-from oneshape.records.notes import COLUMN, TYPE
+from oneshape.records.cells import as_structure, is_blank, without_nulls
+from oneshape.records.notes import COLUMN, NO_CONTENT, TYPE, EmptyError
 from oneshape.records.unused import beside_ids
 
 _NPY = b"\x93NUMPY"
@@ -46,6 +46,9 @@ class ProcessedEncoder(Encoder):
 
     def encode_record(self, record: Record, path: str) -> Draft:
         fields = self._fields(record)
+        own = [value for key, value in fields.items() if key in _TELLING or self._is_array(key)]
+        if all(map(is_blank, own or fields.values())):
+            raise EmptyError(NO_CONTENT)
         for key, value in fields.items():
             with located(key):
                 fields[key] = self._loaded(key, value, record, path)

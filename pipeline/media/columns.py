@@ -5,8 +5,9 @@ from typing import Any
 
 from oneshape.config.media import Kind
 from oneshape.core.errors import ConfigError, DataError, suggest
-from oneshape.media.files import members_of_kind, references
+from oneshape.media.files import members, members_of_kind, references
 from oneshape.records.cells import is_blank, plain_name
+from oneshape.records.notes import NO_CONTENT, EmptyError
 from oneshape.records.unused import beside_media
 
 
@@ -60,6 +61,11 @@ class Columns:
         return next((key for key in found if not is_blank(record[key])), found[0] if found else None)
 
     def _missing(self, record: Mapping[str, Any], role: str) -> DataError:
+        known = {name for names in self._names.values() for name in names}
+        own = [cell for key, cell in record.items() if plain_name(key) in known]
+        named = any(plain_name(key) in self._names[role] for key in record)
+        if all(map(is_blank, own if named and not members(record) else record.values())):
+            return EmptyError(NO_CONTENT)
         present = ", ".join(repr(key) for key, value in record.items() if value is not None)
         return DataError(
             f"found the columns {present or '(none)'}, expected the {role} in one of: {', '.join(self._names[role])}. "

@@ -140,3 +140,16 @@ def test_a_file_that_changes_under_a_url_makes_a_new_store(tmp_path):
         (tmp_path / "a.png").write_bytes(image_bytes(np.full((16, 16, 3), grey, np.uint8)))
         pipe = oneshape.Pipeline.from_config(config, tokenizer="bytes", collator=collator, batch_size=1)
         assert pipe[0]["video"].astype(float).mean() == expected
+
+
+@pytest.mark.parametrize(
+    ("family", "record", "empty"),
+    [
+        ("whisper", {"audio": "a.wav", "text": "", "language": "de"}, {"audio": "", "text": "", "total": 7}),
+        ("qwen2vl", chat("<image>", "a", images=["0.png"]), {"prompt": "", "completion": "", "images": []}),
+        ("qwen2vl", {"input_ids": [1, 2]}, {"input_ids": [], "id": 7}),
+    ],
+)
+def test_a_record_with_no_content_is_left_out_and_counted(tmp_path, family, record, empty):
+    pipe = pipeline(write(tmp_path, [record, empty, {}], FILES), family)
+    assert len(examples(pipe)) == 1 and "2 more records have no content" in str(tools.inspect(pipe))

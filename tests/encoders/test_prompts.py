@@ -40,6 +40,7 @@ def test_what_all_chats_begin_with_does_not_make_them_one_prompt():
     for opening in ([system("s"), assistant("Welcome!")], [user("1+1?"), assistant("2", weight=0)]):
         first, second = (encode({"messages": [*opening, user(ask), assistant("a")]}).prompt for ask in "qr")
         assert first != second
+    assert len({encode({"messages": [system("Write a poem."), assistant(poem)]}).prompt for poem in "ab"}) == 1
 
 
 def test_token_ids_go_by_those_before_the_first_loss_and_documents_by_all(tmp_path):
