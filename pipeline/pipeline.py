@@ -36,7 +36,6 @@ class Pipeline:
 
     def __init__(self, schedule: Schedule, places: np.ndarray | None = None, tokenizer: Any = None) -> None:
         self._schedule, self._tokenizer = schedule, tokenizer
-        self._run = schedule  # To be deleted
         self._places = np.arange(schedule.timeline.batch_size) if places is None else places
         self._lookahead = Lookahead(schedule, self._places)
 

@@ -128,7 +128,8 @@ def _is_store(folder: Folder, source: SourceConfig) -> bool:
 def _of_reading(store: Store, options: dict[str, Any], encoder: SourceEncoder) -> str | None:
     made, given, identity = _as_stored([store.manifest["recipe"], options, encoder.identity])
     # The keys of text have done their work, and may be left out. Those of media also act when a row is filled.
-    if key := _first_unlike(made["options"], given, given | made["options"] if encoder.takes_files else given):
+    needed = made["options"].keys() - {"transform"} if encoder.takes_files else set()
+    if key := _first_unlike(made["options"], given, needed | given.keys()):
         return _contrast(key, made["options"], given)
     # Processed examples need no tokenizer, and documents no template.
     idle = set(identity) if not made["encoder"] else {"chat_template"} if store.kinds <= {"text", "tokens"} else set()

@@ -24,6 +24,7 @@ from oneshape.prepare.transform import Transform
 from oneshape.prepare.workers import Workers, local_workers
 from oneshape.readers import listing
 from oneshape.readers.chunk import InputFile
+from oneshape.records.notes import LEFT_OUT
 from oneshape.store import origin
 from oneshape.store.reader import Store
 from oneshape.store.shard import forget_shards
@@ -158,6 +159,8 @@ def require_examples(store: Store, source: SourceConfig) -> None:
             advice = f"`where` leaves out {store.filtered:,} records. Check its values."
         elif store.discarded:
             advice = f"The transform leaves out {store.discarded:,} records. Check what it returns."
+        elif whys := [note.removeprefix(LEFT_OUT) for note in store.notes if note.startswith(LEFT_OUT)]:
+            advice = f"Its records have {' or '.join(whys)}. Check `columns`."
         elif store.skipped:
             advice = "All {:,} records are broken; the first is {}: {}".format(store.skipped, *next(store.skips()))
         raise DataError(f"{source.label}: found no example, expected at least one. {advice}")

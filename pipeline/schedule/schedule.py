@@ -84,10 +84,6 @@ class Schedule:
         self.epoch_rows = self.mix.epoch_rows or sum(len(source) for source, weight in first if weight != 0)
         self._lay_out(None, {})
 
-    def final_identity(self) -> str:
-        """To be deleted."""
-        return self.fingerprint()
-
     def following(self, start: Position, carried: Mapping[int, Source]) -> "Schedule":
         """The rest of the run after a position. `carried` has the listed sources that bring a cursor, by place."""
         other = copy.copy(self)
