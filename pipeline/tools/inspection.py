@@ -123,7 +123,9 @@ class Inspection:
             ["source", "from step", "steps", "share", "rows", "tokens", "passes"],
             *(row for number, stage in enumerate(self.report.stages, 1) for row in _stage(number, stage)),
         ]
-        if read := [[s.name, line] for s in sources for line in s.reading.lines()]:
+        read = [[s.name, line] for s in sources for line in s.reading.lines()]
+        read += [[s.name, f"{s.copies:,} copies of validation examples are left out"] for s in sources if s.copies]
+        if read:
             tables["How the records were read"] = [["source", "finding"], *read]
         if self.alternatives:
             names = [name for name in self.alternatives[0].fill if any(one.fill[name] for one in self.alternatives)]

@@ -273,12 +273,17 @@ def _only_match(paths: list[str], file: str | None) -> str:
 
 
 def _absence(source: Source, example: int) -> str:
-    members = source.members()
-    if members is not None and example not in members:
-        others = source.table.members({key: value for key, value in source.selection.items() if key != "take"})
-        if "take" in source.selection and (others is None or example in others):
-            return f"is left out by take: {source.selection['take']}"
-        return "belongs to the other split" if source.selection else "is filtered out"
+    """The first of the rules that leaves an example out, in the order in which they apply."""
+    reasons = {
+        "holdout": "belongs to the other split",
+        "take": f"is left out by take: {source.selection.get('take')}",
+        "without": "is left out as a copy of a validation example",
+    }
+    selection = {key: value for key, value in source.selection.items() if key not in reasons}
+    for key, reason in {None: "is filtered out", **reasons}.items():
+        selection |= {key: source.selection[key]} if key in source.selection else {}
+        if (members := source.table.members(selection)) is not None and example not in members:
+            return reason
     return f"is dropped by overflow: {source.rules.overflow}"
 
 

@@ -79,9 +79,9 @@ def test_show_marks_the_answers_and_names_the_records(cli):
 
 
 def test_show_takes_a_saved_position(cli, tmp_path):
-    _, expected, _ = cli("show", "--step", 3, "--rows", 1, epochs=2)
+    _, expected, _ = cli("show", "--step", 3, "--rows", 1, epochs=3)
     (tmp_path / "p.json").write_text(json.dumps(oneshape.Pipeline.from_config(tmp_path / "c.yaml").position(3)))
-    assert cli("show", "--position", tmp_path / "p.json", "--rows", 1, epochs=2)[1] == expected
+    assert cli("show", "--position", tmp_path / "p.json", "--rows", 1, epochs=3)[1] == expected
     assert expected.startswith("step 3,")
 
 
@@ -129,6 +129,15 @@ def test_find_gives_every_example_of_a_record(tmp_path, monkeypatch):
     shown = [tools.show(pipe, step).rows[row][0] for step, row, _ in tools.find(pipe, 2)]
     assert sorted(chr(segment.example["input_ids"][-2]) for segment in shown) == ["c", "d"]
     assert failures(pipe) == {}
+
+
+def test_the_tools_account_for_copies_of_validation_examples(tmp_path):
+    held = write_jsonl(tmp_path / "held.jsonl", numbered([3, 4]))
+    pipe = oneshape.Pipeline.from_config(config_of(tmp_path, numbered([3, 4, 5, 6, 7]), validation={"sources": [held]}))
+    with pytest.raises(oneshape.DataError, match="line 2 is left out as a copy of a validation example"):
+        tools.find(pipe, 2)
+    assert "2 copies of validation examples are left out" in str(tools.inspect(pipe))
+    assert (verification := tools.verify(pipe)) and "hold 3 examples exactly once" in str(verification)
 
 
 def test_no_name_forges_a_line_and_no_url_shows_its_secret(tmp_path):

@@ -102,24 +102,31 @@ def test_ramp_up_follows_maxtexts_schedule_and_loses_no_row_across_a_resume(tmp_
     assert [position(tmp_path, step)["rows"] for step in (2, 6)] == [6, 26]
 
 
+def on_two_hosts(folder, configs, **settings):
+    """The exit status and the log of each process of a job of two steps."""
+    hosts = []
+    for index, config in enumerate(configs):
+        cluster = {"JAX_COORDINATOR_ADDRESS": "127.0.0.1", "JAX_PROCESS_COUNT": "2", "PROCESSES_IN_JOB": "2"}
+        cluster |= {"JOB_INDEX": "0", "JOB_COMPLETION_INDEX": str(index), "JAX_NUM_CPU_DEVICES": "1"}
+        own = {"steps": 2, "skip_jax_distributed_system": False, "metrics_file": folder / f"host{index}.jsonl"}
+        command = [Path(sys.executable).with_name("oneshape"), "maxtext", config, *arguments(folder, **settings, **own)]
+        with (folder / f"{index}.log").open("w") as log:
+            hosts.append(subprocess.Popen(command, env=os.environ | cluster, stderr=log))
+    try:
+        return [(host.wait(timeout=600), (folder / f"{index}.log").read_text()) for index, host in enumerate(hosts)]
+    finally:
+        for host in hosts:
+            host.kill()
+
+
 def test_a_job_saved_on_two_processes_resumes_on_one_with_the_same_losses(tmp_path):
-    config = ids_config(tmp_path, 30, epochs=2)
+    config = ids_config(tmp_path, 30, epochs=2, epoch_end="pad")
     (tmp_path / "data.yaml").write_text(yaml.safe_dump(config))
     shared = {"per_device_batch_size": 2, "enable_checkpointing": True, "async_checkpointing": True}
     assert 8 < len(row_tokens(config, epochs=1)) < 12, "an epoch should end with filler, after the resume"
 
-    hosts = []
-    for index in range(2):
-        cluster = {"JAX_COORDINATOR_ADDRESS": "127.0.0.1", "JAX_PROCESS_COUNT": "2", "PROCESSES_IN_JOB": "2"}
-        cluster |= {"JOB_INDEX": "0", "JOB_COMPLETION_INDEX": str(index), "JAX_NUM_CPU_DEVICES": "1"}
-        own = {"steps": 2, "skip_jax_distributed_system": False, "metrics_file": tmp_path / f"host{index}.jsonl"}
-        command = [Path(sys.executable).with_name("oneshape"), "maxtext", tmp_path / "data.yaml"]
-        hosts.append(subprocess.Popen([*command, *arguments(tmp_path, **shared, **own)], env=os.environ | cluster))
-    try:
-        assert [host.wait(timeout=600) for host in hosts] == [0, 0]
-    finally:
-        for host in hosts:
-            host.kill()
+    for status, log in on_two_hosts(tmp_path, [tmp_path / "data.yaml"] * 2, **shared):
+        assert status == 0, log
     train(tmp_path / "data.yaml", arguments(tmp_path, steps=6, **shared))
     train(tmp_path / "data.yaml", arguments(tmp_path, "unbroken", steps=6, **shared))
 
@@ -128,6 +135,15 @@ def test_a_job_saved_on_two_processes_resumes_on_one_with_the_same_losses(tmp_pa
         resumed = metrics(tmp_path, key, "host0") + metrics(tmp_path, key)
         assert resumed == pytest.approx(metrics(tmp_path, key, "unbroken"), rel=1e-5)
     assert position(tmp_path, 5) == position(tmp_path, 5, "unbroken")
+
+
+def test_hosts_with_other_data_both_fail_before_the_first_step(tmp_path):
+    for index, count in enumerate((30, 28)):
+        (folder := tmp_path / str(index)).mkdir()
+        (folder / "data.yaml").write_text(yaml.safe_dump(ids_config(folder, count)))
+    for status, log in on_two_hosts(tmp_path, [tmp_path / name / "data.yaml" for name in "01"]):
+        assert status == 1 and "oneshape: " in log and "host" in log.partition("oneshape: ")[2], log
+    assert not list(tmp_path.glob("host*.jsonl"))
 
 
 def test_the_launcher_of_the_manual_trains(tmp_path, monkeypatch):

@@ -46,7 +46,8 @@ def dpo_trainer(mesh=None, tokenizer=None, **options):
 
 
 def pairs(folder, tokenizer, **keys):
-    config = {"sources": [write(folder / "pairs.jsonl", PAIRS)], "tokenizer": tokenizer, "collator": PADDED}
+    source = {"path": write(folder / "pairs.jsonl", PAIRS), "as_chat": False}
+    config = {"sources": [source], "tokenizer": tokenizer, "collator": PADDED}
     return pipeline(config, cache=str(folder / "cache"), **keys)
 
 
@@ -75,7 +76,7 @@ class Compiled:
 
 
 def test_dpo_resumes_exactly_and_compiles_nothing_after_its_start(tokenizer, tmp_path):
-    pipe, mesh = pairs(tmp_path, tokenizer, batch_size=2, epochs=2), make_mesh()
+    pipe, mesh = pairs(tmp_path, tokenizer, batch_size=2, epochs=2, epoch_end="pad"), make_mesh()
 
     def run(**options):
         with mesh, Compilations() as compilations:

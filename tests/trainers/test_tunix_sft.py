@@ -79,7 +79,7 @@ def test_a_loss_of_your_own_gets_the_arrays_that_it_names_and_is_traced_once(tmp
         traced.append(segment_ids.shape)
         return peft_trainer._default_loss_fn(model, input_tokens, input_mask, positions, attention_mask)
 
-    pipe = pipeline(ids_config(tmp_path, 16), **ROWS, epochs=2)
+    pipe = pipeline(ids_config(tmp_path, 16), **ROWS, epochs=2, epoch_end="pad")
     assert not pipe[len(pipe) - 1]["row_mask"].all()
     with (mesh := make_mesh()):
         trainer = trainer_of("qwen3", mesh).with_loss_fn(loss)
