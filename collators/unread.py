@@ -39,10 +39,13 @@ class Unread:
             if (weights := unread.pop(before + LOSS_WEIGHTS + after, None)) is not None:
                 example = {**example, **self._labels(example, weights, before)}
         # A family's own `convert` may read anything.
-        if self._needs.columns is None:
-            before, after = self._sides[0]
+        before, after = self._sides[0]
+        if unread and self._needs.columns is None and (ids := example.get(f"{before}input_ids{after}")) is not None:
+            count = as_array(ids, "input_ids").size
+            mask = example.get(f"{before}attention_mask{after}")
+            real = count if mask is None else np.count_nonzero(as_array(mask, "attention_mask"))
             for key, value in unread.items():
-                if self._may_bound(str(key), value, example.get(f"{before}input_ids{after}")):
+                if self._may_bound(str(key), value, count, real):
                     raise DataError(
                         f"found {key!r} beside the token ids, which may say where the loss or a document begins but is "
                         "not read. Put -100 into the labels, give each document an example of its own, or list it in "
@@ -53,27 +56,24 @@ class Unread:
     def _labels(self, example: Mapping[str, Any], weights: Any, side: str) -> dict[str, np.ndarray]:
         labels = example.get(side + "labels")
         given = example.get(side + "input_ids") if labels is None else labels
-        found = (
-            None if given is None else plain_weights({side + LOSS_WEIGHTS: weights}, as_array(given, "labels"), side)
-        )
+        given = given if given is None else np.atleast_1d(as_array(given, "labels"))
+        found = None if given is None else plain_weights({side + LOSS_WEIGHTS: weights}, given, side)
         # A decoder also reads its labels, and a media family's default ones leave out the placeholders.
         aligned = self._needs.columnar or (labels is not None and self._needs.arrays >= {"input_ids", "labels"})
         if given is None or (found is not None and (self._needs.target or not aligned)):
             raise DataError(f"found {side + LOSS_WEIGHTS!r}, which is not read. Set the collator's loss_weights: true.")
         return {} if found is None else {side + "labels": found}
 
-    def _may_bound(self, key: str, value: Any, ids: Any) -> bool:
-        if ids is None or isinstance(value, str | bytes | float | bool):
+    def _may_bound(self, key: str, value: Any, count: int, real: int) -> bool:
+        if isinstance(value, str | bytes | float):
             return False
-        if isinstance(value, int | np.integer):
-            return key != "length" and _PLACE.search(key) is not None and bool(0 < value < np.shape(ids)[-1])
         try:
             array = as_array(value, key)
         except DataError:
             return False
-        array = array[0] if array.ndim == 2 and len(array) == 1 else array
+        whole, names_place = array.dtype.kind != "f", _PLACE.search(key) is not None
         if array.ndim == 0:
-            return self._may_bound(key, array.item(), ids)
+            return whole and names_place and bool(0 < array < real)
         # The parts of a family with media read lists of their own.
-        is_bounds = array.dtype.kind != "f" and (self._needs.columnar or _PLACE.search(key) is not None)
-        return bool(array.size) and (is_bounds or array.shape == np.shape(ids)[-1:])
+        is_bounds = whole and array.size > 0 and (self._needs.columnar or names_place)
+        return is_bounds or array.shape in ((count,), (1, count))

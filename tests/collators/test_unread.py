@@ -67,6 +67,11 @@ def test_ids_classes_and_what_a_tokenizer_adds_are_harmless(route, name):
     assert learned(route, name, {"input_ids": IDS, **beside}) == IDS[1:]
 
 
+def test_the_length_of_padded_ids_is_no_place_in_them():
+    example = {"input_ids": IDS, "attention_mask": [1, 1, 1, 0], "num_tokens": 3}
+    assert learned("batch_fn", "causal_lm", example) == [12, 13]
+
+
 @given(st.lists(st.tuples(st.integers(0, 3), st.sampled_from([X, 0, 1, 2, 3])), min_size=1, max_size=4))
 def test_a_label_is_its_own_token_or_an_error(tokens):
     example = dict(zip(("input_ids", "labels"), map(list, zip(*tokens, strict=True)), strict=True))

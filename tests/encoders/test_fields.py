@@ -338,7 +338,7 @@ def test_a_null_in_a_pair_field_is_refused_beside_media_too(tmp_path):
 
 @pytest.mark.parametrize(
     "record",
-    [{"text": "a", "weight": 2}, {"input_ids": [1, 2], "loss_weights": [1, 2]}, {"messages": WEIGHTED_CHAT}],
+    [{"text": "a", "weight": 0.5}, {"input_ids": [1, 2], "loss_weights": [1, 2]}, {"messages": WEIGHTED_CHAT}],
     ids=["weight", "loss_weights", "message"],
 )
 def test_weights_without_the_option_are_refused(tmp_path, record):
