@@ -19,8 +19,8 @@ CONTINUATION, QUESTION, CHAT, RENDERED = (JOIN + look for look in ("continuation
 TAKEN_AS = {True: JOIN + "as continuations", False: JOIN + "as questions"}
 
 _SAID = frozenset(("instruction", "prompt", "input", "completion", "chosen", "rejected"))
-_CUE = re.compile(r"\n[^\n]{1,24}:\Z")
-"""A last line such as `Answer:`."""
+_CUE = re.compile(r"(\n[^\n]{1,24}:|<\S*assistant\S*>|\[/INST\])\Z", re.IGNORECASE)
+"""A last line such as `Answer:`, or the header of an answer."""
 _OPENING, _CLOSING = tuple("=([{/-_"), tuple(".,;:!?)]}")
 
 
@@ -47,7 +47,10 @@ class Joins:
             return None
         prompt, answers = _strings(record, match)
         spaced = prompt[-1:].isspace() or any(answer[:1].isspace() for answer in answers)
-        if (spaced or prompt.endswith((">", "]", ":"))) and self._is_rendered(prompt):
+        if prompt.startswith(("<", "[")) and self._is_rendered(prompt + "".join(answers)):
+            return RENDERED
+        # A question may quote a dialogue in plain words, so such a prompt must also end where an answer begins.
+        if (spaced or prompt.endswith(":")) and self._is_rendered(prompt):
             return RENDERED
         if self._templated and match.chat:
             return CHAT

@@ -178,7 +178,7 @@ class SourceEncoder:
                 errors[index] = self._advised(finished, record) if finished is drafts else finished
             else:
                 notes += finished[0].draft.notes
-                notes += self._carried.notes(record, finished[0].draft)
+                notes += self._carried.notes(record)
                 done += finished
                 origins += [index] * len(finished)
         counts = self._carried.untaken(Counter(notes))

@@ -36,7 +36,14 @@ def test_so_do_pairs_and_prompts_for_generation(smollm, gpt2):
 
 @pytest.mark.parametrize(
     ("prompt", "completion"),
-    [("The sky is", " blue"), ("def one():\n", "    return 1"), ("Q: Why?\nA:", "So."), (RENDERED, "Seven.")],
+    [
+        ("The sky is", " blue"),
+        ("def one():\n", "    return 1"),
+        ("Q: Why?\nA:", "So."),
+        (RENDERED, "Seven."),
+        (RENDERED + "There a", "re 7."),
+        ("Be brief. <|user|>Hi<|assistant|>", "Yes."),
+    ],
 )
 def test_a_continuation_stays_as_it_is_unless_as_chat_says_otherwise(smollm, prompt, completion):
     record = {"prompt": prompt, "completion": completion}
@@ -48,6 +55,11 @@ def test_as_chat_false_glues_and_so_do_small_examples_of_bytes(smollm):
     glued = encode({"question": ASK, "answer": ANSWER}, smollm, as_chat=False)
     assert written(glued, smollm) == f"{ASK}{ANSWER}<|im_end|>"
     assert written(encode({"prompt": "2+2=", "completion": "4"})) == "2+2=4<eos>"
+
+
+def test_a_question_that_quotes_a_dialogue_is_a_question():
+    record = {"prompt": "User: It broke.\nAssistant: Sorry.\nWhat comes next?", "completion": "A refund."}
+    assert written(encode(record)).endswith("next?\nassistant:\nA refund.<eos>\n")
 
 
 def test_a_question_with_stray_white_space_is_still_a_question():

@@ -11,10 +11,10 @@ from oneshape.encoders.chats import prompt_key
 from oneshape.encoders.media import Side
 from oneshape.encoders.processor import ProcessorEncoder
 from oneshape.media.columns import Columns
+from oneshape.media.expansion import Arrays
 from oneshape.media.files import note_part_keys, references
 from oneshape.media.items import Item
 from oneshape.media.markers import Markers
-from oneshape.media.outputs import Arrays
 from oneshape.records import payload
 from oneshape.records.cells import as_structure, is_blank
 from oneshape.records.content import Chat
