@@ -101,9 +101,9 @@ def _pin(assembler: Assembler, path: str, target: str) -> None:
         old = os.path.join(config.base, given)
         return os.path.relpath(old, home) if always or os.path.exists(old) else given
 
-    def pinned(given: Any, source: SourceConfig) -> dict[str, Any]:
+    def pinned(given: Any, source: SourceConfig, trained: bool = True) -> dict[str, Any]:
         keys = dict(given) if isinstance(given, dict) else {"path": given}
-        keys["name"], store = source.label, assembler.table(source).store
+        keys["name"], store = source.label, assembler.table(source, trained).store
         if store.in_place:
             print(f"{source.label} is read in place, so it still needs its files.")
         if store.in_place or store.folder.known_as:
@@ -116,7 +116,7 @@ def _pin(assembler: Assembler, path: str, target: str) -> None:
     values["cache"] = moved(config.cache, always=True)
     values["sources"] = list(map(pinned, values["sources"], config.sources_of("train")))
     if config.validation and config.validation.sources:
-        own = list(map(pinned, values["validation"]["sources"], config.validation.sources))  # type: ignore[arg-type]
+        own = list(map(partial(pinned, trained=False), values["validation"]["sources"], config.validation.sources))  # type: ignore[arg-type]
         values["validation"] = values["validation"] | {"sources": own}
     for stage in values["mix"]["schedule"] if config.mix.schedule else ():
         stage["weights"] = {shown(name): weight for name, weight in stage["weights"].items()}
