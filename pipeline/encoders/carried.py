@@ -131,8 +131,8 @@ class CarriedColumns:
         wanted = {name: cell for name in self._needs.columns or () if (cell := cell_of(record, name)) is not None}
         return wanted | {name: cell_of(record, name) for name in self._keep}
 
-    def notes(self, record: Record, draft: Draft | None = None) -> list[str]:
-        """What is noted of a record beside the draft's own notes."""
+    def notes(self, record: Record) -> list[str]:
+        """What is noted of a record beside the notes of its drafts."""
         notes = []
         for name in self._keep:
             if cell_of(record, name, ...) is ...:
