@@ -83,4 +83,5 @@ def test_a_pinned_start_does_not_grow_with_files_or_shards(gcs, tmp_path, small_
         assert all(request.url.startswith(f"{url}/cache/stores/") for request in gcs.requests)
         counts.append(gcs.counts())
         shards.append(len(store_of(pipe).manifest["shards"]))
-    assert shards[1] >= 4 * shards[0] and counts[0] == counts[1] and counts[0].total() <= 9
+    # Training opens the validation set too, to leave out copies of its examples.
+    assert shards[1] >= 4 * shards[0] and counts[0] == counts[1] and counts[0].total() <= 12
