@@ -50,12 +50,14 @@ def test_a_data_loader_gives_the_same_batches_with_any_workers_and_resumes(tmp_p
 def test_a_checkpoint_of_other_data_is_refused_but_not_one_of_a_shorter_run():
     iterator = iter(from_list(EXAMPLES).data_loader())
     next(iterator)
-    longer = from_list(EXAMPLES, epochs=2)
+    longer = from_list(EXAMPLES, epochs=2, epoch_end="pad")
     resumed = iter(longer.data_loader())
     resumed.set_state(iterator.get_state())
     assert_same_batches(resumed, list(longer)[1:])
-    with pytest.raises(ValueError, match="DataSource in checkpoint does not match"):
-        iter(from_list(EXAMPLES, seed=1).data_loader()).set_state(iterator.get_state())
+    # Epochs that run on would have rows where the shorter run had filler.
+    for other in (from_list(EXAMPLES, seed=1), from_list(EXAMPLES, epochs=2)):
+        with pytest.raises(ValueError, match="DataSource in checkpoint does not match"):
+            iter(other.data_loader()).set_state(iterator.get_state())
 
 
 class KeepFirstTwo(grain.transforms.Map):
