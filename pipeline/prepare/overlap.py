@@ -27,7 +27,8 @@ class ValidationFiles:
         """The identities of those that a training source must not read, as nothing keeps their records apart."""
         withheld: set[Hashable] = set()
         for other, files in self._sets:
-            if not (exclusive(source.where, other.where) or source.records_key != other.records_key):
+            keys = {source.records_key, other.records_key} - {None}
+            if len(keys) < 2 and not exclusive(source.where, other.where):
                 withheld |= files
         source = self._with_options(source)
         store = named_store(source, self._config.base) if withheld else None

@@ -1,6 +1,8 @@
 """Arrow's file and stream formats, and its record batches as records. Parquet is read through this too."""
 
+import itertools
 import mmap
+import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -76,15 +78,14 @@ def carried(
 
 def records(file: InputFile, batches: Iterable[pa.RecordBatch], limit: int) -> Iterator[Record]:
     """The rows, numbered from 1."""
-    number = 0
+    numbers = itertools.count(1)
     for batch in batches:
         names = batch.schema.names
         if len(set(names)) < len(names):
             raise DataError(f"{file}: found the column {max(names, key=names.count)!r} twice. Rename one.")
         for start in range(0, batch.num_rows, ROWS_AT_ONCE):
-            for value in _rows(batch.slice(start, ROWS_AT_ONCE), limit):
-                number += 1
-                yield Record(number, value)
+            for rows in _rows(batch.slice(start, ROWS_AT_ONCE), limit):
+                yield from map(Record, itertools.islice(numbers, len(rows)), rows)
 
 
 def _weighed_batches(file: InputFile, source: pa.NativeFile, is_stream: bool) -> Iterator[tuple[pa.RecordBatch, int]]:
@@ -122,12 +123,12 @@ def lengths(values: pa.Array) -> np.ndarray:
     return np.full(len(values), values.nbytes // max(1, len(values)))
 
 
-def _rows(batch: pa.RecordBatch, limit: int) -> Iterator[dict[str, Any] | DataError]:
+def _rows(batch: pa.RecordBatch, limit: int) -> Iterator[list[Any]]:
     """The rows, a few megabytes at a time. Halving the batch also finds a row that is bad."""
     try:
         batch.validate(full=True)
         most = limit if batch.num_rows == 1 else min(limit, BYTES_AT_ONCE)
-        may_be_large = batch.get_total_buffer_size() > most or any(map(_may_share, batch.schema.types))
+        may_be_large = batch.get_total_buffer_size() > most or re.search("dictionary<|_view", str(batch.schema.types))
         if may_be_large and sum(_bytes_of(leaf) for column in batch.columns for leaf in leaves(column)) > most:
             raise too_large(limit)
         names, columns = batch.schema.names, list(map(_values, batch.columns))
@@ -137,13 +138,9 @@ def _rows(batch: pa.RecordBatch, limit: int) -> Iterator[dict[str, Any] | DataEr
             yield from _rows(batch.slice(half), limit)
         else:
             invalid = f"found a value that is invalid ({error}). Mend it."
-            yield DataError(str(error) if isinstance(error, DataError) else invalid)
+            yield [DataError(str(error) if isinstance(error, DataError) else invalid)]
     else:
-        yield from (dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True))
-
-
-def _may_share(kind: pa.DataType) -> bool:
-    return "dictionary<" in (text := str(kind)) or "_view" in text
+        yield [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)]
 
 
 def _bytes_of(leaf: pa.Array) -> int:

@@ -84,6 +84,11 @@ class _Header(NamedTuple):
         """Its cells that are not empty."""
         return sum(map(bool, self.names))
 
+    @property
+    def needed(self) -> int:
+        """The cells that a row must have. Spreadsheets add empty ones at the ends of rows, and of the header."""
+        return max(index for index, name in enumerate(self.names, 1) if name)
+
 
 def chunks(file: InputFile, options: ReadOptions, target: int) -> Iterator[Chunk]:
     """Chunks that carry their rows' bytes."""
@@ -145,9 +150,7 @@ def _fields(cells: list[str], header: _Header) -> dict[str, Any] | None:
     # Files that were joined with `cat` have their header again.
     if header.line and len(names) > 1 and [cell.strip() for cell in cells] == names:
         return None
-    # Spreadsheets add empty cells at the ends of rows, and of the header.
-    width = max(index for index, name in enumerate(names, 1) if name)
-    if len(cells) < width or any(cell.strip() for cell in cells[len(names) :]):
+    if len(cells) < (width := header.needed) or any(cell.strip() for cell in cells[len(names) :]):
         raise DataError(
             f"found {len(cells)} cells, expected {width}: {', '.join(names[:width])[:200]}. Put a cell that holds "
             f"{header.dialect.delimiter!r} or a line end in double quotes, or set `delimiter`."
@@ -255,7 +258,7 @@ class _StrayQuotes:
 
     def __init__(self, header: _Header) -> None:
         dialect, between = header.dialect, re.escape(header.dialect.delimiter).encode()
-        self._dialect, self._widths = dialect, range(header.width, len(header.names) + 1)
+        self._dialect, self._widths = dialect, range(header.needed, len(header.names) + 1)
         self._one_line_rows = re.compile(b"(?:%s)*+" % dialect.row.pattern.replace(b'[^"]', b'[^"\\n]'))
         self._quoted_cell = re.compile(rb'(?<![^%s])"[^"]*+(?:""[^"]*+)*+"(?![^%s\r])' % (between, between))
         # A comma before a space is most likely prose.
@@ -264,7 +267,7 @@ class _StrayQuotes:
         self._suspects = self._others = self._first = self._lines = 0
         self._quotes_well = False
         # In one column any line would be a row. There the sign is a quote that a writer of CSV would have doubled.
-        self._telling = header.width > 1
+        self._telling = header.needed > 1
 
     def see(self, rows: bytes, above: int) -> None:
         """Takes in whole rows, which have `above` lines before them."""

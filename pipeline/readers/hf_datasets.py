@@ -13,13 +13,6 @@ from oneshape.readers.chunk import InputFile
 from oneshape.readers.values import decode_object
 
 
-def is_saved(folder: str, found: Mapping[str, Any]) -> bool:
-    """Whether `save_to_disk` wrote a folder, given the files that were found below it."""
-    return f"{folder}/dataset_dict.json" in found or (
-        f"{folder}/state.json" in found and f"{folder}/dataset_info.json" in found
-    )
-
-
 def saved_files(folder: str, found: Mapping[str, Any], options: ReadOptions, training: bool) -> dict[str, str]:
     """The files of a saved dataset in its order, each with its folder and the split that it was saved as.
 

@@ -3,11 +3,12 @@
 One process finds where the records begin and end, without parsing them; the chunks' readers parse.
 """
 
+import json
 import re
 import sys
 from collections.abc import Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numba
 import numpy as np
@@ -17,7 +18,7 @@ from oneshape.config.roles import KNOWN_COLUMNS
 from oneshape.core.errors import DataError, suggest
 from oneshape.readers import streams
 from oneshape.readers.chunk import MAX_CARRIED, Chunk, InputFile, Record, attempt, too_large
-from oneshape.readers.values import decode_object, decode_value, folded
+from oneshape.readers.values import decode_object, folded
 
 _BEFORE, _IN_ARRAY, _AFTER_ARRAY, _NO_ARRAY = range(4)
 _FINDINGS = (
@@ -27,17 +28,20 @@ _FINDINGS = (
     "more after the end of the array (for one record a line, set format: jsonl)",
 )
 _LF, _SPACE, _QUOTE, _COMMA, _BACKSLASH, _OPEN_LIST, _CLOSE_LIST, _OPEN_OBJECT, _CLOSE_OBJECT = b'\n ",\\[]{}'
-_MOST_KEYS, _PREVIEW = 1000, 2**12
-_KEY = re.compile(rb'\s*("(?:[^"\\]|\\.)*+")\s*:\s*')
+_MOST_KEYS, _DEEPEST, _PREVIEW = 1000, 3, 2**12
+_KEY = re.compile(rb'\s*("(?:[^"\\\0-\x1f]|\\["\\/bfnrt]|\\u[\da-fA-F]{4})*+")\s*:\s*')
+_RECORDS = re.compile(rb"\[\s*(\[\s*)?\{")
+_CHATS = re.compile(rb'\[\s*(\[\s*\{|\{[^[]*"(messages|conversations?)"\s*:\s*\[)')
+_CONTENT = re.compile(rb'\[\s*[^\s\]]|(?:[^"]|"[^"\s]*+")*+"')
 _ABOUT_THE_FILE = re.compile(
-    r"version|info|meta|descr|licen|name|title|dataset|source|author|creat|date|note|comment|cit|canary|keyword|column"
-    r"|schema|message$",
+    r"(.*[_ -])?(version|info|meta(_?data)?|desc(ription)?|licen[cs]e|name|title|dataset|author|creator|date|note"
+    r"|citation|canary|keyword|column|feature|schema)s?|(date_)?created(_at)?|source|comment|message",
     re.IGNORECASE,
 )
 
 
 class _Entry(NamedTuple):
-    """A key of the outermost object, the first bytes of its value, and where that begins and ends."""
+    """A key of an object, the first bytes of its value, and where that begins and ends."""
 
     key: str
     head: bytes
@@ -49,11 +53,10 @@ def chunks(file: InputFile, options: ReadOptions, target: int) -> Iterator[Chunk
     """Chunks that carry their records' bytes."""
     step, limit = min(target, MAX_CARRIED), options.max_record_bytes
     data, line, stage, count = b"", 1, _BEFORE, 0
-    wrapped = _wrapped_records(file, options)
+    wrapped = _under_key(file, options, options.records_key) if options.records_key else _wrapped(file, options)
     left = wrapped.end - wrapped.start if wrapped else sys.maxsize
     with streams.open_text(file, options) as stream:
-        for at in range(0, wrapped.start, step) if wrapped else ():
-            line += stream.read(min(step, wrapped.start - at)).count(b"\n")  # type: ignore[union-attr]
+        line += _skip(stream, wrapped.start if wrapped else 0)
         while True:
             # Doubling keeps the time linear where a record is far larger than a chunk.
             more = stream.read(min(left, max(step, min(len(data), limit + 1 - len(data)))))
@@ -74,26 +77,38 @@ def chunks(file: InputFile, options: ReadOptions, target: int) -> Iterator[Chunk
                 return
 
 
-def _wrapped_records(file: InputFile, options: ReadOptions) -> _Entry | None:
-    """The list of records, if the file is one object that holds it and is not a record itself."""
-    own = [name.partition(".")[0] for name in getattr(options, "columns", {}).values()]
-    known = set() if options.records_key else {folded(name) for name in (*KNOWN_COLUMNS, *own)}
-    with streams.open_text(file, options) as stream:
-        entries = _entries(stream, known)
-    if options.records_key is not None:
-        lists = {entry.key: entry for entry in entries if entry.head.startswith(b"[")}
-        if options.records_key not in lists:
-            advice = suggest(options.records_key, lists) if lists else "Check that it is whole, or unset records_key."
-            raise DataError(f"{file} is not one JSON object with a list under {options.records_key!r}. {advice}")
-        return lists[options.records_key]
-    lists = {entry.key: entry for entry in entries if re.match(rb"\[\s*(\{|\[\s*\{)", entry.head)}
-    if not lists:
+def _under_key(file: InputFile, options: ReadOptions, key: str, start: int = 0) -> _Entry:
+    """The list that `records_key` names. A dot leads into an object."""
+    entries = {entry.key: entry for entry in _entries(file, options, start)}
+    outer, _, rest = key.partition(".")
+    if key not in entries and rest and outer in entries:
+        return _under_key(file, options, rest, entries[outer].start)
+    lists = [name for name, entry in entries.items() if entry.head.startswith(b"[")]
+    if key not in lists:
+        advice = suggest(key, lists) if lists else "Check that it is whole, or unset records_key."
+        raise DataError(f"{file} is not one JSON object with a list under {options.records_key!r}. {advice}")
+    return entries[key]
+
+
+def _wrapped(file: InputFile, options: ReadOptions, start: int = 0, above: str = "") -> _Entry | None:
+    """The list of records, if the file is one object that holds it, at any depth, and is not a record itself."""
+    own = {folded(name.partition(".")[0]) for name in getattr(options, "columns", {}).values()}
+    known, entries = set(map(folded, KNOWN_COLUMNS)) - {"documents"}, _entries(file, options, start)
+    if any((name := folded(key)) in own or (name in known and not _CHATS.match(head)) for key, head, *_ in entries):
         return None
-    records = max(lists.values(), key=lambda entry: entry.end - entry.start)
+    found = [e for e in entries if _RECORDS.match(e.head)] or [e for e in entries if e.head.startswith(b"{")]
+    if not found or above.count(".") > _DEEPEST:
+        return None
+    holder = max(found, key=lambda entry: entry.end - entry.start)
+    key = above + holder.key
+    records = (
+        holder._replace(key=key) if _RECORDS.match(holder.head) else _wrapped(file, options, holder.start, f"{key}.")
+    )
     # Other lists may be splits or labels, and prose may belong in front of every record.
-    content = re.compile(rb'^\[\s*[^\s\]]|^(?:[^"]|"[^"\s]*+")*+"')
-    others = [e.key for e in entries if e != records and content.search(e.head) and not _ABOUT_THE_FILE.search(e.key)]
-    if others:
+    others = [e.key for e in entries if e != holder and _CONTENT.match(e.head) and not _ABOUT_THE_FILE.fullmatch(e.key)]
+    if records and others:
+        if getattr(options, "transform", None):
+            return None
         raise DataError(
             f"{file} has records under {records.key!r}, and more under {', '.join(map(repr, others[:5]))}. Name the "
             f"list to read, as in `records_key: {records.key}`, which leaves out the rest."
@@ -101,33 +116,35 @@ def _wrapped_records(file: InputFile, options: ReadOptions) -> _Entry | None:
     return records
 
 
-def _entries(stream: Any, known: set[str]) -> list[_Entry]:
-    """The entries of a file that is one object. None are given for any other file, or if a key is `known`."""
-    if not stream.peek().lstrip().startswith(b"{"):
-        return []
-    entries, state, at, start, head = [], np.zeros(3, np.int64), 0, -1, b""
-    while block := stream.read(2**20):
-        done = 0
-        for mark in _bounds(np.frombuffer(block, np.uint8), state):
-            head = (head + block[done : min(mark, done + _PREVIEW)])[:_PREVIEW]
-            if start >= 0:
-                try:
-                    key = decode_value(found[1]) if (found := _KEY.match(head)) else None
-                except DataError:
-                    return []
-                if not found or key is None or folded(key) in known or len(entries) == _MOST_KEYS:
-                    return []
-                entries.append(_Entry(key, head[found.end() :], start + found.end(), at + mark))
-            done, start, head = mark + 1, at + mark + 1, b""
-        if not state[0]:
-            return [] if (block[done:] + stream.read(2**20)).strip() or stream.read(1) else entries
-        head, at = (head + block[done : done + _PREVIEW])[:_PREVIEW], at + len(block)
+def _entries(file: InputFile, options: ReadOptions, at: int) -> list[_Entry]:
+    """The entries of the object that begins at an offset. None are given unless the file is one whole object."""
+    entries, state, start, head, outermost = [], np.zeros(3, np.int64), -1, b"", not at
+    with streams.open_text(file, options) as stream:
+        _skip(stream, at)
+        while (block := stream.read(2**20)) and (start >= 0 or block.lstrip().startswith(b"{")):
+            done = 0
+            for mark in _bounds(np.frombuffer(block, np.uint8), state):
+                if start >= 0:
+                    head = (head + block[done : min(mark, done + _PREVIEW)])[:_PREVIEW]
+                    if not (found := _KEY.match(head)) or len(entries) == _MOST_KEYS:
+                        return []
+                    key = json.loads(found[1].decode(errors="replace"))
+                    entries.append(_Entry(key, head[found.end() :], start + found.end(), at + mark))
+                done, start, head = mark + 1, at + mark + 1, b""
+            if not state[0]:
+                return [] if outermost and ((block[done:] + stream.read(2**20)).strip() or stream.read(1)) else entries
+            head, at = (head + block[done : done + _PREVIEW])[:_PREVIEW], at + len(block)
     return []
+
+
+def _skip(stream: BinaryIO, count: int) -> int:
+    """Moves on by so many bytes, and returns the line ends among them."""
+    return sum(stream.read(min(2**20, count - at)).count(b"\n") for at in range(0, count, 2**20))
 
 
 @numba.njit(cache=True, nogil=True)
 def _bounds(data: np.ndarray, state: np.ndarray) -> list[int]:
-    """The offsets of the outermost object's braces and commas. `state` is the depth, and two flags about strings."""
+    """The offsets of an object's own braces and commas. `state` is the depth, and two flags about strings."""
     found = [0][:0]
     depth, in_string, escaped = state[0], state[1] > 0, state[2] > 0
     for at in range(len(data)):

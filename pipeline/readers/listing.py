@@ -6,7 +6,6 @@ import os
 import re
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -15,7 +14,7 @@ from oneshape.config.files import ReadOptions
 from oneshape.core.errors import ConfigError, DataError
 from oneshape.fs import storage
 from oneshape.fs.storage import Info
-from oneshape.readers import hf_datasets, megatron, names, streams
+from oneshape.readers import hf_datasets, logs, megatron, names, streams
 from oneshape.readers.chunk import InputFile, reading
 
 logger = logging.getLogger("oneshape")
@@ -23,11 +22,7 @@ logger = logging.getLogger("oneshape")
 _BRACES = re.compile(r"\{(\d{1,7})\.\.(\d{1,7})\}|\{([^{}]*,[^{}]*)\}")
 _NOTHING = -1
 _READ_OUT_OF_ORDER = ("parquet", "arrow", "array_record", "megatron")
-_TABLE_LOGS = {
-    "_delta_log": ("Delta", "deltalake"),
-    ".hoodie": ("Hudi", "Spark"),
-    "_spark_metadata": ("Spark's streaming", "Spark"),
-}
+_NOT_IN_DATASETS = {"array_record", "tfrecord", "megatron", "npy"}
 
 
 class Listing(NamedTuple):
@@ -59,15 +54,12 @@ def find_files(
     finder.ask(urls)
     finder.ask(f"{url}{suffix}" for url in urls if finder.infos[url] is None for suffix in (".idx", ".bin"))
     finder.ask(_partners(urls, options))
-    found = [file for one in named for file in finder.files(one)]
     once: dict[Hashable, InputFile] = {}
-    for file in found:
+    for file in (file for one in named for file in finder.files(one)):
         with reading(file):
             once.setdefault(storage.identity(file.path, options.storage_options), file)
     files = [file for identity, file in once.items() if identity not in (withheld or ())]
     label = storage.shown(", ".join(paths)) or "an empty `path`"
-    if len(found) > len(once):
-        logger.info("%s matches some files more than once. Each is read once.", label)
     if left := [file for identity, file in once.items() if identity in (withheld or ())]:
         if not files:
             raise DataError(
@@ -100,7 +92,6 @@ class _Finder:
     def __init__(self, base: str, options: ReadOptions, withheld: Collection[Hashable] | None) -> None:
         self._base, self._options, self._storage = base, options, options.storage_options
         self._withheld, self._training = withheld or (), withheld is not None
-        self._no_tables: set[str] = set()
         self.infos: dict[str, Info | None] = {}
 
     def ask(self, paths: Iterable[str]) -> None:
@@ -118,13 +109,13 @@ class _Finder:
         where = storage.shown(path)
         with reading(where):
             if (size := self._size_or_nothing(path)) is None:
-                self._require_no_table(found := storage.walk(path, self._storage))
-                if (by_name or (options.split and not options.format)) and not _saved_datasets(found):
+                found = storage.walk(path, self._storage)
+                current = logs.current(found, self._storage)
+                if (by_name or options.split) and self._is_for_datasets(where, found, current, by_name):
                     return hf_datasets.load(path, options, self._training)
-                return self._among(path, path, found)
+                return self._among(path, path, current)
             if size == _NOTHING and storage.is_pattern(given) and not by_name:
-                if found := storage.matches(pattern, self._storage):
-                    self._require_no_table(found)
+                if found := logs.current(storage.matches(pattern, self._storage), self._storage):
                     wild = re.search(r"[^/]*[*?\[].*", given.rstrip("/"))
                     return self._among(path, path.removesuffix(wild[0] if wild else "").rstrip("/"), found)
             elif by_name or options.split:
@@ -145,6 +136,23 @@ class _Finder:
         )
         raise DataError(f"found no file at {where}. {advice}")
 
+    def _is_for_datasets(self, where: str, found: Collection[str], current: Collection[str], by_name: bool) -> bool:
+        """Whether `load_dataset` is to read a folder. It knows fewer formats, and not which files to leave out."""
+        if _saved_datasets(found):
+            return False
+        unwanted = [
+            path
+            for path in found
+            if path not in current or (self._is_withheld(path) and not names.is_held_out(path[len(where) :]))
+        ]
+        if unwanted and by_name:
+            raise DataError(f"datasets would also load {storage.shown(unwanted[0])}. Pick the files with a pattern.")
+        kinds = {self._options.format} if self._options.format else set(map(names.format_of, found))
+        return by_name or (not unwanted and kinds.isdisjoint(_NOT_IN_DATASETS))
+
+    def _is_withheld(self, path: str) -> bool:
+        return bool(self._withheld) and storage.identity(path, self._storage) in self._withheld
+
     def _among(self, where: str, root: str, found: dict[str, Info | None]) -> list[InputFile]:
         """The data among the files of a folder or a pattern, whose fixed part is `root`."""
         self.infos |= {path: info for path, info in found.items() if info}
@@ -164,39 +172,14 @@ class _Finder:
         else:
             named = {path: path for path in names.choose(where, root, found, kind)}
         # What validation reads is left out later, and is no cause for an error here. A dataset's name is its folder's.
-        left = {path for path in named if self._withheld and storage.identity(path, self._storage) in self._withheld}
+        left = set(filter(self._is_withheld, named))
         above = os.path.dirname(root) if root in saved else root
         judged = {path: name.removeprefix(f"{above}/") for path, name in named.items() if path not in left}
         wanted = left.union(names.of_one_split(where, root, judged, options) if judged else ())
         chosen = [path for path in named if path in wanted]
+        names.require_whole(where, root, chosen)
         self.ask([*chosen, *_partners(chosen, options)])
         return [self._file(path, kind) for path in chosen]
-
-    def _require_no_table(self, found: Iterable[str]) -> None:
-        """Such a table keeps the files of its earlier versions, and only its log says which are current."""
-        for path in found:
-            folder = os.path.dirname(path) if names.format_of(path) == "parquet" else ""
-            while folder not in self._no_tables and re.search(r"[^/:]$", folder):
-                self._no_tables.add(folder)
-                folder, name = os.path.split(table := folder)
-                # Iceberg keeps its log beside the folder `data`.
-                logs = {} if "=" in name else {f"{table}/{log}": told for log, told in _TABLE_LOGS.items()}
-                logs |= {os.path.join(folder, "metadata"): ("Iceberg", "pyiceberg")} if name == "data" else {}
-                if log := next(filter(self._is_log, logs), None):
-                    raise DataError(
-                        f"{storage.shown(table)} holds the files of a table of {logs[log][0]}. Only its log says which "
-                        f"are current, so they may have deleted and repeated rows. Read the table with {logs[log][1]}, "
-                        "and write its rows to a new folder of Parquet files."
-                    )
-
-    def _is_log(self, path: str) -> bool:
-        # Some may read a folder who may not look above it.
-        with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
-            return storage.size(path, self._storage) is None and (
-                os.path.basename(path) in _TABLE_LOGS
-                or any(".metadata.json" in name for name in storage.walk(path, self._storage))
-            )
-        return False
 
     def _file(self, path: str, named: str | None) -> InputFile:
         if (kind := named or names.format_of(path)) is None:
@@ -249,10 +232,13 @@ def _expanded(given: str, base: str) -> Iterator[str]:
         yield from _expanded(given[: match.start()] + word + given[match.end() :], base)
 
 
-def _saved_datasets(found: dict[str, Info | None]) -> list[str]:
+def _saved_datasets(found: Collection[str]) -> list[str]:
     """The folders that `save_to_disk` wrote, without those of their splits."""
-    marked = {os.path.dirname(path) for path in found if path.endswith(("/state.json", "/dataset_dict.json"))}
-    saved = {folder for folder in marked if hf_datasets.is_saved(folder, found)}
+    saved = {
+        folder
+        for folder, name in map(os.path.split, found)
+        if name == "dataset_dict.json" or (name == "state.json" and f"{folder}/dataset_info.json" in found)
+    }
     return sorted(folder for folder in saved if os.path.dirname(folder) not in saved)
 
 

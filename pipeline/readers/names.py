@@ -3,7 +3,10 @@
 import logging
 import os
 import re
+from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
+from fnmatch import fnmatchcase
+from functools import reduce
 from urllib.parse import unquote
 
 from oneshape.config.files import ReadOptions
@@ -50,7 +53,8 @@ _NEVER_DATA = re.compile(
         (__MACOSX | __pycache__ | @eaDir | lost\+found | _temporary | _tmp[^/]* | _staging | beam-temp-[^/]*)/.*
         | stores/[0-9a-f]{24}/.* | inputs/[0-9a-f]{24}\.json  # a cache, whatever its folder is called
         | (\._|~\$|\.git)[^/]* | \.DS_Store | Thumbs\.db | desktop\.ini | (md5|sha\d+)sums?(\.txt)?
-        | (readme|licen[cs]e|notice|changelog|citation|copying)(\.(txt|md|rst|cff))?
+        | (readme([-_.][a-z]{2}){0,2}|licen[cs]e(-mit|-apache)?|notice|changelog|citation|copying)(\.(txt|md|rst|cff))?
+        | (contributing|code_of_conduct|data(set)?_?card)\.md | (make|docker)file | requirements\.txt | croissant\.json
         | _SUCCESS | _(common_)?metadata | _(started|committed)_\w+ | dataset_infos?\.json | features\.json
         | cache-[0-9a-f]{16}\w*\.arrow | [^/]*\.labels\.txt  # of `datasets.map` and TFDS
         | [^/]*((doc|sample|shuffle)_idx | (document|sample|shuffle)_index | \.idx)\.(npy|info)  # of Megatron and NeMo
@@ -58,17 +62,23 @@ _NEVER_DATA = re.compile(
     )$""",
     re.VERBOSE | re.IGNORECASE,
 )
+_ABOUT_THE_DATA = re.compile(r"[/_.-](meta(data)?|config|stats|manifest|tokenizer|special_tokens_map)\.json$")
 _UNFINISHED = re.compile(r"\.(part|partial|crdownload|inprogress|aria2|_?\.?gstmp|tmp)$|\.incomplete\w*(/|$)")
-_PROSE = (".md", ".rst", ".html", ".pdf")
-_CODE = (".py", ".ipynb", ".sh", ".yaml", ".yml", ".toml", ".cfg", ".ini", ".log")
+_SHARD = re.compile(r"(.*\D)(\d+)-of-(\d+)(?:-[0-9a-f]{16})?(.*)")
+_PROSE = (".md", ".rst", ".html", ".pdf", ".docx")
+_CODE = (".py", ".ipynb", ".sh", ".yaml", ".yml", ".toml", ".cfg", ".ini", ".log", "/nohup.out", ".bib", ".sql", ".R")
 _DOCUMENTS = (*_PROSE, *_CODE, ".c", ".h", ".cc", ".cpp", ".js", ".ts", ".java", ".go", ".rs")
 
 _SPLIT_WORDS = {
-    "train": "train training trainset",
-    "validation": "val valid validation dev eval evaluation valset devset evalset heldout holdout",
-    "test": "test testing testset devtest",
+    "train": "train training",
+    "validation": "val valid validation dev eval evaluation heldout holdout",
+    "test": "test tests testing devtest",
 }
-_SPLITS = {word: split for split, words in _SPLIT_WORDS.items() for word in words.split()}
+_SPLITS = {
+    word + end: split for split, words in _SPLIT_WORDS.items() for word in words.split() for end in ("", "set", "data")
+}
+_FILLERS = {"of", "set", "data", "dataset", "split", "part", "shard", "chunk"}
+_NO_SPLIT = re.compile(rf"(?<![^/])(dev|val)[-_ ](?!{'|'.join(sorted(_FILLERS))})(?=[a-z]{{3}})", re.IGNORECASE)
 _LEADING = {"input", "inputs", "source", "src", "prompt", "prompts", "question", "questions", "text"}
 _LEADING |= {"token", "tokens", "id", "ids", "attention"}
 _FOLLOWING = {"target", "targets", "tgt", "trg", "output", "outputs", "answer", "answers", "completion", "completions"}
@@ -101,17 +111,17 @@ def choose(where: str, root: str, found: Collection[str], named: str | None) -> 
     hidden = set() if os.path.basename(where).startswith(".") and not folder else set(filter(_is_hidden, paths))
     visible = [path for path in paths if path not in hidden]
     kinds = {named} if named else set(map(format_of, visible))
-    if named and not folder:
-        chosen = visible
-    elif named and named in map(format_of, visible):
+    if named and folder and named in map(format_of, visible):
         chosen = [path for path in visible if format_of(path) == named or (named != "text" and _is_unknown(path))]
     elif named:
-        chosen = [path for path in visible if named == "text" or not path.endswith(_PROSE + _CODE)]
+        chosen = [path for path in visible if named == "text" or not (folder and path.endswith(_DOCUMENTS))]
     else:
         # Such a format may keep its index in JSON, or in files that are hidden.
         if foreign := next((path for path in paths if _foreign(path) and not path.endswith(_PROSE)), None):
             raise DataError(f"{unknown_format(foreign)} To read other files beside it, pick them with a pattern.")
         chosen = [path for path in visible if format_of(path)]
+        data = [path for path in chosen if not _ABOUT_THE_DATA.search(path)]
+        chosen = data if data and "json" not in map(format_of, data) else chosen
         _require_one_format(where, chosen)
     left = sorted(set(paths).difference(chosen))
     doubtful = [
@@ -126,7 +136,6 @@ def choose(where: str, root: str, found: Collection[str], named: str | None) -> 
             f"{shown(where)}: found {found_here if paths else 'no data file'}. Pick the data with a pattern such as "
             "*.jsonl, and set `format` for files whose names do not show it."
         )
-    _require_one_copy(chosen)
     if "text" in kinds and 2 * sum(os.path.splitext(path)[0] in stems for path in chosen) > len(chosen):
         raise DataError(
             f"{shown(where)}: {_some(chosen)} look like the captions of the media files beside them. Pack both into "
@@ -138,13 +147,13 @@ def choose(where: str, root: str, found: Collection[str], named: str | None) -> 
 
 
 def marks(name: str) -> list[str]:
-    """The split for each word of a name that stands for one."""
-    return [_SPLITS[word] for word in _words(name) if word in _SPLITS]
+    """The words of a name that stand for a split."""
+    return [word for word in _words(name) if word in _SPLITS]
 
 
-def is_held_out(name: str) -> bool:
-    """Whether the name of a split says that it is not to be trained on."""
-    return bool(set(marks(name)) - {"train"})
+def is_held_out(*words: str) -> bool:
+    """Whether any of them says that a split is not to be trained on."""
+    return any(_SPLITS[word] != "train" for word in marks(" ".join(words)))
 
 
 def of_one_split(where: str, root: str, names: dict[str, str], options: ReadOptions) -> list[str]:
@@ -153,41 +162,69 @@ def of_one_split(where: str, root: str, names: dict[str, str], options: ReadOpti
     This is the one rule for folders, patterns and saved datasets. If the source asks for no split, by `split`, `where`
     or its pattern, then no name may be marked as test or validation data where another is not.
     """
-    filtered = tuple(f"{column}=" for column in options.where)
-    found = {
-        path: marks("/".join(part for part in name.split("/") if not part.startswith(filtered)))
+    split, filtered = options.split, tuple(f"{column}=" for column in options.where)
+    names = {
+        path: "/".join(part for part in name.split("/") if not part.startswith(filtered))
         for path, name in names.items()
     }
-    by_pattern = is_held_out(where[len(root) :]) and not any("train" in own for own in found.values())
-    if options.split == "all" or (options.split is None and by_pattern):
+    found = {path: Counter(marks(name)) for path, name in names.items()}
+    trains = any(not is_held_out(word) for own in found.values() for word in own)
+    if split == "all" or (split is None and is_held_out(where[len(root) :]) and not trains):
         return list(names)
-    if options.split is not None:
-        wanted = set(marks(options.split)) if options.split in _SPLITS else None
-        chosen = [
-            path
-            for path, name in names.items()
-            if (set(found[path]) - {"train"} or {"train"}) == wanted
-            or options.split in re.split("[-./]", name)[-1 if wanted else 0 :]
-        ]
-        if not chosen:
-            raise ConfigError(f"split: no file of {shown(where)} is named as {options.split!r}. Check it, or set all.")
-        return chosen
     # A word that all the names have, as in eval_data/train.jsonl and eval_data/test.jsonl, tells none apart.
-    counts = {path: (len(own) - own.count("train"), -own.count("train")) for path, own in found.items()}
-    other = min(counts, key=counts.__getitem__, default="")
-    suspects = [path for path, count in counts.items() if count[0] and count > counts[other]]
-    shapes = {_shape(names[path]) for path in counts.keys() - suspects} if suspects else set()
-    for path in suspects:
-        # The title of a document, such as Turing_test.txt, marks no split.
-        is_document = options.document == "file" and (options.format or format_of(path)) == "text"
-        plainly = any(not _shape(piece) and is_held_out(piece) for piece in re.split("[/.]", names[path]))
-        if not is_document or (not path.endswith(_DOCUMENTS) and (plainly or _shape(names[path]) in shapes)):
+    common = reduce(Counter.__and__, found.values()) if split is None or trains else Counter()
+    if split is None or any(own != common for own in found.values()):
+        found = {path: own - common for path, own in found.items()}
+    held = {path for path, own in found.items() if own and is_held_out(*own)}
+    shapes = {_shape(names[path]) for path in names.keys() - held} if held else set()
+    # One title in a corpus may have the word `train` by chance.
+    by_split = 10 * sum(bool(marks(names[path])) for path in names.keys() - held) >= len(names) - len(held)
+    held = {path for path in held if _is_meant(path, names[path], shapes, by_split, options)}
+    others = [path for path in names if path not in held]
+    if split is None:
+        if held and others:
             pattern = shown(where if where != root else f"{root}/**")
             raise DataError(
-                f"{shown(where)} holds data that is named for evaluation ({names[path]}) beside other data "
-                f'({names[other]}). Pick one split, as in {{path: "{pattern}", split: train}}, or set split: all.'
+                f"{shown(where)} holds data that is named for evaluation ({names[min(held)]}) beside other data "
+                f'({names[others[0]]}). Pick one split, as in {{path: "{pattern}", split: train}}, or set split: all.'
             )
-    return list(names)
+        return list(names)
+    if split not in _SPLITS:
+        chosen = [path for path, name in names.items() if split in re.split("[-./]", name)]
+    elif is_held_out(split):
+        # `dev` and `validation` are one split, unless both are there.
+        alike = [path for path in names if path in held and _SPLITS[split] in map(_SPLITS.get, found[path])]
+        chosen = [path for path in alike if split in found[path]] or alike
+    else:
+        chosen = others
+    if not chosen:
+        raise ConfigError(f"split: no file of {shown(where)} is named as {split!r}. Check it, or set all.")
+    return chosen
+
+
+def require_whole(where: str, root: str, paths: Sequence[str]) -> None:
+    """Refuses two copies of a file, and a numbered set that lacks some shards. Half or fewer are a sample."""
+    seen: dict[object, str] = {}
+    sets: dict[tuple[str, ...], dict[int, re.Match[str]]] = {}
+    for path in paths:
+        shard = _SHARD.fullmatch(name := _uncompressed(path))
+        if (other := seen.setdefault(shard.group(1, 2, 4) if shard else name, path)) != path:
+            raise DataError(
+                f"{shown(other)} and {shown(path)} look like two copies of one file. Pick one with a pattern, or name "
+                "both in `path`."
+            )
+        if shard:
+            sets.setdefault(shard.group(1, 3, 4), {})[int(shard[2])] = shard
+    for (start, total, _), shards in sets.items():
+        if len(shards) < (count := int(total)) < 2 * len(shards):
+            gap, shard = min(set(range(count in shards, count + 1)) - shards.keys()), shards[min(shards)]
+            lost = start + str(gap).zfill(len(shard[2])) + seen[shard.group(1, 2, 4)][shard.end(2) :]
+            # A pattern may leave it out on purpose.
+            if fnmatchcase(lost[len(root) :], f"*{where[len(root) + 1 :].replace('**/', '')}*"):
+                raise DataError(
+                    f"{shown(where)} has {len(shards)} of {count} shards, and lacks {shown(lost)}. Copy the rest, or "
+                    "name those to read, as in part-{00000..00006}-of-00008.jsonl."
+                )
 
 
 def require_independent(paths: Iterable[str], by_chance: int = 0) -> None:
@@ -216,12 +253,27 @@ def partitions(path: str) -> tuple[tuple[str, str | None], ...]:
     return tuple((unquote(key), None if text == "__HIVE_DEFAULT_PARTITION__" else unquote(text)) for key, text in pairs)
 
 
+def _is_meant(path: str, name: str, shapes: set[tuple[str, ...]], by_split: bool, options: ReadOptions) -> bool:
+    """Whether a word such as `test` marks a split. In source code, Turing_test.txt and dev_forum.jsonl it does not.
+
+    It does if the other files are named `by_split`, or if one of their `shapes` is this name without the word.
+    """
+    if options.document == "file" and (options.format or format_of(path)) == "text":
+        if path.endswith(_DOCUMENTS):
+            return False
+        plainly = any(is_held_out(piece) and not _shape(piece) for piece in re.split("[/.]", name))
+    else:
+        plainly = is_held_out(_NO_SPLIT.sub("", name))
+    return plainly or by_split or _shape(name) in shapes
+
+
 def _words(name: str) -> list[str]:
+    name = re.sub(r"(?i)(h[eo]ld)[-_ ]?out", lambda found: f" {found[1].lower()}out ", name)
     return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
 
 
 def _shape(name: str) -> tuple[str, ...]:
-    return tuple(word for word in _words(name) if word not in _SPLITS and word != "of")
+    return tuple(word for word in _words(name) if word not in _SPLITS and word not in _FILLERS)
 
 
 def _extension(path: str) -> str:
@@ -238,7 +290,7 @@ def _is_hidden(path: str) -> bool:
 
 
 def _is_unknown(path: str) -> bool:
-    return not (format_of(path) or _foreign(path) or path.endswith(_PROSE + _CODE))
+    return not (format_of(path) or _foreign(path) or path.endswith(_DOCUMENTS))
 
 
 def _require_one_format(where: str, paths: Sequence[str]) -> None:
@@ -249,16 +301,6 @@ def _require_one_format(where: str, paths: Sequence[str]) -> None:
             f"{shown(where)} has files of several formats: {listed}. Pick some with a pattern such as *.jsonl; to read "
             "several formats, give `path` a list of patterns."
         )
-
-
-def _require_one_copy(paths: Sequence[str]) -> None:
-    seen: dict[str, str] = {}
-    for path in paths:
-        if (other := seen.setdefault(_uncompressed(path), path)) != path:
-            raise DataError(
-                f"{shown(other)} and {shown(path)} look like two copies of one file. Pick one with a pattern, or name "
-                "both in `path`."
-            )
 
 
 def _uncompressed(path: str) -> str:

@@ -33,6 +33,7 @@ _MARKS = {"\ufeff".encode(name): name for name in ("utf-32-le", "utf-32-be", "ut
 # Without the bytes that text does hold: white space, the escape of colours, and DOS's end mark.
 _CONTROL = re.compile(rb"[\0-\x08\x0e-\x19\x1c-\x1f]")
 _WIDE_TEXT = re.compile(rb"(?:[^\0][\0-\x06\x0e]){8}|(?:[^\0].\0\0){4}", re.DOTALL)
+_ONE_WIDE_WORD = re.compile(rb"(?:[^\n \x80-\xff]{2})++")
 _NOT_TEXT = {
     b"version https://git-lfs": "a Git LFS pointer, not the file itself. Run `git lfs pull`",
     b"PK\x03\x04": "a ZIP archive or an Excel workbook. Unpack it, or save it as CSV",
@@ -142,7 +143,9 @@ def _encoding(first: bytes, named: str | None) -> tuple[str, int]:
     if encoding in ("utf-16", "utf-32"):
         raise DataError(f"found no byte-order mark. Give the order too, as in `encoding: {encoding}-le`.")
     # UTF-16 and UTF-32 of many scripts are valid UTF-8, but full of control characters.
-    if named is None and max(64 * sample.count(0), 4 * len(_CONTROL.findall(sample))) > len(sample):
+    controls = len(_CONTROL.findall(sample))
+    one_word = _ONE_WIDE_WORD.fullmatch(sample) and (controls or 2 * sample.count(b"\t") >= len(sample))
+    if named is None and (one_word or max(64 * sample.count(0), 4 * controls) > len(sample)):
         raise DataError(
             f"found control characters in {sample[:24]!r}, expected UTF-8 text or a byte-order mark. Name the "
             "encoding, as in `encoding: utf-16-le`, or set `encoding: utf-8` if they are meant."

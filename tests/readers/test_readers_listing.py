@@ -43,6 +43,7 @@ def test_order_does_not_depend_on_the_listing(tmp_path, monkeypatch):
 
 
 def test_what_is_never_data_is_left_out_quietly(tmp_path, caplog):
+    folder_of(tmp_path, "README_zh.md", "CITATION.bib", "Makefile", "requirements.txt", "croissant.json", "load.js")
     others = ["README.md", ".git/a.json", ".ipynb_checkpoints/a.jsonl", "._a.jsonl", "_SUCCESS", "run.yaml", "i/1.jpg"]
     folder_of(tmp_path, "a.jsonl", "dataset_info.json", "LICENSE", *others)
     assert listed(tmp_path, ".") == listed(tmp_path, "*") == ["a.jsonl"]
@@ -78,6 +79,9 @@ def test_work_files_and_indexes_are_not_data(tmp_path):
         (["index.json", "shard.00000.mds.zstd"], "MDS, which oneshape does not read.*LocalDataset"),
         (["a.zarr/.zarray", "a.zarr/0"], "is Zarr"),
         (["1.jpg", "1.txt"], "captions of the media files"),
+        (["a-0-of-1.jsonl", "a-0-of-2.jsonl", "a-1-of-2.jsonl"], "two copies of one file"),
+        (["a-00-of-03.json.gz", "a-02-of-03.json.gz"], "has 2 of 3 shards, and lacks .*/a-01-of-03.json.gz"),
+        (["a.jsonl-2-of-3", "a.jsonl-3-of-3"], "lacks .*/a.jsonl-1-of-3"),
         (["part-0"], "found no data file, only part-0"),
     ],
 )
@@ -109,6 +113,14 @@ def test_a_format_that_is_not_read_is_named(tmp_path, name, told):
         ("split=train/0.jsonl", "split=validation/0.jsonl"),
         ("Stories-train.txt", "Stories-valid.txt"),
         ("corpus.txt", "val.txt"),
+        ("corpus_train.txt", "wiki_test.txt"),
+        ("a.jsonl", "held_out.jsonl"),
+        ("a.jsonl", "testdata.jsonl"),
+        ("a.jsonl", "val_data.jsonl"),
+        ("clean.jsonl", "dev_clean.jsonl"),
+        ("train.jsonl", "dev_matched.jsonl"),
+        ("train/train-0.jsonl", "test/train-0.jsonl"),
+        ("train_test_split/train.jsonl", "train_test_split/test.jsonl"),
     ],
 )
 def test_no_folder_or_pattern_mixes_splits(tmp_path, trained, held_out):
@@ -125,19 +137,61 @@ def test_a_split_that_is_asked_for_is_read(tmp_path):
     assert listed(tmp_path, "*/test*") == ["dev_tools/test.jsonl", "math/test.jsonl"]
     assert listed(tmp_path, "math") == ["math/test.jsonl", "math/val.jsonl"]
     assert listed(tmp_path, "math/*", split="validation") == ["math/val.jsonl"]
-    assert listed(tmp_path, "dev_tools", split="train", format="jsonl") == ["dev_tools/train.jsonl"]
+    assert listed(tmp_path, "dev_tools/*", split="train") == ["dev_tools/train.jsonl"]
     with pytest.raises(DataError, match="named for evaluation"):
         listed(tmp_path, "dev*/*")
     with pytest.raises(ConfigError, match=r"no file of .* is named as 'trian'"):
         listed(tmp_path, "**", split="trian")
 
 
+def test_a_split_is_picked_by_its_own_word(tmp_path):
+    names = {"dev": "a/dev-0.jsonl", "test": "test/example_holdout_0.jsonl", "validation": "validation/0.jsonl"}
+    folder_of(tmp_path, *names.values())
+    assert {split: listed(tmp_path, "**", split=split) for split in names} == {k: [v] for k, v in names.items()}
+
+
+def test_a_folder_with_a_split_goes_to_datasets_if_that_can_read_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    saved(tmp_path / "a/train.jsonl", jsonl(RECORDS))
+    saved(tmp_path / "a/test.jsonl", jsonl(RECORDS[5:]))
+    assert read(tmp_path / "a", format="jsonl", split="train[:2]") == RECORDS[:2]
+    names = ["a-test.tfrecord-00000-of-00001", "a-train.tfrecord-00000-of-00001"]
+    assert listed(folder_of(tmp_path / "b", *names, "features.json", "metadata.json"), ".", split="train") == names[1:]
+    withheld = {storage.identity(str(folder_of(tmp_path / "c", "0.jsonl", "1.jsonl") / "1.jsonl"), {})}
+    (file,) = find_files(["c"], str(tmp_path), ReadOptions(split="train"), withheld).files
+    assert file.path.endswith("c/0.jsonl")
+    with pytest.raises(DataError, match=r"datasets would also load .*1.jsonl"):
+        find_files(["c"], str(tmp_path), ReadOptions(format="datasets"), withheld)
+
+
 @pytest.mark.parametrize(
     "names",
-    [["contest.jsonl", "latest.jsonl", "value.jsonl"], ["Turing_test.txt", "a.txt"], ["a.py", "test/test_a.py"]],
+    [
+        ["contest.jsonl", "latest.jsonl", "value.jsonl"],
+        ["dev_forum.jsonl", "news.jsonl", "val_kilmer.jsonl"],
+        ["Turing_test.txt", "a.txt"],
+        ["a.py", "test/test_a.py"],
+    ],
 )
 def test_words_that_mark_no_split(tmp_path, names):
-    assert listed(folder_of(tmp_path, *names), "**", format="text" if names[0] == "a.py" else None) == names
+    folder_of(tmp_path, *names)
+    for split in (None, "train"):
+        assert listed(tmp_path, "**", format="text" if names[0] == "a.py" else None, split=split) == names
+
+
+def test_some_shards_may_be_meant(tmp_path):
+    some = ["a-0-of-3.jsonl", "a-1-of-3.jsonl", "b-0-of-4.jsonl", "b-1-of-4.jsonl"]
+    assert listed(folder_of(tmp_path, *some), "a-[01]*", "b*") == some
+    with pytest.raises(DataError, match="lacks"):
+        listed(tmp_path, "**/*.jsonl")
+
+
+def test_only_what_databricks_has_committed_is_read(tmp_path):
+    old, new, failed = (f"part-00000-tid-{job}-f3-0-c000.jsonl" for job in (1, 2, 3))
+    folder_of(tmp_path, old, new, failed, "_started_1", "_started_2", "_started_3")
+    saved(tmp_path / "_committed_1", jsonl([{"added": [old], "removed": []}]))
+    saved(tmp_path / "_committed_2", jsonl([{"added": [new], "removed": [old]}]))
+    assert listed(tmp_path, ".") == listed(tmp_path, "*.jsonl") == listed(tmp_path, ".", split="train") == [new]
 
 
 def test_saved_datasets_follow_the_rule_of_splits(tmp_path):

@@ -48,9 +48,10 @@ def test_a_wide_encoding_needs_a_mark_or_its_name(tmp_path, encoding, text):
     assert read(path, encoding=encoding) == records[:1] and "`encoding: " in read(path)[0]
 
 
-def test_utf16_with_no_zero_byte_does_not_pass_for_utf8(tmp_path):
+@pytest.mark.parametrize("text", ["Привет", "नमस्ते", "你好世界"])
+def test_utf16_with_no_zero_byte_does_not_pass_for_utf8(tmp_path, text):
     with pytest.raises(DataError, match="`encoding: utf-16-le`"):
-        read(saved(tmp_path / "a.txt", "Привет".encode("utf-16-le")))
+        read(saved(tmp_path / "a.txt", text.encode("utf-16-le")))
 
 
 @pytest.mark.parametrize(

@@ -95,6 +95,10 @@ def test_tables_as_spreadsheets_write_them(tmp_path, text):
     ]
 
 
+def test_two_lines_in_a_cell_beside_the_index_of_pandas(tmp_path):
+    assert read(saved(tmp_path / "a.csv", ',text,n\n0,"a\nb",2\n')) == [{"text": "a\nb", "n": "2"}]
+
+
 def test_text_in_a_column_with_no_name_is_kept(tmp_path):
     assert read(saved(tmp_path / "a.csv", ",text,\n0,a,more\n")) == [{"text": "a", "Unnamed: 2": "more"}]
 
@@ -104,6 +108,21 @@ def test_records_under_one_key(tmp_path, header, indent, target):
     whole = {"info": {header: [header]}, "rows": RECORDS, "count": 3, "errors": [], "description": header}
     path = saved(tmp_path / "a.json", json.dumps(whole, indent=indent))
     assert read(path, target) == read(path, target, records_key="rows") == RECORDS
+
+
+def test_records_under_a_nested_key_or_the_name_of_a_column(tmp_path):
+    def records(value, **options):
+        return read(saved(tmp_path / "a.json", json.dumps(value, indent=1)), 9, **options)
+
+    nested = {"status": "ok", "result": {"total": 3, "page": {"items": RECORDS}}}
+    assert records(nested) == records(nested, records_key="result.page.items") == RECORDS
+    assert records({"documents": RECORDS}) == RECORDS
+    chats = [{"messages": [{"role": "user", "content": "a"}]}] * 2
+    assert records({"conversations": chats}) == records({"conversations": [chats[0]["messages"]] * 2}) == chats
+    with pytest.raises(DataError, match=r"more under 'source_texts'.*`records_key: a.b`"):
+        records({"a": {"b": RECORDS}, "source_texts": ["x"]})
+    post = {"body": "A first post", "replies": RECORDS}
+    assert records(post, transform="posts:flatten") == [post]
 
 
 def test_what_is_no_plain_wrapper(tmp_path):
