@@ -5,6 +5,7 @@ import logging
 import numpy as np
 import pytest
 import yaml
+from PIL import Image
 from store_support import configuration, documents, jsonl, load, small_shards, store_of  # noqa: F401
 
 from oneshape import Pipeline, cli
@@ -85,3 +86,19 @@ def test_a_pinned_start_does_not_grow_with_files_or_shards(gcs, tmp_path, small_
         shards.append(len(store_of(pipe).manifest["shards"]))
     # Training opens the validation set too, to leave out copies of its examples.
     assert shards[1] >= 4 * shards[0] and counts[0] == counts[1] and counts[0].total() <= 12
+
+
+def test_media_in_a_bucket_is_checked_without_a_download_and_replaced_media_is_used(gcs, tmp_path):
+    url = gcs.new_bucket()
+    gcs.put(f"{url}/data.jsonl", jsonl([{"image": "a.png", "caption": "a colour"}]).encode())
+    collator = {"name": "open_sora_plan", "max_frames": 1, "max_height": 16, "max_width": 16, "prompt_length": 16}
+    for colour, mean in (("black", -1), ("white", 1)):
+        Image.new("RGB", (16, 16), colour).save(tmp_path / "a.png")
+        gcs.put(f"{url}/a.png", (tmp_path / "a.png").read_bytes())
+        for _ in range(2):
+            gcs.reset()
+            pipe = load(
+                f"{url}/data.jsonl", tmp_path, collator=collator, tokenizer="bytes", storage_options=gcs.options
+            )
+            assert pipe[0]["video"][0].mean() == mean
+        assert not gcs.counts()["read"]
