@@ -150,13 +150,14 @@ def in_memory():
     """Pipelines over lists, and streams, by name. Their positions depend on no store."""
     lines = {name: (FAMILIES / f"{name}.jsonl").read_text().splitlines() for name in ("ids", "labelled", "id_pairs")}
     read = {name: list(map(json.loads, lines[name])) for name in lines}
+    read["labelled"] = [{key: record[key] for key in record if key != "gain"} for record in read["labelled"]]
     read["arrays"] = [{key: np.array(ids, np.int32) for key, ids in record.items()} for record in read["ids"]]
     read["bare"] = [{"input_ids": np.array(record["input_ids"])} for record in read["ids"]]
     for name, examples in read.items():
         for family in ["preference"] if name == "id_pairs" else ["causal_lm", "llama"]:
             collator = oneshape.collators.get(family, length=24 if family == "preference" else 10)
             keys = {"batch_size": 2, "overflow": "truncate", "seed": 7}
-            pipe = oneshape.Pipeline.from_source(examples, collator, epochs=2, **keys)
+            pipe = oneshape.Pipeline.from_source(examples, collator, epochs=2, epoch_end="pad", **keys)
             stream = oneshape.PackIterDataset(grain.MapDataset.source(examples * 2), collator, window_rows=5, **keys)
             yield f"{family} of {name}", pipe, iter(stream)
 
