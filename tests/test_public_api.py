@@ -1,12 +1,11 @@
-"""Whatever is public stays for good. To add something, run this file as a script, and check that the diff only adds."""
+"""What the manual shows stays. After a change, run this file as a script, and read the diff for lines that break."""
 
 import dataclasses
 import importlib
 import inspect
 import re
+import sys
 from pathlib import Path
-
-import pytest
 
 import oneshape
 from oneshape import config
@@ -20,9 +19,10 @@ from oneshape.schedule.report import Draw, Report, SourceReport, StageReport
 from oneshape.tools import inspection, showing, verification
 from oneshape.tools.inspection import Alternative
 
+ROOT = Path(__file__).parent.parent
 PINNED = Path(__file__).with_name("public_api.txt")
 MODULES = ["", ".collators", ".collators.parts", ".sharding.jax", ".sharding.xla", ".testing", ".tools"]
-MODULES += [".adapters.maxtext", ".adapters.tunix"]
+MODULES += [".adapters.maxtext", ".adapters.tunix", ".encoders"]
 KEYS = [
     config.Config,
     config.SourceConfig,
@@ -50,13 +50,9 @@ RESULTS = [
     verification.Verification,
     verification.Check,
 ]
-# These join the collators to the rest of oneshape. They may change, and the manual does not name them.
-INTERNAL = {"needs", "convert_batch", "measure", "fill_batch", "with_vocabulary"}
 # These override the Trainer's methods, so transformers decides what they are.
 OF_TRAINER = {"evaluation_loop", "get_batch_samples", "loss_is_scaled_for_ga", "training_step"}
 OF_TRAINER |= {"get_eval_dataloader", "get_resumed_dataloader", "get_train_dataloader"}
-# These are worked out from the processor, and the manual does not name them.
-DERIVED = {"option of auto": {"ragged", "image_fields", "token_types", "nested"}}
 # Of the parts, the constructors are public, and these members, which a subclass provides or calls.
 OF_PARTS = {
     "Composite": ["markers", "parts", "to_upstream", "tokens"],
@@ -75,7 +71,7 @@ def signature(function):
 def members(name, cls):
     own = [base for base in cls.__mro__ if base.__module__.startswith("oneshape")]
     names = {key for base in own for key in [*vars(base), *vars(base).get("__annotations__", ())]}
-    names -= INTERNAL if cls is oneshape.collators.Collator else OF_TRAINER
+    names -= OF_TRAINER
     for key in OF_PARTS.get(cls.__name__, []) if ".parts." in name else sorted(k for k in names if k[0] != "_"):
         member = getattr(cls, key, None)
         yield f"{name}.{key}{signature(member) if inspect.isroutine(member) and callable(member) else ''}"
@@ -83,11 +79,11 @@ def members(name, cls):
 
 def options(name, cls):
     for field in dataclasses.fields(cls):
-        if field.init and field.name not in DERIVED.get(name, ()):
+        if field.init:
             yield f"{name}: {field.name}{'' if field.default is dataclasses.MISSING else f' = {field.default!r}'}"
 
 
-def public_api():
+def offered():
     for module in (importlib.import_module(f"oneshape{suffix}") for suffix in MODULES):
         for key in module.__all__:
             name, value = f"{module.__name__}.{key}", getattr(module, key)
@@ -106,9 +102,18 @@ def public_api():
         yield from (f"oneshape {name} {(action.option_strings or [action.dest])[-1]}" for action in parser._actions)
 
 
-@pytest.mark.xla
-def test_the_public_names_and_signatures_are_the_pinned_ones():
-    assert list(public_api()) == PINNED.read_text().splitlines()
+def public_api():
+    """The lines of `offered` whose last name stands in the code of a page or of an example."""
+    pages = "".join(path.read_text() for path in (ROOT / "README.md", *ROOT.glob("docs/*.md")))
+    code = [*re.findall(r"(?s)```.*?```|`[^`\n]+`", pages), *(path.read_text() for path in ROOT.glob("examples/*.py"))]
+    shown = {word for text in code for word in re.findall(r"--[\w-]+|\w+", text)}
+    return [line for line in offered() if re.split(r"[. ]", re.split(r"\(| = ", line)[0])[-1] in shown]
+
+
+def test_the_public_names_and_signatures_are_the_pinned_ones(monkeypatch):
+    # Most platforms have no torch_xla.
+    monkeypatch.setitem(sys.modules, "torch_xla", None)
+    assert public_api() == PINNED.read_text().splitlines()
 
 
 if __name__ == "__main__":
