@@ -45,7 +45,7 @@ def find_files(
     eos_id: int | None = None,
     pad_id: int | None = None,
 ) -> Listing:
-    """Like `list_files`, but no file is opened, so JSON Lines that is named `.json` still has the format `json`.
+    """Like `list_files`, but no data file is opened, so JSON Lines that is named `.json` still has the format `json`.
 
     A source that is trained on has `withheld`, the identities of validation's files. The ids are the tokenizer's.
     """
@@ -111,7 +111,7 @@ class _Finder:
             if (size := self._size_or_nothing(path)) is None:
                 found = storage.walk(path, self._storage)
                 current = logs.current(found, self._storage)
-                if (by_name or options.split) and self._is_for_datasets(where, found, current, by_name):
+                if (by_name or options.split) and self._is_for_datasets(path, found, current, by_name):
                     return hf_datasets.load(path, options, self._training)
                 return self._among(path, path, current)
             if size == _NOTHING and storage.is_pattern(given) and not by_name:
@@ -136,19 +136,24 @@ class _Finder:
         )
         raise DataError(f"found no file at {where}. {advice}")
 
-    def _is_for_datasets(self, where: str, found: Collection[str], current: Collection[str], by_name: bool) -> bool:
+    def _is_for_datasets(self, folder: str, found: Collection[str], current: Collection[str], by_name: bool) -> bool:
         """Whether `load_dataset` is to read a folder. It knows fewer formats, and not which files to leave out."""
         if _saved_datasets(found):
             return False
-        unwanted = [
-            path
-            for path in found
-            if path not in current or (self._is_withheld(path) and not names.is_held_out(path[len(where) :]))
-        ]
-        if unwanted and by_name:
-            raise DataError(f"datasets would also load {storage.shown(unwanted[0])}. Pick the files with a pattern.")
-        kinds = {self._options.format} if self._options.format else set(map(names.format_of, found))
-        return by_name or (not unwanted and kinds.isdisjoint(_NOT_IN_DATASETS))
+        data = {path: path[len(folder) :] for path in found if names.format_of(path)}
+        held = {path for path, name in data.items() if names.is_held_out(name)}
+        trained = sorted(data.keys() - held)
+        unwanted = [p for p in trained if p not in current or self._is_withheld(p) or names.WORK_FOLDER.search(data[p])]
+        if by_name:
+            if unwanted:
+                raise DataError(f"datasets would also load {storage.shown(unwanted[0])}. Pick files with a pattern.")
+            return True
+        if f"{folder}/README.md" not in found and self._options.split == "train":
+            names.require_whole(folder, folder, trained)
+            # Where no name says train, its train split may be every file.
+            unwanted += [] if any(names.marks(data[path]) for path in trained) else held
+        kinds = {self._options.format} if self._options.format else set(map(names.format_of, data))
+        return not unwanted and kinds.isdisjoint(_NOT_IN_DATASETS)
 
     def _is_withheld(self, path: str) -> bool:
         return bool(self._withheld) and storage.identity(path, self._storage) in self._withheld

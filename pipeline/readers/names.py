@@ -48,10 +48,11 @@ _NOT_READ = {
 _FOREIGN = {extension: told for extensions, told in _NOT_READ.items() for extension in extensions.split()}
 
 _MEDIA = re.compile(r"\.(jpe?g|png|webp|avif|gif|bmp|svg|tiff?|wav|flac|mp3|ogg|opus|m4a|mp4|avi|mov|mkv|webm)$", re.I)
+WORK_FOLDER = re.compile(r"/(__MACOSX|__pycache__|@eaDir|lost\+found|_temporary|_tmp[^/]*|_staging|beam-temp-[^/]*)/")
 _NEVER_DATA = re.compile(
-    r"""/(
-        (__MACOSX | __pycache__ | @eaDir | lost\+found | _temporary | _tmp[^/]* | _staging | beam-temp-[^/]*)/.*
-        | stores/[0-9a-f]{24}/.* | inputs/[0-9a-f]{24}\.json  # a cache, whatever its folder is called
+    WORK_FOLDER.pattern
+    + r"""|/(
+        stores/[0-9a-f]{24}/.* | inputs/[0-9a-f]{24}\.json  # a cache, whatever its folder is called
         | (\._|~\$|\.git)[^/]* | \.DS_Store | Thumbs\.db | desktop\.ini | (md5|sha\d+)sums?(\.txt)?
         | (readme([-_.][a-z]{2}){0,2}|licen[cs]e(-mit|-apache)?|notice|changelog|citation|copying)(\.(txt|md|rst|cff))?
         | (contributing|code_of_conduct|data(set)?_?card)\.md | (make|docker)file | requirements\.txt | croissant\.json
@@ -62,7 +63,7 @@ _NEVER_DATA = re.compile(
     )$""",
     re.VERBOSE | re.IGNORECASE,
 )
-_ABOUT_THE_DATA = re.compile(r"[/_.-](meta(data)?|config|stats|manifest|tokenizer|special_tokens_map)\.json$")
+_ABOUT_THE_DATA = re.compile(r"/(\d+_|tokenizer_)?(meta(data)?|config|stats|manifest|tokenizer)\.json$")
 _UNFINISHED = re.compile(r"\.(part|partial|crdownload|inprogress|aria2|_?\.?gstmp|tmp)$|\.incomplete\w*(/|$)")
 _SHARD = re.compile(r"(.*\D)(\d+)-of-(\d+)(?:-[0-9a-f]{16})?(.*)")
 _PROSE = (".md", ".rst", ".html", ".pdf", ".docx")

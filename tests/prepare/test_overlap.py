@@ -52,5 +52,9 @@ def test_a_shared_file_needs_conditions_that_keep_its_records_apart(texts):
     assert texts({"path": "data/val.jsonl", "where": {"n": 1}}, validation) == ["v1"]
     with pytest.raises(oneshape.DataError, match=r"has only files of validation.sources"):
         texts("data/val.jsonl", validation)
+    with open("one.json", "w") as file:
+        json.dump({"data": PARTS["a"]}, file)
+    with pytest.raises(oneshape.DataError, match=r"has only files of validation.sources"):
+        texts("one.json", {"path": "one.json", "records_key": "data"})
     with pytest.raises(oneshape.DataError, match=r"found no file at .*missing.jsonl"):
         texts("data/a.jsonl", "missing.jsonl")

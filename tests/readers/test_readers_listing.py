@@ -157,6 +157,10 @@ def test_a_folder_with_a_split_goes_to_datasets_if_that_can_read_it(tmp_path, mo
     assert read(tmp_path / "a", format="jsonl", split="train[:2]") == RECORDS[:2]
     names = ["a-test.tfrecord-00000-of-00001", "a-train.tfrecord-00000-of-00001"]
     assert listed(folder_of(tmp_path / "b", *names, "features.json", "metadata.json"), ".", split="train") == names[1:]
+    for number, other in enumerate(["holdout.jsonl", "a.val.jsonl", "_temporary/0/a.jsonl"]):
+        assert listed(folder_of(tmp_path / str(number), "a.jsonl", other), ".", split="train") == ["a.jsonl"]
+    with pytest.raises(DataError, match="has 2 of 3 shards"):
+        listed(folder_of(tmp_path / "d", "train-0-of-3.jsonl", "train-2-of-3.jsonl"), ".", split="train")
     withheld = {storage.identity(str(folder_of(tmp_path / "c", "0.jsonl", "1.jsonl") / "1.jsonl"), {})}
     (file,) = find_files(["c"], str(tmp_path), ReadOptions(split="train"), withheld).files
     assert file.path.endswith("c/0.jsonl")
