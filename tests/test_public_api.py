@@ -105,7 +105,10 @@ def offered():
 def public_api():
     """The lines of `offered` whose last name stands in the code of a page or of an example."""
     pages = "".join(path.read_text() for path in (ROOT / "README.md", *ROOT.glob("docs/*.md")))
-    code = [*re.findall(r"(?s)```.*?```|`[^`\n]+`", pages), *(path.read_text() for path in ROOT.glob("examples/*.py"))]
+    code = [
+        *re.findall(r"(?s)```.*?```|`[^`\n]+`|\n    oneshape [^\n]*", pages),
+        *(path.read_text() for path in ROOT.glob("examples/*.py")),
+    ]
     shown = {word for text in code for word in re.findall(r"--[\w-]+|\w+", text)}
     return [line for line in offered() if re.split(r"[. ]", re.split(r"\(| = ", line)[0])[-1] in shown]
 
