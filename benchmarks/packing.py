@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 import oneshape
-from oneshape.planning.solver.best_fit import best_fit
+from oneshape.planning.solver.greedy import best_fit
 
 
 def generated(length: int, count: int) -> Iterator[tuple[str, np.ndarray]]:

@@ -109,13 +109,9 @@ def epoch_key(key: int, epoch: int) -> int:
     return key if key < 0 else derive(key, epoch)
 
 
-@numba.njit(cache=True, nogil=True)
 def permutation(count: int, key: int) -> np.ndarray:
     """The whole permutation."""
-    order = np.empty(count, np.int64)
-    for index in range(count):
-        order[index] = permute(index, count, key)
-    return order
+    return permute_all(np.arange(count), np.full(count, count), np.full(count, key))
 
 
 @numba.njit(cache=True, nogil=True)

@@ -1,19 +1,63 @@
 """Plans that keep items whole: by pattern, as a list of rows, and in steps of like items."""
 
+import math
 from functools import cached_property
+from typing import NamedTuple
 
 import numba
 import numpy as np
 
 from oneshape.core.examples import ranges, starts_of
-from oneshape.planning.histogram import Histogram, histogram
 from oneshape.planning.overflow import Items
-from oneshape.planning.patterns import Patterns
 from oneshape.planning.permutation import derive, epoch_key, permute_all, shuffled_rows
 from oneshape.planning.plan import Plan, Spans
-from oneshape.planning.solver import pack_histogram
+from oneshape.planning.solver import Patterns, pack_histogram
 
 _PATTERN_ARRAYS = ("row_starts", "entry_starts", "classes", "copies", "ranks", "class_starts")
+
+
+class Histogram(NamedTuple):
+    """The distinct sizes in ascending order, how often each occurs, and the items' indices, class after class."""
+
+    sizes: np.ndarray
+    counts: np.ndarray
+    members: np.ndarray
+
+
+def histogram(sizes: np.ndarray) -> Histogram:
+    """Sorts non-negative sizes [items, budgets] into classes, stably, and in linear time if their range is modest."""
+    if not len(sizes):
+        return Histogram(sizes.astype(np.int64), np.empty(0, np.int64), np.empty(0, np.int64))
+    keys = _keys(sizes)
+    counts = np.bincount(keys)
+    starts = starts_of(counts)[:-1]
+    members = np.empty(len(keys), np.int32 if len(keys) < 2**31 else np.int64)
+    _place(keys, starts.copy(), members)
+    present = counts > 0
+    return Histogram(sizes[members[starts[present]]].astype(np.int64), counts[present], members)
+
+
+def _keys(sizes: np.ndarray) -> np.ndarray:
+    """A small integer for each item that orders them as their sizes do."""
+    columns = [sizes[:, axis] for axis in range(sizes.shape[1])]
+    if len(columns) > 1:
+        columns = [column for column in columns if column.min() != column.max()] or columns[:1]
+    widths = [int(column.max()) + 1 for column in columns]
+    if math.prod(widths) >= 2**63:
+        return np.unique(sizes, axis=0, return_inverse=True)[1].ravel()
+    keys = np.ascontiguousarray(columns[0], np.int64)
+    for column, width in zip(columns[1:], widths[1:], strict=True):
+        keys = keys * width + column
+    if math.prod(widths) > max(4 * len(keys), 2**16):
+        return np.unique(keys, return_inverse=True)[1]
+    return keys
+
+
+@numba.njit(cache=True, nogil=True)
+def _place(keys: np.ndarray, cursors: np.ndarray, members: np.ndarray) -> None:
+    for item in range(len(keys)):
+        members[cursors[keys[item]]] = item
+        cursors[keys[item]] += 1
 
 
 class PatternPlan(Plan):

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from scipy import optimize, sparse
 
 from oneshape.planning.solver import pack_histogram
-from oneshape.planning.solver.best_fit import best_fit
 from oneshape.planning.solver.bounds import slot_bound, threshold_bound
-from oneshape.planning.solver.first_fit import first_fits
-from oneshape.planning.solver.grid import on_grid, solve
+from oneshape.planning.solver.greedy import best_fit
+from oneshape.planning.solver.programme import on_grid, solve
+from oneshape.planning.solver.vector import first_fits
 
 BENCHMARK = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "packing.py"))
 

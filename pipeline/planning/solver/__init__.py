@@ -6,13 +6,12 @@ libm or a library's random numbers, and every sort is stable. Changing a constan
 
 import numpy as np
 
-from oneshape.planning.patterns import Patterns
 from oneshape.planning.solver.bounds import threshold_bound
-from oneshape.planning.solver.budgets import binding_budgets, counting_budget, merge, unmerge
 from oneshape.planning.solver.scalar import pack_scalar
-from oneshape.planning.solver.vector import pack_vectors
+from oneshape.planning.solver.stock import Patterns, no_patterns
+from oneshape.planning.solver.vector import binding_budgets, counting_budget, merge, pack_vectors, unmerge
 
-__all__ = ["pack_histogram"]
+__all__ = ["Patterns", "pack_histogram"]
 
 
 def pack_histogram(sizes: np.ndarray, counts: np.ndarray, budget: np.ndarray) -> Patterns:
@@ -21,8 +20,7 @@ def pack_histogram(sizes: np.ndarray, counts: np.ndarray, budget: np.ndarray) ->
     All are int64. `sizes` is `[K, D]`: distinct rows in ascending order, each within `budget` and not all zero.
     """
     if not len(counts):
-        nothing = np.zeros(0, np.int64)
-        return Patterns(nothing, np.zeros(1, np.int64), nothing, nothing, 0)
+        return no_patterns()
     # Numba compiles a kernel again for each layout, and for read-only arrays.
     sizes, counts, budget = (np.array(array, np.int64, order="C") for array in (sizes, counts, budget))
     kept = binding_budgets(sizes, counts, budget)

@@ -8,15 +8,27 @@ from typing import NamedTuple
 import numba
 import numpy as np
 
-from oneshape.planning.patterns import Patterns
-
 kernel = numba.njit(cache=True, nogil=True)
 
 _DISTINCT = 24
 
-# The fields of `Patterns` before the bound: as lists while a kernel writes them, then as arrays.
-Draft = tuple[list[int], list[int], list[int], list[int]]
-Arrays = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
+# The fields of `Patterns` before the bound, while a kernel writes them.
+Lists = tuple[list[int], list[int], list[int], list[int]]
+
+
+class Patterns(NamedTuple):
+    """Pattern `p` stands for `repeats[p]` rows. Its entries are `offsets[p]` to `offsets[p + 1]`.
+
+    Entry `e` puts `copies[e]` examples of size class `classes[e]` into each of those rows. All arrays are int64, and
+    the patterns hold every example of the histogram exactly once. Their number hardly grows with the data.
+    """
+
+    repeats: np.ndarray
+    offsets: np.ndarray
+    classes: np.ndarray
+    copies: np.ndarray
+    lower_bound: int
+    """No packing of these sizes has fewer rows."""
 
 
 class Stock(NamedTuple):
@@ -39,8 +51,9 @@ def new_stock(counts: np.ndarray, seed: int = 0) -> Stock:
     return Stock(counts.copy(), np.zeros_like(counts), sums, ends[:-1] - 1, np.array([seed], np.uint64))
 
 
-def as_patterns(arrays: Arrays, lower_bound: int = 0) -> Patterns:
-    return Patterns(*arrays, lower_bound)
+def no_patterns() -> Patterns:
+    nothing = np.zeros(0, np.int64)
+    return Patterns(nothing, np.zeros(1, np.int64), nothing, nothing, 0)
 
 
 def rows_of(patterns: Patterns) -> int:
@@ -87,14 +100,7 @@ def last_free(stock: Stock, k: int) -> int:
 @kernel
 def last_within(sizes: np.ndarray, room: int) -> int:
     """The last of the ascending `sizes` that is at most `room`, or -1."""
-    low, high = 0, len(sizes)
-    while low < high:
-        middle = (low + high) >> 1
-        if sizes[middle] <= room:
-            low = middle + 1
-        else:
-            high = middle
-    return low - 1
+    return int(np.searchsorted(sizes, room, side="right")) - 1
 
 
 @kernel
@@ -159,14 +165,14 @@ def empty_list() -> list[int]:
 
 
 @kernel
-def new_draft() -> Draft:
+def new_lists() -> Lists:
     return empty_list(), [0], empty_list(), empty_list()
 
 
 @kernel
-def commit(stock: Stock, row: list[int], limit: int, draft: Draft) -> int:
+def commit(stock: Stock, row: list[int], limit: int, written: Lists) -> int:
     """Write the held examples, whose classes `row` lists, as a pattern of at most `limit` rows. Return how many."""
-    repeats, offsets, classes, copies = draft
+    repeats, offsets, classes, copies = written
     for k in row:
         limit = min(limit, stock.left[k] // stock.held[k])
     for k in row:
@@ -187,5 +193,5 @@ def commit(stock: Stock, row: list[int], limit: int, draft: Draft) -> int:
 
 
 @kernel
-def as_arrays(draft: Draft) -> Arrays:
-    return np.array(draft[0]), np.array(draft[1]), np.array(draft[2]), np.array(draft[3])
+def as_patterns(written: Lists) -> Patterns:
+    return Patterns(np.array(written[0]), np.array(written[1]), np.array(written[2]), np.array(written[3]), 0)

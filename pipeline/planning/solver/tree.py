@@ -5,7 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from oneshape.planning.solver.stock import Draft, Stock, commit, kernel
+from oneshape.planning.solver.stock import (
+    Lists,
+    Stock,
+    commit,
+    kernel,
+)
 
 _LEAF = 8
 _HUGE = (1 << 63) - 1
@@ -27,10 +32,7 @@ class Tree(NamedTuple):
 def ranked(sizes: np.ndarray, scale: np.ndarray, combine: np.ufunc) -> tuple[np.ndarray, Tree]:
     """The classes from least to greatest, by their scaled sizes combined, and a tree over them in that order."""
     order = np.argsort(functools.reduce(combine, (sizes * scale).T), kind="stable")
-    return order, _new_tree(sizes[order], scale)
-
-
-def _new_tree(sizes: np.ndarray, scale: np.ndarray) -> Tree:
+    sizes = sizes[order]
     count, budgets = sizes.shape
     leaf_count = 1 << ((count - 1) // _LEAF).bit_length()
     place = np.empty(count, np.int64)
@@ -39,7 +41,7 @@ def _new_tree(sizes: np.ndarray, scale: np.ndarray) -> Tree:
     leaves[place, :-1], leaves[place, -1] = sizes, np.arange(count)
     tree = Tree(leaves, np.zeros((2 * leaf_count, budgets + 1), np.int64), place, np.zeros(128, np.int64))
     _summarize_all(tree)
-    return tree
+    return order, tree
 
 
 @kernel
@@ -114,15 +116,6 @@ def _summarize_all(tree: Tree) -> None:
 
 
 @kernel
-def _remove(tree: Tree, k: int) -> None:
-    """Note that class `k` has run out."""
-    tree.leaves[tree.place[k], -1] = -1
-    node = len(tree.nodes) // 2 + tree.place[k] // _LEAF
-    while node and _summarize(tree, node):
-        node //= 2
-
-
-@kernel
 def last_fitting(tree: Tree, stock: Stock, room: np.ndarray, visits: int) -> int:
     """The last class with a free example within `room`, or -1.
 
@@ -173,14 +166,18 @@ def hold(sizes: np.ndarray, stock: Stock, room: np.ndarray, k: int, copies: int,
 
 
 @kernel
-def commit_row(stock: Stock, tree: Tree, row: list[int], limit: int, draft: Draft) -> int:
+def commit_row(stock: Stock, tree: Tree, row: list[int], limit: int, written: Lists) -> int:
     """`commit`, and take the classes that run out from the tree."""
-    classes = draft[2]
+    classes = written[2]
     start = len(classes)
-    repeats = commit(stock, row, limit, draft)
+    repeats = commit(stock, row, limit, written)
     for entry in range(start, len(classes)):
         if stock.left[classes[entry]] == 0:
-            _remove(tree, classes[entry])
+            place = tree.place[classes[entry]]
+            tree.leaves[place, -1] = -1
+            node = len(tree.nodes) // 2 + place // _LEAF
+            while node and _summarize(tree, node):
+                node //= 2
     return repeats
 
 

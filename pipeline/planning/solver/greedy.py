@@ -1,13 +1,13 @@
-"""Rows as samples: the longest example left, then random ones, then a few chosen to close the row exactly."""
+"""Greedy packings under one budget: rows as random samples, and best-fit decreasing."""
+
+import heapq
 
 import numpy as np
 
-from oneshape.planning.patterns import Patterns
 from oneshape.planning.solver.bounds import exact_dot
 from oneshape.planning.solver.stock import (
-    Arrays,
+    Patterns,
     Stock,
-    as_arrays,
     as_patterns,
     commit,
     copies_to_draw,
@@ -18,7 +18,7 @@ from oneshape.planning.solver.stock import (
     kernel,
     last_free,
     last_within,
-    new_draft,
+    new_lists,
     new_stock,
 )
 
@@ -27,18 +27,21 @@ _RANDOM_PICKS = 6
 
 
 def sampled(sizes: np.ndarray, counts: np.ndarray, length: int, slots: int, *, mix: bool) -> Patterns:
-    """Pack ascending `sizes`. Without `mix`, long examples close a row where they can, which saves the short ones."""
+    """Each row has the longest of the ascending `sizes` left, then random ones, then a few chosen to close it exactly.
+
+    Without `mix`, long examples close a row where they can, which saves the short ones.
+    """
     tokens = exact_dot(sizes, counts)
     # No pattern takes a large share of the rows, so that the stock keeps its shape while it shrinks.
     most_repeats = 1 + tokens // length // min(8 * len(sizes), max(4096, len(sizes) // 4))
-    return as_patterns(_sampled(sizes, new_stock(counts), float(tokens), length, slots, most_repeats, mix))
+    return _sampled(sizes, new_stock(counts), float(tokens), length, slots, most_repeats, mix)
 
 
 @kernel
 def _sampled(
     sizes: np.ndarray, stock: Stock, tokens: float, length: int, slots: int, most_repeats: int, mix: bool
-) -> Arrays:
-    draft, row, trial, ending = new_draft(), empty_list(), empty_list(), empty_list()
+) -> Patterns:
+    written, row, trial, ending = new_lists(), empty_list(), empty_list(), empty_list()
     longest = len(sizes) - 1
     while longest >= 0:
         mean = max(1, int(min(tokens / count_before(stock, len(sizes)), sizes[longest])))
@@ -61,9 +64,9 @@ def _sampled(
             row.append(k)
             stock.held[k] += 1
         room = fill_up(sizes, stock, room, free - len(ending), row)
-        tokens -= float(length - room) * commit(stock, row, most_repeats, draft)
+        tokens -= float(length - room) * commit(stock, row, most_repeats, written)
         longest = last_free(stock, longest)
-    return as_arrays(draft)
+    return as_patterns(written)
 
 
 @kernel
@@ -82,8 +85,7 @@ def _close(
             if rest - sizes[k] < least:
                 least = rest - sizes[k]
                 ending.clear()
-                for chosen in trial:
-                    ending.append(chosen)
+                ending.extend(trial)
                 ending.append(k)
             if least <= negligible:
                 break
@@ -100,3 +102,44 @@ def _close(
         if least <= negligible or hopeless:
             break
     return least
+
+
+@kernel
+def best_fit(sizes: np.ndarray, counts: np.ndarray, length: int, slots: int) -> Patterns:
+    """Best-fit decreasing of ascending `sizes`. Rows with the same contents are one group, and are filled together."""
+    # A group is (-room, free slots, rows, last entry), and an entry is (class, copies, entry before). Sizes only fall,
+    # so a group that begins to fit is tighter than all that did before: those that fit form a stack, the rest a heap.
+    # At the bottom of the stack are the empty rows, and at the bottom of the heap is a group that nothing fits.
+    fitting = [(-length, slots, 1 << 62, -1)]
+    waiting = [(0, 0, 0, -1)]
+    entries = [(0, 0, -1)]
+    for k in range(len(sizes) - 1, -1, -1):
+        size, left = sizes[k], counts[k]
+        while -waiting[0][0] >= size:
+            fitting.append(heapq.heappop(waiting))
+        while left:
+            key, free, rows, entry = fitting.pop()
+            copies = min(left, free, -key // size)
+            filled = min(rows, left // copies)
+            left -= filled * copies
+            if filled < rows:
+                fitting.append((key, free, rows - filled, entry))
+            entries.append((k, copies, entry))
+            key = key + copies * size if copies < free else 0
+            group = (key, free - copies, filled, len(entries) - 1)
+            if -key >= size:
+                fitting.append(group)
+            else:
+                heapq.heappush(waiting, group)
+
+    repeats, offsets, classes, copies_of = written = new_lists()
+    for groups in (waiting, fitting):
+        for _, _, rows, entry in groups:
+            if entry >= 0:
+                while entry >= 0:
+                    k, copies, entry = entries[entry]
+                    classes.append(k)
+                    copies_of.append(copies)
+                repeats.append(rows)
+                offsets.append(len(classes))
+    return as_patterns(written)
