@@ -1,23 +1,7 @@
 """Batches as global `jax.Array`s on a mesh, and the masks and losses that packed rows need."""
 
 from oneshape.sharding.loaders.jax_loader import JaxLoader, check_hosts_agree
-from oneshape.sharding.packed.on_jax import (
-    attention_mask,
-    bagel_attention_mask,
-    count_loss_tokens,
-    example_log_probs,
-    example_sums,
-    image_block_mask,
-    merge_media,
-    normalize_pixels,
-    packed_loss,
-    pair_log_probs,
-    pair_sums,
-    pool_examples,
-    prefix_mask,
-    seq2seq_masks,
-    vision_attention_mask,
-)
+from oneshape.sharding.packed.on_jax import JAX, normalize_pixels
 
 __all__ = [
     "JaxLoader",
@@ -38,3 +22,18 @@ __all__ = [
     "seq2seq_masks",
     "vision_attention_mask",
 ]
+
+attention_mask = JAX.attention_mask
+bagel_attention_mask = JAX.bagel_attention_mask
+count_loss_tokens = JAX.count_loss_tokens
+example_log_probs = JAX.example_log_probs
+example_sums = JAX.example_sums
+image_block_mask = JAX.image_block_mask
+merge_media = JAX.merge_media
+packed_loss = JAX.packed_loss
+pair_log_probs = JAX.pair_log_probs
+pair_sums = JAX.pair_sums
+pool_examples = JAX.pool_examples
+prefix_mask = JAX.prefix_mask
+seq2seq_masks = JAX.seq2seq_masks
+vision_attention_mask = JAX.vision_attention_mask

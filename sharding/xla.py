@@ -9,21 +9,11 @@ from oneshape.sharding.models.forward import model_inputs, packed_forward
 from oneshape.sharding.models.qwen_vl import encode_patches
 from oneshape.sharding.models.registry import register_model
 from oneshape.sharding.packed.on_torch import (
+    TORCH,
     attention_mask,
     bagel_attention_mask,
-    count_loss_tokens,
-    example_log_probs,
-    example_sums,
-    image_block_mask,
-    merge_media,
     normalize_pixels,
-    packed_loss,
-    pair_log_probs,
-    pair_sums,
-    pool_examples,
-    prefix_mask,
     seq2seq_masks,
-    vision_attention_mask,
 )
 
 if TYPE_CHECKING:
@@ -56,6 +46,18 @@ __all__ = [
     "vision_attention_mask",
     "whisper_inputs",
 ]
+
+count_loss_tokens = TORCH.count_loss_tokens
+example_log_probs = TORCH.example_log_probs
+example_sums = TORCH.example_sums
+image_block_mask = TORCH.image_block_mask
+merge_media = TORCH.merge_media
+packed_loss = TORCH.packed_loss
+pair_log_probs = TORCH.pair_log_probs
+pair_sums = TORCH.pair_sums
+pool_examples = TORCH.pool_examples
+prefix_mask = TORCH.prefix_mask
+vision_attention_mask = TORCH.vision_attention_mask
 
 
 def __getattr__(name: str) -> Any:

@@ -1,8 +1,7 @@
 """How the arrays of a batch lie on a mesh, and which parts of them one host supplies."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,46 +11,6 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from oneshape.core.errors import ConfigError, DataError, suggest
 from oneshape.core.options import Positive, convert
 from oneshape.core.spec import ArraySpec, Batch, spec_mismatch
-
-
-@dataclass(frozen=True)
-class HostRows:
-    """The rows of one host, from the block of rows that each of its devices holds in every microbatch.
-
-    With 2 microbatches of 6 rows, and devices that hold rows 4:6, 0:2 and 4:6 again:
-
-        global batch   0  1  2  3  4  5  |  6  7  8  9 10 11
-        rows           0  1        4  5  |  6  7       10 11
-        locate(4:6)                2  3  |              2  3
-
-    Args:
-        held: The host's rows within one microbatch, ascending, each once.
-        size: The rows in one microbatch, over all hosts.
-        microbatches: The microbatches in a global batch.
-    """
-
-    held: np.ndarray
-    size: int
-    microbatches: int = 1
-
-    @classmethod
-    def of(cls, blocks: Iterable[slice], size: int, microbatches: int = 1) -> "HostRows":
-        """The rows of a host whose devices hold these blocks, which may repeat and come in any order."""
-        held = np.zeros(size, bool)
-        for block in blocks:
-            held[block] = True
-        return cls(np.flatnonzero(held), size, microbatches)
-
-    @property
-    def rows(self) -> np.ndarray:
-        """The rows of the global batch to fill, microbatch after microbatch."""
-        return (np.arange(self.microbatches)[:, None] * self.size + self.held).ravel()
-
-    def locate(self, block: slice) -> slice:
-        """Where one device's block lies among the host's rows of a microbatch."""
-        start, stop, _ = block.indices(self.size)
-        first = int(np.searchsorted(self.held, start))
-        return slice(first, first + stop - start)
 
 
 def sharded_spec(
@@ -83,6 +42,12 @@ def sharded_spec(
 class Placement:
     """One host's part of each batch: the `rows` that it fills, and the piece of them that each of its devices gets.
 
+    With 2 microbatches of 6 rows, and devices that hold rows 4:6, 0:2 and 4:6 again:
+
+        global batch   0  1  2  3  4  5  |  6  7  8  9 10 11
+        rows           0  1        4  5  |  6  7       10 11
+        piece of 4:6               2  3  |              2  3
+
     Args:
         spec: The global arrays, from `sharded_spec`.
         devices: The host's devices in the mesh.
@@ -99,14 +64,16 @@ class Placement:
         # Rows are split in the same way in every array, so any one of them will do.
         key = next(iter(spec))
         leading, size = spec[key].shape[:axis], spec[key].shape[axis]
-        host = HostRows.of((index[axis] for index in indices[key]), size, *leading)
-        self.rows = host.rows
+        held = np.unique(np.concatenate([np.arange(size)[index[axis]] for index in indices[key]]))
+        self.rows = (np.arange(math.prod(leading))[:, None] * size + held).ravel()
         self._indices = indices
-        self._shapes = {key: (*leading, len(host.held), *array.shape[axis + 1 :]) for key, array in spec.items()}
-        self._pieces = {
-            key: [(*index[:axis], host.locate(index[axis]), *index[axis + 1 :]) for index in indices[key]]
-            for key in spec
-        }
+        self._shapes = {key: (*leading, len(held), *array.shape[axis + 1 :]) for key, array in spec.items()}
+
+        def piece(index: tuple[slice, ...]) -> tuple[slice, ...]:
+            start, stop = np.searchsorted(held, index[axis].indices(size)[:2]).tolist()
+            return (*index[:axis], slice(start, stop), *index[axis + 1 :])
+
+        self._pieces = {key: list(map(piece, indices[key])) for key in spec}
 
     def split(self, batch: Batch) -> dict[str, list[np.ndarray]]:
         """From a batch of the host's rows, each device's piece of each array."""

@@ -64,12 +64,7 @@ class Progress(ABC, Generic[T]):
 
     A loop continues after the last batch that was consumed. Once a loop has run to the end, the next one starts again
     from the start of the pipeline. Leaving a loop stops the threads and workers that were reading ahead.
-
-    Args:
-        source: The rows of the pipeline that this loader is to fill.
-        prefetch: How many batches to hold ready. With 0, each is read when it is asked for.
-        thread_count: Threads that fill batches, in this process or in each worker.
-        worker_count: Grain worker processes that fill batches in place of this process.
+    `source` is the rows of the pipeline that this loader is to fill, and the other arguments are the loaders' own.
     """
 
     def __init__(self, source: BatchSource, *, prefetch: int = 2, thread_count: int = 1, worker_count: int = 0) -> None:

@@ -14,8 +14,7 @@ from torch.utils import data
 from oneshape.core.errors import ConfigError, DataError
 from oneshape.core.options import NonNegative, convert
 from oneshape.sharding.loaders.sampler import DistributedSampler
-from oneshape.sharding.loaders.transfer import Tensors, to_device
-from oneshape.sharding.loaders.xla_placement import Spmd, rows_each
+from oneshape.sharding.loaders.xla_placement import Spmd, Tensors, rows_each, to_device
 
 
 class TorchFeed:

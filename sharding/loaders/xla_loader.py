@@ -17,8 +17,7 @@ from oneshape.sharding.loaders.agreement import Facts, brief, encode, pipeline_f
 from oneshape.sharding.loaders.progress import BatchSource, Progress
 from oneshape.sharding.loaders.replicas import data_rank, gather
 from oneshape.sharding.loaders.torch_feed import TorchFeed, warn_unless_split
-from oneshape.sharding.loaders.transfer import Tensors, to_device
-from oneshape.sharding.loaders.xla_placement import Axes, Spmd, host_rows, replica_rows, widen
+from oneshape.sharding.loaders.xla_placement import Axes, Spmd, Tensors, host_rows, replica_rows, to_device, widen
 
 
 class XlaLoader:

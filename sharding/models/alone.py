@@ -11,7 +11,7 @@ from oneshape.collators.inputs import IGNORE
 from oneshape.collators.layouts import layout_of
 from oneshape.core.errors import ConfigError
 from oneshape.sharding.models.registry import MODELS, stock_model
-from oneshape.sharding.packed.on_torch import Tensors, loss_targets, normalize_pixels
+from oneshape.sharding.packed.on_torch import TORCH, Tensors, normalize_pixels
 
 # Each array of media, with those that may say which of its entries are real.
 _REAL = {
@@ -43,14 +43,14 @@ def stock_outputs(model: torch.nn.Module, batch: Tensors) -> list[torch.Tensor]:
         return [token_outputs(model(input_features=features[None], decoder_input_ids=ids[None], use_cache=False))[0]]
     if layout.encoder:
         ids, _, segments = (row[key] for key in layout.encoder)
-        labels = loss_targets(row)[row[layout.segments] > 0].long()
+        labels = TORCH.loss_targets(row)[row[layout.segments] > 0].long()
         # The model makes its decoder's input from the labels, with its own start token.
         inputs = {"input_ids": ids[segments > 0].long()[None], "labels": labels[None]}
         if "labels" not in inspect.signature(stock.forward).parameters:
             inputs["decoder_input_ids"] = stock._shift_right(inputs.pop("labels"))
         return [token_outputs(model(**inputs, use_cache=False))[0]]
     if layout.targets in row and not layout.masked:
-        row["labels"] = functional.pad(loss_targets(row)[..., :-1], (1, 0), value=IGNORE)
+        row["labels"] = functional.pad(TORCH.loss_targets(row)[..., :-1], (1, 0), value=IGNORE)
     sides = range(2) if row[layout.segments].ndim == 2 else [None]
     entry, outputs = MODELS.get(stock.config.model_type), []
     for side in sides:

@@ -1,17 +1,15 @@
 """The models with an encoder of text or sound: BERT and T5 with their kin, and Whisper."""
 
 import inspect
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 from oneshape.collators.layouts import layout_of
 from oneshape.core.errors import ConfigError, DataError
+from oneshape.sharding.models.inputs import layer_masks, text_arrays
 from oneshape.sharding.models.limits import mask_dtype, refuse_masked
-from oneshape.sharding.models.registry import Arguments, Inputs, amended, register_model, replaced, stock_model
-from oneshape.sharding.models.text import layer_masks, text_arrays
+from oneshape.sharding.models.registry import Arguments, Inputs, amended, register_model, replaced, stock_model, under
 from oneshape.sharding.packed.on_torch import Tensors, attention_mask, seq2seq_masks
 
 
@@ -59,21 +57,16 @@ def t5_inputs(model: Any, batch: Tensors) -> Inputs:
         )
     if type(model).__name__.endswith("ForSequenceClassification"):
         raise ConfigError(f"{type(model).__name__} pools a whole row. Use its base_model with pool_examples.")
-    return _with_cross_mask(model, batch)
-
-
-@contextmanager
-def _with_cross_mask(model: Any, batch: Tensors) -> Iterator[Arguments]:
-    """The model would give the encoder's own mask to cross-attention too."""
     layout, (encoder, decoder, cross) = layout_of(batch), seq2seq_masks(batch, dtype=mask_dtype(model))
-    with amended(model.decoder, lambda _: {"encoder_attention_mask": cross}):
-        yield {
-            "input_ids": batch[layout.encoder[0]],
-            "attention_mask": encoder,
-            "decoder_input_ids": batch[layout.ids],
-            "decoder_attention_mask": decoder,
-            "use_cache": False,
-        }
+    arguments = {
+        "input_ids": batch[layout.encoder[0]],
+        "attention_mask": encoder,
+        "decoder_input_ids": batch[layout.ids],
+        "decoder_attention_mask": decoder,
+        "use_cache": False,
+    }
+    # The model would give the encoder's own mask to cross-attention too.
+    return under(amended(model.decoder, lambda _: {"encoder_attention_mask": cross}), arguments)
 
 
 def whisper_inputs(batch: Tensors, model: torch.nn.Module) -> dict[str, Any]:
@@ -102,13 +95,9 @@ def whisper_inputs(batch: Tensors, model: torch.nn.Module) -> dict[str, Any]:
 @register_model("whisper", reads=["input_features"])
 def _whisper(model: Any, batch: Tensors) -> Inputs:
     arguments = whisper_inputs(batch, model)
-    return _augmented(model, arguments) if model.training and model.config.apply_spec_augment else arguments
-
-
-@contextmanager
-def _augmented(model: Any, arguments: Arguments) -> Iterator[Arguments]:
-    """The stock method indexes by a random mask, whose count is a shape. So it is run on the host, on ones."""
+    if not (model.training and model.config.apply_spec_augment):
+        return arguments
+    # The stock method indexes by a random mask, whose count is a shape. So it is run on the host, on ones.
     features = arguments["input_features"]
     kept = model.base_model._mask_input_features(torch.ones(features.shape, dtype=torch.bool)).to(features.device)
-    with replaced(model.base_model, "_mask_input_features", lambda features, **_: features * kept):
-        yield arguments
+    return under(replaced(model.base_model, "_mask_input_features", lambda features, **_: features * kept), arguments)

@@ -8,9 +8,9 @@ import torch
 from oneshape.collators.layouts import layout_of
 from oneshape.core.errors import ConfigError
 from oneshape.sharding.models import encoders, gemma4, limits, qwen_vl, tiles  # noqa: F401  (these register models)
+from oneshape.sharding.models.inputs import text_inputs
 from oneshape.sharding.models.registry import MODELS, Entry, Inputs, amended, stock_model
 from oneshape.sharding.models.static import use_static_experts, use_xla_checkpointing
-from oneshape.sharding.models.text import text_inputs
 from oneshape.sharding.packed.on_torch import Tensors, normalize_pixels
 
 _MEDIA = ("pixel_values", "pixel_values_videos", "images", "doclm_images", "input_features", "audios")

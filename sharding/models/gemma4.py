@@ -7,10 +7,9 @@ import torch
 
 from oneshape.core.errors import DataError
 from oneshape.sharding.models import limits
-from oneshape.sharding.models.merging import place, token_types, with_language_inputs
+from oneshape.sharding.models.inputs import place, text_inputs, token_types, with_language_inputs
 from oneshape.sharding.models.registry import Arguments, Inputs, register_model, replaced
-from oneshape.sharding.models.text import text_inputs
-from oneshape.sharding.packed.on_torch import Tensors, attention_mask, image_block_mask, mask_as, normalize_pixels
+from oneshape.sharding.packed.on_torch import TORCH, Tensors, attention_mask
 
 _STREAMS = {"pixel_values": "image", "pixel_values_videos": "video"}
 
@@ -30,11 +29,10 @@ def inputs(model: Any, batch: Tensors) -> Inputs:
 
     def mask(window: int | None) -> torch.Tensor:
         if both_ways and window:
-            return image_block_mask(batch["segment_ids"], index, window=window)
+            return TORCH.image_block_mask(batch["segment_ids"], index, window=window)
         return attention_mask(batch["segment_ids"], window=window)
 
-    merge = partial(_merge, model, normalize_pixels(batch), streams)
-    return with_language_inputs(model, text_inputs(model, batch, mask), merge)
+    return with_language_inputs(model, text_inputs(model, batch, mask), partial(_merge, model, batch, streams))
 
 
 def _merge(model: Any, batch: Tensors, streams: dict[str, str], given: Arguments) -> Arguments:
@@ -54,7 +52,7 @@ def _run_tower(tower: Any, mask_dtype: Any, patches: torch.Tensor, positions: to
     """As the tower's own pass, which would drop the padding by a bool index."""
     padding = positions[..., 0] < 0
     embedded = tower.patch_embedder(patches, positions, padding)
-    mask = mask_as(attention_mask(padding.int(), causal=False), mask_dtype)
+    mask = attention_mask(padding.int(), causal=False, dtype=mask_dtype)
     hidden = tower.encoder(inputs_embeds=embedded, attention_mask=mask, pixel_position_ids=positions).last_hidden_state
     hidden = tower.pooler(hidden, positions, padding, patches.shape[1] // tower.config.pooling_kernel_size**2)[0]
     if tower.config.standardize:

@@ -7,10 +7,9 @@ import torch
 from torch.nn import functional
 
 from oneshape.core.errors import ConfigError, DataError
-from oneshape.sharding.models.merging import place, token_types, with_language_inputs
+from oneshape.sharding.models.inputs import place, text_inputs, token_types, with_language_inputs
 from oneshape.sharding.models.registry import Arguments, Inputs, register_model, replaced
-from oneshape.sharding.models.text import text_inputs
-from oneshape.sharding.packed.on_torch import Tensors, normalize_pixels, vision_attention_mask
+from oneshape.sharding.packed.on_torch import TORCH, Tensors
 
 _STREAMS = {"pixel_values": ("image", "patch"), "pixel_values_videos": ("video", "video_patch")}
 _MODELS = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
@@ -27,11 +26,7 @@ def inputs(model: Any, batch: Tensors) -> Inputs:
             f"the batch, with the keys {sorted(batch)}, is not laid out for {type(model).__name__}. "
             "Use the model's own family: qwen2vl, qwen2_5vl or qwen3vl."
         )
-    return (
-        with_language_inputs(model, arguments, partial(_merge, model, normalize_pixels(batch), keys))
-        if keys
-        else arguments
-    )
+    return with_language_inputs(model, arguments, partial(_merge, model, batch, keys)) if keys else arguments
 
 
 def _merge(model: Any, batch: Tensors, keys: list[str], given: Arguments) -> Arguments:
@@ -92,12 +87,12 @@ def run_tower(
 def _forward(
     tower: Any, patches: torch.Tensor, *, segment_ids: torch.Tensor, positions: torch.Tensor
 ) -> list[torch.Tensor]:
-    whole = vision_attention_mask(segment_ids)
+    whole = TORCH.vision_attention_mask(segment_ids)
     masks = [whole] * len(tower.blocks)
     if hasattr(tower, "window_size"):
         merge = tower.spatial_merge_size
         window = tower.window_size // merge // tower.patch_size * merge
-        windowed = vision_attention_mask(segment_ids, positions=positions, window=window)
+        windowed = TORCH.vision_attention_mask(segment_ids, positions=positions, window=window)
         masks = [whole if layer in tower.fullatt_block_indexes else windowed for layer in range(len(masks))]
     hidden = tower.patch_embed(patches)
     if hasattr(tower, "pos_embed"):

@@ -85,6 +85,13 @@ def amended(module: torch.nn.Module, change: Callable[[Arguments], Arguments]) -
         )
 
 
+@contextmanager
+def under(hook: AbstractContextManager[None], arguments: Arguments) -> Iterator[Arguments]:
+    """The arguments of a forward pass that needs this hook."""
+    with hook:
+        yield arguments
+
+
 def stock_model(model: torch.nn.Module) -> Any:
     """The transformers model inside any DDP, FSDP, PEFT or compiled wrapper."""
     modules = model.modules() if isinstance(model, torch.nn.Module) else ()

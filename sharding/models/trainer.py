@@ -22,7 +22,7 @@ from oneshape.sharding.loaders.xla_loader import XlaLoader
 from oneshape.sharding.models.forward import packed_forward
 from oneshape.sharding.models.limits import is_causal
 from oneshape.sharding.models.registry import stock_model
-from oneshape.sharding.packed.on_torch import Tensors, count_loss_tokens, packed_loss, pair_log_probs
+from oneshape.sharding.packed.on_torch import TORCH, Tensors
 
 POSITION_FILE = "oneshape_position.json"
 _REFERENCE = ("ref_chosen_logps", "ref_rejected_logps")
@@ -195,11 +195,11 @@ class PackedTrainer(Trainer):
         """The batch's summed loss, the number of pairs that are ranked rightly, and the model's output."""
         if "pair_mask" not in batch:
             outputs = packed_forward(model, batch)
-            total = packed_loss(outputs.logits, batch, loss_tokens=1)
+            total = TORCH.packed_loss(outputs.logits, batch, loss_tokens=1)
             return total, torch.zeros_like(total), outputs
         ref_chosen, ref_rejected = self._reference(batch)
         outputs = packed_forward(model, batch)
-        chosen, rejected = pair_log_probs(outputs.logits, batch)
+        chosen, rejected = TORCH.pair_log_probs(outputs.logits, batch)
         margins, real = self.beta * ((chosen - ref_chosen) - (rejected - ref_rejected)), batch["pair_mask"]
         losses = functional.softplus(-margins) * real * batch.get(WEIGHT, 1)
         return losses.sum(), ((margins > 0) & real).sum().float(), outputs
@@ -212,7 +212,7 @@ class PackedTrainer(Trainer):
             raise ConfigError("these pairs need a reference. Pass ref_model, or give the pipeline as eval_pipe.")
         without_adapters = model.disable_adapter() if self.ref_model is None else nullcontext()
         with torch.no_grad(), without_adapters, self.accelerator.autocast():
-            return pair_log_probs(packed_forward(model, batch).logits, batch)
+            return TORCH.pair_log_probs(packed_forward(model, batch).logits, batch)
 
     def _save_checkpoint(self, model: torch.nn.Module, trial: Any) -> None:
         # This is written first, so that a checkpoint that is otherwise whole never lacks it.
@@ -284,7 +284,7 @@ def _rows(pipe: BatchSource) -> int:
 
 def _count(batch: Tensors) -> torch.Tensor:
     """What the loss is a mean over: the batch's pairs, or else its loss tokens."""
-    return (batch["pair_mask"].sum() if "pair_mask" in batch else count_loss_tokens(batch)).float()
+    return (batch["pair_mask"].sum() if "pair_mask" in batch else TORCH.count_loss_tokens(batch)).float()
 
 
 def _balance_weight(model: Any) -> float:

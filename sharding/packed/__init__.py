@@ -1,1 +1,1 @@
-"""The masks and losses of packed rows. They are written once, and `on_jax.py` and `on_torch.py` bind them."""
+"""The masks and losses of packed rows, written once. `on_jax.py` and `on_torch.py` supply their operations."""

@@ -59,21 +59,7 @@ class _OnJax(Masks, Losses):
         return jnp.asarray(own if loss_tokens is None else loss_tokens, jnp.float32)
 
 
-_JAX = _OnJax()
-attention_mask = _JAX.attention_mask
-bagel_attention_mask = _JAX.bagel_attention_mask
-count_loss_tokens = _JAX.count_loss_tokens
-example_log_probs = _JAX.example_log_probs
-example_sums = _JAX.example_sums
-image_block_mask = _JAX.image_block_mask
-merge_media = _JAX.merge_media
-packed_loss = _JAX.packed_loss
-pair_log_probs = _JAX.pair_log_probs
-pair_sums = _JAX.pair_sums
-pool_examples = _JAX.pool_examples
-prefix_mask = _JAX.prefix_mask
-seq2seq_masks = _JAX.seq2seq_masks
-vision_attention_mask = _JAX.vision_attention_mask
+JAX = _OnJax()
 
 
 def normalize_pixels(batch: Arrays, dtype: DTypeLike = jnp.float32) -> dict[str, Any]:
@@ -83,4 +69,4 @@ def normalize_pixels(batch: Arrays, dtype: DTypeLike = jnp.float32) -> dict[str,
         batch: Of any family, with any axes in front. One whose pixels are floats comes back as it is.
         dtype: That of the result. The arithmetic is in float32.
     """
-    return normalized(batch, _JAX.arange, jnp.where, lambda values: values.astype(dtype))
+    return normalized(batch, JAX.arange, jnp.where, lambda values: values.astype(dtype))

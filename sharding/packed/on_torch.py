@@ -46,19 +46,7 @@ class _OnTorch(Masks, Losses):
         return count.float().reshape(())
 
 
-_TORCH = _OnTorch()
-count_loss_tokens = _TORCH.count_loss_tokens
-example_log_probs = _TORCH.example_log_probs
-example_sums = _TORCH.example_sums
-image_block_mask = _TORCH.image_block_mask
-loss_targets = _TORCH.loss_targets
-merge_media = _TORCH.merge_media
-packed_loss = _TORCH.packed_loss
-pair_log_probs = _TORCH.pair_log_probs
-pair_sums = _TORCH.pair_sums
-pool_examples = _TORCH.pool_examples
-prefix_mask = _TORCH.prefix_mask
-vision_attention_mask = _TORCH.vision_attention_mask
+TORCH = _OnTorch()
 
 
 def attention_mask(
@@ -74,17 +62,17 @@ def attention_mask(
     """
     if segment_ids.ndim != 2:
         raise DataError(f"segment_ids has shape {list(segment_ids.shape)}, expected [rows, length].")
-    return mask_as(_TORCH.attention_mask(segment_ids, causal=causal, window=window), dtype)
+    return mask_as(TORCH.attention_mask(segment_ids, causal=causal, window=window), dtype)
 
 
 def bagel_attention_mask(batch: Tensors, *, dtype: torch.dtype = torch.bool) -> torch.Tensor:
     """The `[B, 1, L, L]` mask of a `bagel` batch, in a `dtype` as for `attention_mask`."""
-    return mask_as(_TORCH.bagel_attention_mask(batch), dtype)
+    return mask_as(TORCH.bagel_attention_mask(batch), dtype)
 
 
 def seq2seq_masks(batch: Tensors, *, dtype: torch.dtype = torch.bool) -> tuple[torch.Tensor, ...]:
     """The masks of the encoder, the decoder and cross-attention, in a `dtype` as for `attention_mask`."""
-    return tuple(mask_as(mask, dtype) for mask in _TORCH.seq2seq_masks(batch))
+    return tuple(mask_as(mask, dtype) for mask in TORCH.seq2seq_masks(batch))
 
 
 def normalize_pixels(batch: Tensors, dtype: torch.dtype = torch.float32) -> dict[str, torch.Tensor]:
@@ -94,7 +82,7 @@ def normalize_pixels(batch: Tensors, dtype: torch.dtype = torch.float32) -> dict
         batch: Of any family, with any axes in front. One whose pixels are floats comes back as it is.
         dtype: That of the result. The arithmetic is in float32.
     """
-    return normalized(batch, _TORCH.arange, torch.where, lambda values: values.to(dtype))
+    return normalized(batch, TORCH.arange, torch.where, lambda values: values.to(dtype))
 
 
 def mask_as(allowed: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 from oneshape.collators import ArraySpec
-from oneshape.sharding.loaders.jax_placement import HostRows, Placement, sharded_spec
+from oneshape.sharding.loaders.jax_placement import Placement, sharded_spec
 
 AXES = ("data", "fsdp", "context", "model")
 
@@ -58,9 +58,11 @@ def test_meshes_of_up_to_1024_hosts():
 
 
 def test_blocks_may_repeat_and_come_in_any_order():
-    host = HostRows.of([slice(4, 6), slice(0, 2), slice(4, 6)], size=6, microbatches=2)
+    mesh = Mesh(np.array(jax.devices()[:6]).reshape(3, 2), ("data", "model"))
+    spec = sharded_spec({"row": ArraySpec((12,), np.int32)}, mesh, P("data"), 2)
+    host = Placement(spec, mesh.devices.ravel()[[4, 0, 5]], stacked=True)
     assert host.rows.tolist() == [0, 1, 4, 5, 6, 7, 10, 11]
-    assert host.locate(slice(4, 6)) == slice(2, 4)
+    assert host.split({"row": host.rows})["row"][0].tolist() == [[4, 5], [10, 11]]
 
 
 def check_pod(host_count):

@@ -27,8 +27,15 @@ from oneshape.collators.base import to_tensors
 from oneshape.core.errors import ConfigError, DataError
 from oneshape.sharding.models import registry
 from oneshape.sharding.models.static import dense_experts
-from oneshape.sharding.packed.on_torch import image_block_mask, prefix_mask
-from oneshape.sharding.xla import merge_media, model_inputs, packed_forward, packed_loss, register_model
+from oneshape.sharding.xla import (
+    image_block_mask,
+    merge_media,
+    model_inputs,
+    packed_forward,
+    packed_loss,
+    prefix_mask,
+    register_model,
+)
 from oneshape.testing import assert_packing_is_invisible
 
 TOWERS = ("visual", "vision")

@@ -1,4 +1,4 @@
-"""The ids, positions and masks of a batch, as the arguments of a language model."""
+"""What the models' functions share: a batch's ids, positions and masks, and media features at their placeholders."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,8 +8,8 @@ import torch
 from oneshape.collators.layouts import layout_of
 from oneshape.core.errors import ConfigError, DataError
 from oneshape.sharding.models import limits
-from oneshape.sharding.models.registry import Arguments
-from oneshape.sharding.packed.on_torch import Tensors, attention_mask, mask_as
+from oneshape.sharding.models.registry import Arguments, Inputs, amended, under
+from oneshape.sharding.packed.on_torch import TORCH, Tensors, attention_mask, mask_as
 
 Mask = Callable[..., torch.Tensor]
 """Takes `window=`, and gives a bool mask."""
@@ -76,3 +76,39 @@ def text_inputs(model: Any, batch: Tensors, mask: Mask | None = None, *, mrope: 
     limits.require_unpacked(model, segments, reason)
     # A causal model never sees the padding after an example, and would read a 2-D mask back from the device.
     return inputs if causal else inputs | {"attention_mask": (segments == segments[:, :1]).long()}
+
+
+def with_language_inputs(model: Any, inputs: Arguments, change: Callable[[Arguments], Arguments]) -> Inputs:
+    """Gives `inputs`, while `change` amends the arguments that the model passes on to its language model."""
+    return under(amended(model.get_decoder(), change), inputs)
+
+
+def place(
+    model: Any, batch: Tensors, modality: str, embeddings: torch.Tensor, features: torch.Tensor, used: torch.Tensor
+) -> torch.Tensor:
+    """The embeddings with features `[rows, F, D]` at the placeholders. `used` counts the real features of each row.
+
+    The stock forward pass raises unless its own placeholders are as many as the features. So does this, except on
+    XLA, where nothing is read back and the row becomes NaN instead.
+    """
+    index, token = batch[f"{modality}_index"], getattr(model.config, f"{modality}_token_id")
+    if len(features) != len(index):  # The sides of a pair share their media.
+        features, used = (values[:, None].expand(-1, 2, *values.shape[1:]).flatten(0, 1) for values in (features, used))
+    own = batch["input_ids"] == token
+    wrong = (own != (index >= 0)).any(-1) | (own.sum(-1) != used)
+    if index.device.type == "xla":
+        features = features + torch.where(wrong, torch.nan, 0.0).to(features.dtype)[:, None, None]
+    elif wrong.any():
+        row = int(wrong.int().argmax())
+        raise DataError(
+            f"row {row} has {int((index[row] >= 0).sum())} {modality} placeholders, of which {int(own[row].sum())} are "
+            f"the model's token {token}, but {type(model).__name__} makes {int(used[row])} features of its media. "
+            f"Give the collator the model's {modality}_token_id, and its image_seq_length or spatial_merge_size."
+        )
+    return TORCH.merge_media(embeddings, features, index.clamp(max=features.shape[1] - 1))
+
+
+def token_types(model: Any, example: Tensors) -> Arguments:
+    """What the stock pass of a model of images and videos needs for one example."""
+    ids, config = example["input_ids"], model.config
+    return {"mm_token_type_ids": (ids == config.image_token_id) + 2 * (ids == config.video_token_id)}
