@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import ClassVar, NamedTuple, Protocol
 
-import numba
 import numpy as np
 
 WHOLE = 2**62
@@ -63,11 +62,7 @@ class Plan(ABC):
 
     def cut(self, offsets: np.ndarray, items: np.ndarray) -> Spans:
         """Rows of items as rows of spans."""
-        return Spans(offsets, *_cut(items, self.numbers["pieces"], self.numbers["piece_length"]))
-
-
-@numba.njit(cache=True, nogil=True)
-def _cut(items: np.ndarray, pieces: int, length: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    examples = items // pieces if pieces > 1 else items
-    start = (items - examples * pieces) * length
-    return examples, start, start + length
+        pieces, length = self.numbers["pieces"], self.numbers["piece_length"]
+        examples = items // pieces if pieces > 1 else items
+        start = (items - examples * pieces) * length
+        return Spans(offsets, examples, start, start + length)

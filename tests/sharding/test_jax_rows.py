@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 from oneshape.collators import ArraySpec
-from oneshape.sharding.loaders.jax_placement import Placement, sharded_spec
+from oneshape.sharding.loaders.jax_loader import Placement, sharded_spec
 
 AXES = ("data", "fsdp", "context", "model")
 

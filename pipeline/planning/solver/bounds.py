@@ -18,10 +18,6 @@ def _widened(counts: np.ndarray, largest_value: int) -> np.ndarray:
     return counts if largest_value * int(counts.sum()) < 1 << 62 else counts.astype(object)
 
 
-def volume_bound(sizes: np.ndarray, counts: np.ndarray, length: int) -> int:
-    return -(-exact_dot(sizes, counts) // length)
-
-
 def slot_bound(sizes: np.ndarray, counts: np.ndarray, length: int, slots: int) -> int:
     """Examples over half a row never share one, and each wastes the slots that even the shortest cannot fill."""
     wasted = np.where(sizes > length // 2, np.maximum(slots - 1 - (length - sizes) // sizes[0], 0), 0)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from oneshape.planning.solver.bounds import slot_bound, threshold_bound, volume_bound
+from oneshape.planning.solver.bounds import slot_bound, threshold_bound
 from oneshape.planning.solver.greedy import best_fit, sampled
 from oneshape.planning.solver.programme import Grid, Relaxation, Rounding, class_values, on_grid, solve
 from oneshape.planning.solver.stock import (
@@ -58,12 +58,10 @@ def pack_scalar(sizes: np.ndarray, counts: np.ndarray, length: int, limit: int =
     unit = int(np.gcd.reduce(sizes))
     sizes, length = sizes // unit, length // unit
     slots = limit or length
-    bound = max(volume_bound(sizes, counts, length), slot_bound(sizes, counts, length, limit) if limit else 0)
+    bound = max(threshold_bound(sizes, counts, length), slot_bound(sizes, counts, length, limit) if limit else 0)
 
     # Of equals `min` keeps the first, and the first has the best mix of lengths.
     best = sampled(sizes, counts, length, slots, mix=True)
-    if rows_of(best) > bound:
-        bound = max(bound, threshold_bound(sizes, counts, length))
     if rows_of(best) > bound:
         best = min(best, best_fit(sizes, counts, length, slots), key=rows_of)
     if rows_of(best) > bound + bound // 5000:
