@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 from oneshape.collators.needs import Limit, Needs, ProcessorFacts
 from oneshape.collators.parts import Composite, Part, Placeholders
@@ -32,7 +32,7 @@ class Auto(PixelOptions, Composite):
         nested: For `to_upstream`: whether the model takes tiles by `image`, by `example`, or end to end.
     """
 
-    name: ClassVar[str] = "auto"
+    name = "auto"
 
     max_tiles: Limit | None = None
     max_images: Limit | None = None

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +11,6 @@ from oneshape.collators.families import bagel_plan
 from oneshape.collators.families.bagel_plan import KINDS, Item, as_one_sequence
 from oneshape.collators.inputs import IGNORE, as_array, require, token_ids
 from oneshape.collators.needs import Limit, LimitOrZero, Needs, prepared
-from oneshape.collators.parts import PixelDtype
 from oneshape.collators.parts.composite import host_arrays, like, side_data
 from oneshape.collators.parts.fields import Packed
 from oneshape.collators.parts.pixel_format import Bytes, PixelOptions, as_bytes, channels_at
@@ -26,15 +25,13 @@ from oneshape.core.spec import ArraySpec, Batch
 _TEXTS, _IMAGES, _PLAN = "text_ids_list", "image_tensor_list", "sequence_plan"
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class ImageGrid:
     """Divides an image into square cells of `cell` pixels, one a token, with position ids from a table `side` wide."""
 
+    family: "Bagel"
     cell: int
     side: int
-    interpolate: bool
-    dtype: PixelDtype
-    normalization: Normalization | None
 
     def shape(self, image: np.ndarray) -> tuple[int, int]:
         """The image's rows and columns of cells."""
@@ -46,24 +43,23 @@ class ImageGrid:
         return rows * columns
 
     def position_ids(self, image: np.ndarray) -> np.ndarray:
-        """Row * side + column for each cell. With `interpolate`, the image is first stretched over the whole table."""
-        rows, columns = (np.arange(n) * self.side // n if self.interpolate else np.arange(n) for n in self.shape(image))
+        """Row * side + column for each cell. With `interpolate_pos`, the image is stretched over the whole table."""
+        stretched = self.family.interpolate_pos
+        rows, columns = (np.arange(n) * self.side // n if stretched else np.arange(n) for n in self.shape(image))
         return (rows[:, None] * self.side + columns).ravel()
 
 
-@dataclass(frozen=True, kw_only=True)
 class VitImages(ImageGrid):
     """The patches of a row's images, end to end in `max_patches` places."""
 
-    max_patches: int
-
     @property
     def row_spec(self) -> dict[str, ArraySpec]:
+        count, dtype = self.family.max_patches, self.family.pixel_dtype
         return {
-            "vit_patches": ArraySpec((self.max_patches, self.cell**2 * 3), float_dtype(self.dtype)),
-            "vit_position_ids": ArraySpec((self.max_patches,), np.int32),
-            "vit_segment_ids": ArraySpec((self.max_patches,), np.int32),
-        } | (self._bytes.row_spec if self.dtype == "uint8" else {})
+            "vit_patches": ArraySpec((count, self.cell**2 * 3), float_dtype(dtype)),
+            "vit_position_ids": ArraySpec((count,), np.int32),
+            "vit_segment_ids": ArraySpec((count,), np.int32),
+        } | (self._bytes.row_spec if dtype == "uint8" else {})
 
     def append(self, row: Batch, image: np.ndarray) -> np.ndarray:
         """Puts the image after those in the row, and gives the places of its patches."""
@@ -74,30 +70,26 @@ class VitImages(ImageGrid):
         row["vit_patches"][span] = patches.reshape(rows * columns, -1)
         row["vit_position_ids"][span] = self.position_ids(image)
         row["vit_segment_ids"][span] = row["vit_segment_ids"].max() + 1
-        if self.dtype == "uint8":
+        if self.family.pixel_dtype == "uint8":
             self._bytes.write(row)[0] = span.stop
         return np.arange(span.start, span.stop)
 
     @property
     def _bytes(self) -> Bytes:
-        return Bytes("vit_patches", self.normalization, np.arange(self.cell**2 * 3)[None] % 3)
+        return Bytes("vit_patches", self.family.normalization, np.arange(self.cell**2 * 3)[None] % 3)
 
 
-@dataclass(frozen=True, kw_only=True)
 class VaeImages(ImageGrid):
     """A row's images in `max_images` slots of one size."""
 
-    max_images: int
-    max_height: int
-    max_width: int
-
     @property
     def row_spec(self) -> dict[str, ArraySpec]:
+        count, dtype = self.family.max_images, self.family.pixel_dtype
         return {
-            "vae_images": ArraySpec((self.max_images, 3, self.max_height, self.max_width), float_dtype(self.dtype)),
-            "vae_latent_shapes": ArraySpec((self.max_images, 2), np.int32),
-            "vae_image_mask": ArraySpec((self.max_images,), bool),
-        } | (self._bytes.row_spec if self.dtype == "uint8" else {})
+            "vae_images": ArraySpec((count, 3, self.family.max_height, self.family.max_width), float_dtype(dtype)),
+            "vae_latent_shapes": ArraySpec((count, 2), np.int32),
+            "vae_image_mask": ArraySpec((count,), bool),
+        } | (self._bytes.row_spec if dtype == "uint8" else {})
 
     def append(self, row: Batch, image: np.ndarray) -> np.ndarray:
         """Puts the image in the next slot, and gives the places of its latents among those of all the padded slots."""
@@ -106,14 +98,14 @@ class VaeImages(ImageGrid):
         row["vae_images"][slot, :, : image.shape[1], : image.shape[2]] = image
         row["vae_latent_shapes"][slot] = rows, columns
         row["vae_image_mask"][slot] = True
-        if self.dtype == "uint8":
+        if self.family.pixel_dtype == "uint8":
             self._bytes.write(row)[slot] = image.shape
         slot_rows, slot_columns = self.shape(row["vae_images"][slot])
         return ((slot * slot_rows + np.arange(rows))[:, None] * slot_columns + np.arange(columns)).ravel()
 
     @property
     def _bytes(self) -> Bytes:
-        return Bytes("vae_images", self.normalization, channels_at(1, 4), (self.max_images, 3))
+        return Bytes("vae_images", self.family.normalization, channels_at(1, 4), (self.family.max_images, 3))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -152,10 +144,10 @@ class Bagel(PixelOptions, Packed):
         vae_cond_dropout_prob: Likewise for a VAE image.
     """
 
-    name: ClassVar[str] = "bagel"
-    _usual_normalization: ClassVar[Normalization] = Normalization((0.5, 0.5, 0.5), (0.5, 0.5, 0.5))
-    _examples_only: ClassVar[bool] = True
-    random: ClassVar[bool] = True
+    name = "bagel"
+    _usual_normalization = Normalization((0.5, 0.5, 0.5), (0.5, 0.5, 0.5))
+    _examples_only = True
+    random = True
     exact_needs = True
 
     max_patches: LimitOrZero
@@ -339,27 +331,11 @@ class Bagel(PixelOptions, Packed):
 
     @property
     def _vit(self) -> VitImages:
-        return VitImages(
-            cell=self.vit_patch_size,
-            side=self.max_num_patch_per_side,
-            interpolate=self.interpolate_pos,
-            dtype=self.pixel_dtype,
-            normalization=self.normalization,
-            max_patches=self.max_patches,
-        )
+        return VitImages(self, self.vit_patch_size, self.max_num_patch_per_side)
 
     @property
     def _vae(self) -> VaeImages:
-        return VaeImages(
-            cell=self.vae_image_downsample,
-            side=self.max_latent_size,
-            interpolate=self.interpolate_pos,
-            dtype=self.pixel_dtype,
-            normalization=self.normalization,
-            max_images=self.max_images,
-            max_height=self.max_height,
-            max_width=self.max_width,
-        )
+        return VaeImages(self, self.vae_image_downsample, self.max_latent_size)
 
     @property
     def _largest_sides(self) -> dict[str, int]:

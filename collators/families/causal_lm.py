@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -65,7 +65,7 @@ class CausalLM(Documents):
         fim: Rearrange some of the documents for fill-in-the-middle.
     """
 
-    name: ClassVar[str] = "causal_lm"
+    name = "causal_lm"
 
     layout: Literal["transformers", "maxtext", "t5x"] = "transformers"
     wrap: bool = False

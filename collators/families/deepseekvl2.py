@@ -3,16 +3,17 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar, Literal
+from typing import Literal
 
 import numpy as np
 
 from oneshape.collators.inputs import IGNORE, exactly, require, unbatched
 from oneshape.collators.needs import Limit, Needs, prepared
-from oneshape.collators.parts import Composite, Part, Placeholders, Slots, Tokens
+from oneshape.collators.parts import Composite, Part, Placeholders, Tokens
 from oneshape.collators.parts.part import Fields
 from oneshape.collators.parts.pixel_format import PixelOptions
-from oneshape.collators.parts.slots import is_empty, write_items
+from oneshape.collators.parts.slots import is_empty
+from oneshape.collators.parts.tiles import ImageTable
 from oneshape.collators.parts.tokens import stack_padded, token_spans, unpack
 from oneshape.collators.pixels import Normalization
 from oneshape.core.errors import ConfigError, DataError
@@ -27,26 +28,14 @@ _CROPS, _SEQ_MASK = "images_spatial_crop", "images_seq_mask"
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Mosaics(Slots):
-    """Tiles in slots. An item is an image: its crop (across, down) says how many local tiles follow its global one."""
+class _Mosaics(ImageTable):
+    """An image's crop (across, down) says how many local tiles follow its global one."""
 
     exact_needs = True
 
     key: str = "images"
-    mask: str = "tile_mask"
-    unit: str = "tiles"
-    max_images: int
     side: int
     global_first: bool
-
-    @property
-    def row_spec(self) -> dict[str, ArraySpec]:
-        images = {_CROPS: ArraySpec((self.max_images, 2), np.int32), "image_mask": ArraySpec((self.max_images,), bool)}
-        return super().row_spec | images
-
-    @property
-    def budget(self) -> dict[str, int]:
-        return super().budget | {"images": self.max_images}
 
     def convert(self, example: Example) -> Fields:
         tiles = super().convert(example)[self.key]
@@ -55,28 +44,16 @@ class _Mosaics(Slots):
         if crops.shape[1:] != (2,) or (crops < 0).any() or (np.diff(crops.all(axis=1).astype(int)) > 0).any():
             raise DataError(f"{_CROPS!r} is {crops.tolist()}, expected (across, down) for each image, then any zeros.")
         crops = crops[crops.all(axis=1)]
-        count = int(_tile_counts(crops).sum())
+        count = int(_tiles_in(crops).sum())
         if len(tiles) < count or tiles[count:].any():
             raise DataError(
                 f"found {len(tiles)} tiles, expected {count} for the crops {crops.tolist()}, then only tiles of zeros."
             )
         return {self.key: tiles[:count], _CROPS: crops}
 
-    def size(self, example: Example) -> dict[str, int]:
-        return super().size(example) | {"images": len(example[_CROPS])}
-
-    def write(self, row: Batch, examples: Sequence[Example]) -> None:
-        super().write(row, examples)
-        write_items(row, [_CROPS], examples)
-        row["image_mask"][...] = row[_CROPS].all(axis=1)
-
     def features(self, example: Example) -> list[int]:
         side = self.side
         return [side * (side + 1) + 1 + down * side * (across * side + 1) for across, down in example[_CROPS].tolist()]
-
-    def take(self, example: Example, items: np.ndarray) -> Fields:
-        tiles = super().take(example, np.repeat(items, _tile_counts(example[_CROPS])))
-        return tiles | {_CROPS: example[_CROPS][items]}
 
     def layout(self, across: int, down: int) -> np.ndarray:
         """For each token of an image, its feature among the image's tiles; -NEWLINE or -SEPARATOR if it has none."""
@@ -90,7 +67,7 @@ class _Mosaics(Slots):
     def to_upstream(self, batch: Batch) -> Fields:
         per_example = unpack(batch["token_kind"] == SEPARATOR, batch["segment_ids"]).sum(axis=1)
         crops = np.split(batch[_CROPS][batch["image_mask"]], np.cumsum(per_example))[:-1]
-        ends = np.cumsum([_tile_counts(own).sum() for own in crops], dtype=int)
+        ends = np.cumsum([_tiles_in(own).sum() for own in crops], dtype=int)
         tiles = np.split(batch[self.key][batch[self.mask]], ends)[:-1]
         fields = {}
         for key, pieces in ((self.key, tiles), (_CROPS, crops)):
@@ -98,6 +75,13 @@ class _Mosaics(Slots):
             # Upstream gives an example of text alone one tile and one crop of zeros.
             fields[key] = stack_padded([piece if len(piece) else item.stacked(1).empty() for piece in pieces], item)
         return fields
+
+    @property
+    def _table(self) -> dict[str, tuple[int, ...]]:
+        return {_CROPS: (2,)}
+
+    def _tile_counts(self, example: Example) -> np.ndarray:
+        return _tiles_in(example[_CROPS])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -137,8 +121,8 @@ class DeepseekVL2(PixelOptions, Composite):
         global_view_pos: Whether an image's global view comes before its mosaic or after it.
     """
 
-    name: ClassVar[str] = "deepseekvl2"
-    _usual_normalization: ClassVar[Normalization] = Normalization((0.5, 0.5, 0.5), (0.5, 0.5, 0.5))
+    name = "deepseekvl2"
+    _usual_normalization = Normalization((0.5, 0.5, 0.5), (0.5, 0.5, 0.5))
     exact_needs = True
 
     max_tiles: Limit | None = None
@@ -194,5 +178,5 @@ class DeepseekVL2(PixelOptions, Composite):
         return math.ceil(self.image_size // self.patch_size / self.downsample_ratio)
 
 
-def _tile_counts(crops: np.ndarray) -> np.ndarray:
+def _tiles_in(crops: np.ndarray) -> np.ndarray:
     return 1 + crops.prod(axis=1)

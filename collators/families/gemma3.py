@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
 
 from oneshape.collators.parts import Part
 from oneshape.collators.parts.placeholders import TokenTypes
@@ -20,7 +19,7 @@ class Gemma3(TileFamily):
         image_end_token_id: `<end_of_image>`, likewise.
     """
 
-    name: ClassVar[str] = "gemma3"
+    name = "gemma3"
 
     image_size: Positive = 896
     image_token_id: TokenId = 262144

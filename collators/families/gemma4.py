@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import Literal
 
 import numpy as np
 
@@ -121,7 +121,7 @@ class Gemma4(PixelOptions, Composite):
         image_end_token_id: Closes it, likewise.
     """
 
-    name: ClassVar[str] = "gemma4"
+    name = "gemma4"
     media_layout = "positions"
 
     max_images: LimitOrZero | None = None

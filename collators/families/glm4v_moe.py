@@ -1,7 +1,6 @@
 """GLM-4V and GLM-4V-MoE: a video is written as images between video markers."""
 
 from dataclasses import dataclass, replace
-from typing import ClassVar
 
 import numpy as np
 
@@ -32,7 +31,7 @@ class Glm4vMoe(GridFamily):
     video_start  image_start <i> <i> image_end 0  image_start <i> <i> image_end 1  video_end
     """
 
-    name: ClassVar[str] = "glm4v_moe"
+    name = "glm4v_moe"
 
     image_token_id: TokenId = 151363
     image_start_token_id: TokenId = 151339

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import ClassVar, Literal
+from typing import Literal
 
 from oneshape.collators.inputs import IGNORE, require
 from oneshape.collators.needs import Needs
@@ -27,7 +27,7 @@ class InternVL(TileFamily):
         num_labels: If set too, its `label_ids` are given instead, as `[max_segments, num_labels]`.
     """
 
-    name: ClassVar[str] = "internvl"
+    name = "internvl"
     _flags = True
     exact_needs = True
 

@@ -1,7 +1,7 @@
 """Left-padded rows, so that every prompt ends in the last column and generation can go on from there."""
 
 from dataclasses import dataclass, replace
-from typing import ClassVar, Literal
+from typing import Literal
 
 import numpy as np
 
@@ -36,7 +36,7 @@ class Llama(InColumns, WithFields):
         truncation_side: Which end of `input_ids` `truncate` removes. A target always loses its right end.
     """
 
-    name: ClassVar[str] = "llama"
+    name = "llama"
     media_layout = "none"
     exact_needs = True
 

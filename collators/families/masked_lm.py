@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any
 
 from oneshape.collators.inputs import IGNORE, as_array
 from oneshape.collators.layouts import MLM_MASK
@@ -38,7 +38,7 @@ class MaskedLM(Documents):
         special_ids: The ids that are never chosen, and replace none.
     """
 
-    name: ClassVar[str] = "masked_lm"
+    name = "masked_lm"
     exact_needs = True
 
     rate: Probability = 0.15

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -165,7 +165,7 @@ class OpenSoraPlan(Collator):
         pixel_dtype: The dtype of pixels, latents and text features in a batch. Only pixels can be `uint8`.
     """
 
-    name: ClassVar[str] = "open_sora_plan"
+    name = "open_sora_plan"
     media_layout = "own"
     several_tokenizers = True
     exact_needs = True

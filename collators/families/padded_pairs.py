@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import ClassVar
 
 import numpy as np
 
@@ -35,9 +34,9 @@ class PaddedPairs(WithFields):
         pad_id: The id of unused places. No mask depends on it, so it may be a real token.
     """
 
-    name: ClassVar[str] = "padded_pairs"
+    name = "padded_pairs"
     media_layout = "none"
-    _examples_only: ClassVar[bool] = True
+    _examples_only = True
     exact_needs = True
 
     max_prompt_length: Limit

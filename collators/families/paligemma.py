@@ -1,7 +1,6 @@
 """PaliGemma and PaliGemma 2: a prefix of images and a prompt that sees all of itself, and a causal answer."""
 
 from dataclasses import dataclass, replace
-from typing import ClassVar
 
 import numpy as np
 
@@ -27,7 +26,7 @@ class PaliGemma(TileFamily):
     token_type_ids      0    0    0    0    0    1    1
     """
 
-    name: ClassVar[str] = "paligemma"
+    name = "paligemma"
     exact_needs = True
 
     image_size: Positive = 224

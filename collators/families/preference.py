@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import ClassVar
 
 import numpy as np
 
@@ -16,7 +15,7 @@ from oneshape.core.spec import ArraySpec, Batch
 
 @dataclass(frozen=True, kw_only=True)
 class _Text(Composite):
-    name: ClassVar[str] = "preference"
+    name = "preference"
 
     @property
     def parts(self) -> Sequence[Part]:
@@ -33,7 +32,7 @@ class Preference(PreferencePairs):
     pair_mask       1    1    0
     """
 
-    name: ClassVar[str] = "preference"
+    name = "preference"
     media_layout = "none"
     exact_needs = True
 

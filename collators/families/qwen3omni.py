@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -89,7 +89,7 @@ class Qwen3Omni(Qwen2VL):
         use_audio_in_video: Whether the tokens of a video are interleaved with those of its sound.
     """
 
-    name: ClassVar[str] = "qwen3omni"
+    name = "qwen3omni"
 
     patch_size: Positive = 16
     max_audios: LimitOrZero = 0

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import ClassVar
 
 from oneshape.collators.parts import Composite, MRope, Patches, Placeholders, PreferencePairs
 from oneshape.collators.parts.grid_family import GridFamily, GridOptions
@@ -24,7 +23,7 @@ class QwenTokenIds:
 class Qwen2VL(QwenTokenIds, GridFamily):
     """What `Qwen2VLProcessor` gives, with `labels`. A video is one run of tokens, and its time counts slices."""
 
-    name: ClassVar[str] = "qwen2vl"
+    name = "qwen2vl"
 
     def placeholders(self, media: Patches) -> Placeholders:
         token_id = self.image_token_id if media.modality == "image" else self.video_token_id
@@ -43,7 +42,7 @@ class Qwen25VL(Qwen2VL):
         tokens_per_second: Time positions in a second, from the checkpoint's `vision_config`.
     """
 
-    name: ClassVar[str] = "qwen2_5vl"
+    name = "qwen2_5vl"
 
     tokens_per_second: Rate = 2
 
@@ -60,7 +59,7 @@ class Qwen25VL(Qwen2VL):
 class Qwen3VL(Qwen2VL):
     """As `qwen2vl`, but each time slice of a video is a run of its own: `<0.5 seconds> start <v> <v> end`."""
 
-    name: ClassVar[str] = "qwen3vl"
+    name = "qwen3vl"
 
     patch_size: Positive = 16
 
@@ -73,7 +72,7 @@ class Qwen3VL(Qwen2VL):
 class Qwen2VLDPO(QwenTokenIds, GridOptions, PreferencePairs):
     """`qwen2vl` for pairs. Arrays over tokens get an axis of 2, chosen and rejected; a row holds the media once."""
 
-    name: ClassVar[str] = "qwen2vl_dpo"
+    name = "qwen2vl_dpo"
 
     @cached_property
     def side(self) -> Composite:

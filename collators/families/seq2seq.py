@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -49,7 +49,7 @@ class Seq2Seq(Documents):
         eos_id: The token that closes both sides of such an example.
     """
 
-    name: ClassVar[str] = "seq2seq"
+    name = "seq2seq"
     cuttable = True
     exact_needs = True
 

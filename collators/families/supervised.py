@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
 import numpy as np
 
@@ -36,7 +36,7 @@ class Supervised(PixelOptions, Composite):
         image_seq_length: Placeholders for each such image or tile.
     """
 
-    name: ClassVar[str] = "supervised"
+    name = "supervised"
     exact_needs = True
 
     max_images: LimitOrZero = 0

@@ -1,7 +1,6 @@
 """UniDisc: text and discrete image codes in one sequence, for masked diffusion."""
 
 from dataclasses import dataclass, replace
-from typing import ClassVar
 
 import numpy as np
 
@@ -40,7 +39,7 @@ class UniDisc(InColumns, Packed):
         image_vocab_offset: What is added to those codes. By default, the size of the text's vocabulary.
     """
 
-    name: ClassVar[str] = "unidisc"
+    name = "unidisc"
     media_layout = "own"
     exact_needs = True
 

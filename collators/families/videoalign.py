@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -84,8 +84,8 @@ class VideoAlign(QwenTokenIds, PatchOptions, Pairs):
         reward_token_ids: The tokens at which rewards are read. Without any, one is read at the last token.
     """
 
-    name: ClassVar[str] = "videoalign"
-    side_keys: ClassVar[tuple[str, str]] = ("{}_A", "{}_B")
+    name = "videoalign"
+    side_keys = ("{}_A", "{}_B")
     exact_needs = True
 
     max_pairs: Limit = 8

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -134,8 +134,8 @@ class Vita(PixelOptions, Composite):
         shifted_labels: Whether the examples' labels are already shifted by one. They then stay as they are.
     """
 
-    name: ClassVar[str] = "vita"
-    _usual_normalization: ClassVar[Normalization] = Normalization((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+    name = "vita"
+    _usual_normalization = Normalization((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
     exact_needs = True
 
     max_segments: Limit = 64

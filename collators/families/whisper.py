@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar
 
 import numpy as np
 
@@ -45,9 +44,9 @@ class Whisper(WithFields):
         max_target_positions: The most that `length` may be.
     """
 
-    name: ClassVar[str] = "whisper"
+    name = "whisper"
     media_layout = "own"
-    _examples_only: ClassVar[bool] = True
+    _examples_only = True
     exact_needs = True
 
     length: Limit = 448

@@ -23,7 +23,32 @@ TILES, TOKENS, IN_EXAMPLE = "tiles_per_image", "tokens_per_image", "batch_num_im
 
 
 @dataclass(frozen=True, kw_only=True)
-class Tiles(Slots):
+class _Tiled(Slots):
+    """`Slots` in which an item is an image, which takes a run of them."""
+
+    key: str = "pixel_values"
+    mask: str = "tile_mask"
+    unit: str = "tiles"
+
+    @property
+    def stride(self) -> None:
+        return None
+
+    def take(self, example: Example, items: np.ndarray) -> Fields:
+        tiles = super().take(example, np.repeat(items, self._tile_counts(example)))
+        return tiles | {key: example[key][items] for key in self._table}
+
+    @property
+    def _table(self) -> dict[str, tuple[int, ...]]:
+        """The whole numbers that an example has for each image, and the shape of one value."""
+        return {TILES: ()}
+
+    def _tile_counts(self, example: Example) -> np.ndarray:
+        return example[TILES]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tiles(_Tiled):
     """`Slots` with InternVL's `image_flags`. A tile whose flag is 0 is a dummy, and takes no slot.
 
     Where text stands between the tiles of one image, the example's `tiles_per_image` keeps them one item.
@@ -34,18 +59,11 @@ class Tiles(Slots):
 
     exact_needs = True
 
-    key: str = "pixel_values"
-    mask: str = "tile_mask"
-    unit: str = "tiles"
     flags: bool = True
 
     @property
     def row_spec(self) -> dict[str, ArraySpec]:
         return super().row_spec | ({"image_flags": ArraySpec((self.count,), np.int32)} if self.flags else {})
-
-    @property
-    def stride(self) -> None:
-        return None
 
     def convert(self, example: Example) -> Fields:
         tiles = super().convert(example)[self.key]
@@ -69,38 +87,16 @@ class Tiles(Slots):
     def features(self, example: Example) -> list[int]:
         return (example["tiles_per_image"] * self.features_per_item).tolist()
 
-    def take(self, example: Example, items: np.ndarray) -> Fields:
-        counts = example["tiles_per_image"]
-        return super().take(example, np.repeat(items, counts)) | {"tiles_per_image": counts[items]}
-
     def to_upstream(self, batch: Batch) -> Fields:
         tiles = super().to_upstream(batch)
         return tiles | {"image_flags": batch["image_flags"][batch[self.mask]]} if tiles and self.flags else tiles
 
 
 @dataclass(frozen=True, kw_only=True)
-class Images(Slots):
-    """Tiles in slots, and a table of the images that they make up. For images of 3 tiles and 1:
+class ImageTable(_Tiled):
+    """Tiles in slots, and a table of the `max_images` images that they may make up in a row."""
 
-        pixel_values        x0  x1  x2  y0   0
-        tiles_per_image      3   1   0
-        tokens_per_image    14   4   0
-        image_mask           1   1   0
-
-    Args:
-        max_images: Images in a row.
-        fields: More whole numbers for each image, such as `image_sizes`, and the shape of one value.
-        nested: What upstream code has an axis of tiles for: each `image`, each `example`, or neither.
-    """
-
-    exact_needs = True
-
-    key: str = "pixel_values"
-    mask: str = "tile_mask"
-    unit: str = "tiles"
     max_images: int
-    fields: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
-    nested: str | None = None
 
     @property
     def row_spec(self) -> dict[str, ArraySpec]:
@@ -111,9 +107,33 @@ class Images(Slots):
     def budget(self) -> dict[str, int]:
         return super().budget | {"images": self.max_images}
 
-    @property
-    def stride(self) -> None:
-        return None
+    def size(self, example: Example) -> dict[str, int]:
+        return super().size(example) | {"images": len(self._tile_counts(example))}
+
+    def write(self, row: Batch, examples: Sequence[Example]) -> None:
+        super().write(row, examples)
+        write_items(row, self._table, examples)
+        row["image_mask"][: sum(len(self._tile_counts(example)) for example in examples)] = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class Images(ImageTable):
+    """The table has each image's tiles and tokens. For images of 3 tiles and 1:
+
+        pixel_values        x0  x1  x2  y0   0
+        tiles_per_image      3   1   0
+        tokens_per_image    14   4   0
+        image_mask           1   1   0
+
+    Args:
+        fields: More whole numbers for each image, such as `image_sizes`, and the shape of one value.
+        nested: What upstream code has an axis of tiles for: each `image`, each `example`, or neither.
+    """
+
+    exact_needs = True
+
+    fields: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    nested: str | None = None
 
     def convert(self, example: Example) -> Fields:
         tiles = super().convert(example)[self.key]
@@ -137,20 +157,8 @@ class Images(Slots):
             )
         return {self.key: tiles} | table
 
-    def size(self, example: Example) -> dict[str, int]:
-        return super().size(example) | {"images": len(example[TILES])}
-
-    def write(self, row: Batch, examples: Sequence[Example]) -> None:
-        super().write(row, examples)
-        write_items(row, self._table, examples)
-        row["image_mask"][...] = row[TILES] > 0
-
     def features(self, example: Example) -> list[int]:
         return example[TOKENS].tolist()
-
-    def take(self, example: Example, items: np.ndarray) -> Fields:
-        tiles = super().take(example, np.repeat(items, example[TILES]))
-        return tiles | {key: example[key][items] for key in self._table}
 
     def to_upstream(self, batch: Batch) -> Fields:
         if not (real := batch["image_mask"]).any():
