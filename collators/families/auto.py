@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 from oneshape.collators.needs import Limit, Needs, ProcessorFacts
 from oneshape.collators.parts import Composite, Part, Placeholders
+from oneshape.collators.parts.media import TokenTypes
 from oneshape.collators.parts.pixel_format import PixelOptions
-from oneshape.collators.parts.placeholders import TokenTypes
 from oneshape.collators.parts.tiles import IN_EXAMPLE, Images
 from oneshape.core.errors import ConfigError
 from oneshape.core.examples import Example

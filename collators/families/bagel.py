@@ -13,8 +13,7 @@ from oneshape.collators.inputs import IGNORE, as_array, require, token_ids
 from oneshape.collators.needs import Limit, LimitOrZero, Needs, prepared
 from oneshape.collators.parts.composite import host_arrays, like, side_data
 from oneshape.collators.parts.fields import Packed
-from oneshape.collators.parts.pixel_format import Bytes, PixelOptions, as_bytes, channels_at
-from oneshape.collators.parts.slots import float_dtype
+from oneshape.collators.parts.pixel_format import Bytes, PixelOptions, as_bytes, channels_at, float_dtype
 from oneshape.collators.pixels import Normalization
 from oneshape.collators.signals import finite_floats
 from oneshape.core.errors import ConfigError, DataError, located

@@ -10,9 +10,9 @@ import numpy as np
 from oneshape.collators.inputs import IGNORE, exactly, require, unbatched
 from oneshape.collators.needs import Limit, Needs, prepared
 from oneshape.collators.parts import Composite, Part, Placeholders, Tokens
+from oneshape.collators.parts.media import is_empty
 from oneshape.collators.parts.part import Fields
 from oneshape.collators.parts.pixel_format import PixelOptions
-from oneshape.collators.parts.slots import is_empty
 from oneshape.collators.parts.tiles import ImageTable
 from oneshape.collators.parts.tokens import stack_padded, token_spans, unpack
 from oneshape.collators.pixels import Normalization

@@ -9,10 +9,9 @@ import numpy as np
 from oneshape.collators.inputs import as_array, exactly, require
 from oneshape.collators.needs import Limit, LimitOrZero
 from oneshape.collators.parts import Composite, Part, Placeholders, Slots
+from oneshape.collators.parts.media import TokenTypes, Unused, write_items
 from oneshape.collators.parts.part import Fields
 from oneshape.collators.parts.pixel_format import Bytes, PixelOptions
-from oneshape.collators.parts.placeholders import TokenTypes, Unused
-from oneshape.collators.parts.slots import write_items
 from oneshape.collators.parts.tokens import token_spans
 from oneshape.core.errors import DataError
 from oneshape.core.examples import Example

@@ -13,8 +13,7 @@ from oneshape.collators.needs import ClipNeeds, Limit, Needs
 from oneshape.collators.parts import Part, PixelDtype
 from oneshape.collators.parts.composite import side_data
 from oneshape.collators.parts.part import Fields
-from oneshape.collators.parts.pixel_format import Bytes, as_bytes, channels_at, declare_pixels
-from oneshape.collators.parts.slots import float_dtype
+from oneshape.collators.parts.pixel_format import Bytes, as_bytes, channels_at, declare_pixels, float_dtype
 from oneshape.collators.pixels import Normalization
 from oneshape.collators.signals import finite_floats
 from oneshape.core.errors import ConfigError, DataError

@@ -6,14 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from oneshape.collators.families.qwen_vl import Qwen2VL
+from oneshape.collators.families.grids import Qwen2VL
 from oneshape.collators.inputs import as_array
 from oneshape.collators.needs import Limit, LimitOrZero, Needs
 from oneshape.collators.parts import MRope, Part, Patches, Placeholders, Slots
+from oneshape.collators.parts.media import Unused, is_empty
 from oneshape.collators.parts.mrope import Rate
 from oneshape.collators.parts.part import Fields
-from oneshape.collators.parts.placeholders import Unused
-from oneshape.collators.parts.slots import is_empty
 from oneshape.core.errors import DataError
 from oneshape.core.examples import Example
 from oneshape.core.options import Positive, TokenId

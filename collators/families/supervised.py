@@ -11,9 +11,8 @@ from oneshape.collators.inputs import IGNORE, as_array, require, unbatched
 from oneshape.collators.layouts import LOSS_WEIGHTS
 from oneshape.collators.needs import LimitOrZero, ProcessorFacts
 from oneshape.collators.parts import Composite, Part, Placeholders, Slots, Tiles
+from oneshape.collators.parts.media import Unused, is_empty
 from oneshape.collators.parts.pixel_format import PixelOptions
-from oneshape.collators.parts.placeholders import Unused
-from oneshape.collators.parts.slots import is_empty
 from oneshape.core.errors import ConfigError, DataError
 from oneshape.core.examples import Example
 from oneshape.core.options import Between, Positive

@@ -7,12 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from oneshape.collators.families.qwen_vl import Qwen2VL, QwenTokenIds
+from oneshape.collators.families.grids import PatchOptions, Qwen2VL, QwenTokenIds
 from oneshape.collators.inputs import as_array
 from oneshape.collators.layouts import LOSS_WEIGHTS
 from oneshape.collators.needs import Limit, Needs
 from oneshape.collators.parts import Composite, Pairs, Part, Values
-from oneshape.collators.parts.grid_family import PatchOptions
 from oneshape.collators.parts.part import Fields
 from oneshape.collators.parts.tokens import token_spans
 from oneshape.core.errors import DataError

@@ -11,10 +11,9 @@ from oneshape.collators.inputs import IGNORE, as_array, exactly, require, token_
 from oneshape.collators.needs import Limit, LimitOrZero, Needs, prepared
 from oneshape.collators.parts import Composite, Part, Placeholders, Slots, Tokens
 from oneshape.collators.parts.composite import host_arrays, like
+from oneshape.collators.parts.media import Unused, is_empty
 from oneshape.collators.parts.part import Fields
 from oneshape.collators.parts.pixel_format import PixelOptions
-from oneshape.collators.parts.placeholders import Unused
-from oneshape.collators.parts.slots import is_empty
 from oneshape.collators.parts.tokens import documents, token_spans
 from oneshape.collators.pixels import Normalization
 from oneshape.core.errors import DataError

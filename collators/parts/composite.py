@@ -12,8 +12,9 @@ import numpy as np
 from oneshape.collators.inputs import IGNORE, real_tokens, require
 from oneshape.collators.needs import Needs
 from oneshape.collators.parts.fields import Packed
+from oneshape.collators.parts.media import is_empty
 from oneshape.collators.parts.part import ColumnPart, Fields, Part, fill_parts
-from oneshape.collators.parts.slots import float_dtype, is_empty
+from oneshape.collators.parts.pixel_format import float_dtype
 from oneshape.collators.parts.tokens import Tokens
 from oneshape.collators.pixels import normalized
 from oneshape.collators.writing import InColumns

@@ -1,4 +1,4 @@
-"""The options `example_fields`, `token_fields` and `loss_weights`, by which a record's columns reach the batch."""
+"""How a record's columns reach the batch: by `example_fields`, `token_fields` and `loss_weights`, or as `Values`."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -8,12 +8,13 @@ from typing import Any, ClassVar
 import numpy as np
 
 from oneshape.collators.base import Collator
-from oneshape.collators.inputs import IGNORE, cell_array, exactly
+from oneshape.collators.inputs import IGNORE, cell_array, exactly, require
 from oneshape.collators.layouts import LAYOUTS, LOSS_WEIGHTS, MLM_MASK, SHIFTED, WEIGHT
 from oneshape.collators.needs import Field, Limit, Needs
 from oneshape.collators.parts.part import ColumnPart, Fields
-from oneshape.collators.parts.slots import float_dtype, in_slots
+from oneshape.collators.parts.pixel_format import float_dtype
 from oneshape.collators.parts.tokens import at_tokens, segments_of, unpack
+from oneshape.collators.writing import require_room
 from oneshape.core.errors import ConfigError, DataError, suggest
 from oneshape.core.examples import Example, Examples, Ragged, Rows
 from oneshape.core.options import Positive, TokenId, build
@@ -130,7 +131,7 @@ class Carried(ColumnPart):
             if rows.examples.ragged("segment_ids") is not None:
                 firsts = segments_of(rows.examples)[1]
                 values, offsets = np.repeat(values, np.diff(firsts), axis=0), firsts[offsets]
-            arrays[key], used = in_slots(values, offsets, self.slots, value)
+            arrays[key], used = _in_slots(values, offsets, self.slots, value)
             arrays |= {self.mask: used} if self.mask else {}
         return arrays
 
@@ -145,6 +146,55 @@ class Carried(ColumnPart):
             else unpack(batch[key], batch["segment_ids"])
             for key in keys
         }
+
+
+@dataclass(frozen=True, kw_only=True)
+class Values(ColumnPart):
+    """One value of each example, such as a class or a score, as `[count, *value.shape]` in the examples' order.
+
+    Args:
+        key: The field of an example, and the array of a row.
+        count: The most examples in a row. Another part must set that budget.
+        value: The spec of one value.
+        mask: The name of a bool array `[count]` that marks the real values, if one is wanted.
+    """
+
+    exact_needs = True
+
+    key: str
+    count: int
+    value: ArraySpec
+    mask: str | None = None
+
+    @property
+    def row_spec(self) -> dict[str, ArraySpec]:
+        mask = {self.mask: ArraySpec((self.count,), bool)} if self.mask else {}
+        return {self.key: self.value.stacked(self.count)} | mask
+
+    @property
+    def columns(self) -> dict[str, Field]:
+        return {self.key: Field(self.value.dtype, self.value.shape)}
+
+    def convert(self, example: Example) -> Fields:
+        values = cell_array(require(example, self.key), self.key, self.value.shape)
+        return {self.key: exactly(values, self.value.dtype, self.key)}
+
+    def fill_batch(self, rows: Rows, batch: Batch) -> Batch:
+        values, used = _in_slots(rows.examples.stacked(self.key), rows.offsets, self.count, self.value)
+        return {self.key: values} | ({self.mask: used} if self.mask else {})
+
+    def to_upstream(self, batch: Batch) -> Fields:
+        return {self.key: batch[self.key][batch[self.mask]]} if self.mask else {}
+
+
+def _in_slots(values: np.ndarray, offsets: np.ndarray, count: int, value: ArraySpec) -> tuple[np.ndarray, np.ndarray]:
+    """The values of each row's examples in `count` slots, and which slots those are."""
+    held = offsets[1:] - offsets[:-1]
+    require_room(held, "segments", count)
+    used = np.arange(count) < held[:, None]
+    slots = np.full((*used.shape, *value.shape), value.pad, value.dtype)
+    slots[used] = values.reshape(-1, *value.shape)
+    return slots, used
 
 
 def token_weights(examples: Examples, key: str) -> np.ndarray:

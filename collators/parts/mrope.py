@@ -7,9 +7,9 @@ from typing import Annotated, NamedTuple, cast
 
 import numpy as np
 
+from oneshape.collators.parts.media import Placeholders
 from oneshape.collators.parts.part import Fields, Part
 from oneshape.collators.parts.patches import Patches
-from oneshape.collators.parts.placeholders import Placeholders
 from oneshape.collators.parts.tokens import documents, token_spans, unpack
 from oneshape.core.errors import DataError
 from oneshape.core.examples import Example

@@ -14,8 +14,8 @@ from oneshape.collators.layouts import LOSS_WEIGHTS, WEIGHT
 from oneshape.collators.needs import Limit, Needs
 from oneshape.collators.parts.composite import Composite, host_arrays, like, shorten, side_data
 from oneshape.collators.parts.fields import Carried, WithFields, array_specs
+from oneshape.collators.parts.media import Media
 from oneshape.collators.parts.part import Fields, Part, fill_parts
-from oneshape.collators.parts.slots import Media
 from oneshape.collators.writing import InColumns, copy_into, padded, require_room
 from oneshape.core.errors import ConfigError, DataError, located
 from oneshape.core.examples import Example, Examples, Rows

@@ -10,9 +10,9 @@ import numpy as np
 
 from oneshape.collators.inputs import as_array, exactly, require
 from oneshape.collators.needs import Needs
+from oneshape.collators.parts.media import Media, is_empty, write_items
 from oneshape.collators.parts.part import Fields
-from oneshape.collators.parts.pixel_format import Bytes, PixelDtype, as_bytes, declare_pixels
-from oneshape.collators.parts.slots import Media, float_dtype, is_empty, write_items
+from oneshape.collators.parts.pixel_format import Bytes, PixelDtype, as_bytes, declare_pixels, float_dtype
 from oneshape.collators.pixels import Normalization
 from oneshape.core.errors import DataError
 from oneshape.core.examples import Example

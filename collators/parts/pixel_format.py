@@ -56,6 +56,16 @@ class PixelOptions(Collator):
         return found
 
 
+def float_dtype(name: str) -> np.dtype:
+    """The NumPy dtype of that name."""
+    if name != "bfloat16":
+        return np.dtype(name)
+    # This import takes up to a second, which every worker for text would pay.
+    import ml_dtypes
+
+    return np.dtype(ml_dtypes.bfloat16)
+
+
 def checked(mean: Channels | None, std: Channels | None) -> Normalization | None:
     """The two together, if both are given."""
     if not (mean and std):

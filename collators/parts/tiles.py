@@ -2,21 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar
 
 import numpy as np
 
 from oneshape.collators.inputs import as_array, exactly, require, unbatched
-from oneshape.collators.needs import Limit
-from oneshape.collators.parts.composite import Composite
-from oneshape.collators.parts.part import Fields, Part
-from oneshape.collators.parts.pixel_format import PixelOptions
-from oneshape.collators.parts.placeholders import Placeholders
-from oneshape.collators.parts.slots import Slots, is_empty, write_items
+from oneshape.collators.parts.media import Slots, is_empty, write_items
+from oneshape.collators.parts.part import Fields
 from oneshape.collators.parts.tokens import stack_padded
 from oneshape.core.errors import DataError
 from oneshape.core.examples import Example
-from oneshape.core.options import Positive, TokenId
 from oneshape.core.spec import ArraySpec, Batch
 
 TILES, TOKENS, IN_EXAMPLE = "tiles_per_image", "tokens_per_image", "batch_num_images"
@@ -183,34 +177,3 @@ class Images(ImageTable):
     @property
     def _table(self) -> dict[str, tuple[int, ...]]:
         return {TILES: (), TOKENS: (), **self.fields}
-
-
-@dataclass(frozen=True, kw_only=True)
-class TileFamily(PixelOptions, Composite):
-    """Text with `pixel_values [k, 3, S, S]`, as InternVL, Gemma 3 and PaliGemma take them.
-
-    Args:
-        max_tiles: Tiles in a row. None is as many as its tokens can stand for.
-        image_size: The side of a tile.
-        image_seq_length: Placeholders for each.
-        image_token_id: The placeholder.
-    """
-
-    _flags: ClassVar[bool] = False
-
-    max_tiles: Limit | None = None
-    image_size: Positive
-    image_seq_length: Positive = 256
-    image_token_id: TokenId
-
-    @property
-    def parts(self) -> Sequence[Part]:
-        tiles = Tiles(
-            count=self.max_tiles or max(1, self.length // self.image_seq_length),
-            shape=(3, self.image_size, self.image_size),
-            dtype=self.pixel_dtype,
-            normalization=self.normalization,
-            features_per_item=self.image_seq_length,
-            flags=self._flags,
-        )
-        return [tiles, Placeholders(key="image_index", media=tiles, token_id=self.image_token_id, length=self.length)]

@@ -12,13 +12,11 @@ from oneshape import collators
 from oneshape.collators.registry import family
 from oneshape.core.errors import ConfigError
 from oneshape.core.printable import table
-from oneshape.demo import samples_other, samples_vision
 from oneshape.demo.mesh import data_mesh
+from oneshape.demo.samples import SAMPLES
 from oneshape.pipeline import Pipeline
 from oneshape.sharding.jax import JaxLoader
 from oneshape.testing import Compilations
-
-SAMPLES = samples_vision.SAMPLES | samples_other.SAMPLES
 
 _EXAMPLES = 120
 _WIDTH = 8

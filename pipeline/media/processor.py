@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from oneshape.collators.defaults import ProcessorFacts
+from oneshape.collators.needs import ProcessorFacts
 from oneshape.config.media import ProcessorOptions
 from oneshape.core.errors import ConfigError, DataError
 from oneshape.media.expansion import Expander

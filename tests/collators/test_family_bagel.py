@@ -13,7 +13,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from oneshape import Pipeline, collators
 from oneshape.collators.base import to_tensors
 from oneshape.core.errors import ConfigError, DataError
-from oneshape.demo.samples_other import SAMPLES
+from oneshape.demo.samples import SAMPLES
 from oneshape.sharding.jax import bagel_attention_mask as jax_mask
 from oneshape.sharding.xla import bagel_attention_mask as torch_mask
 

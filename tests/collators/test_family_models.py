@@ -11,7 +11,7 @@ from vision_rows import draw, inference, packed, segments, tiny
 
 from oneshape.collators.base import to_tensors
 from oneshape.core.errors import ConfigError, DataError
-from oneshape.demo.samples_vision import END, IMAGE, START, VIDEO
+from oneshape.demo.samples import END, IMAGE, START, VIDEO
 from oneshape.sharding import jax as on_jax
 from oneshape.sharding import xla as on_torch
 

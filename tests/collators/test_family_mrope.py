@@ -13,7 +13,7 @@ from transformers.models.qwen3_omni_moe import modeling_qwen3_omni_moe as omni
 from vision_rows import draw, one_row, packed, segments, tiny
 
 from oneshape.core.errors import DataError
-from oneshape.demo.samples_vision import AUDIO, END, IMAGE, OUTER_END, OUTER_START, START, VIDEO
+from oneshape.demo.samples import AUDIO, END, IMAGE, OUTER_END, OUTER_START, START, VIDEO
 
 ORACLES = [
     ("qwen2vl", "Qwen2VLModel"),

@@ -12,7 +12,7 @@ from vision_rows import draw, inference, one_row, packed, segments, tiny
 from oneshape import collators
 from oneshape.collators.base import to_tensors
 from oneshape.core.errors import DataError
-from oneshape.demo.samples_vision import END, IMAGE, REWARD, START, VIDEO
+from oneshape.demo.samples import END, IMAGE, REWARD, START, VIDEO
 from oneshape.sharding import jax as on_jax
 from oneshape.sharding import xla as on_torch
 

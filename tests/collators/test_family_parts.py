@@ -14,7 +14,7 @@ from vision_rows import draw, fits, one_row, packed, tiny
 from oneshape import Pipeline, collators
 from oneshape.core.errors import ConfigError, DataError
 from oneshape.core.spec import spec_mismatch
-from oneshape.demo.samples_vision import END, IMAGE, SAMPLES, START
+from oneshape.demo.samples import END, IMAGE, SAMPLES, START
 
 # These are the families that are made of parts.
 FAMILIES = [name for name in SAMPLES if name not in ("padded_pairs", "auto", "gemma3", "gemma4", "paligemma")]

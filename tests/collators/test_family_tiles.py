@@ -8,7 +8,7 @@ from vision_rows import draw, one_row, packed, tiny
 
 from oneshape import collators
 from oneshape.core.errors import DataError
-from oneshape.demo.samples_vision import IMAGE
+from oneshape.demo.samples import IMAGE
 
 
 def tiles(*values):

@@ -12,7 +12,7 @@ from transformers.masking_utils import packed_sequence_mask_function
 
 from oneshape import Pipeline, collators
 from oneshape.core.errors import DataError
-from oneshape.demo.samples_other import SAMPLES
+from oneshape.demo.samples import SAMPLES
 
 BOS, EOS, MARKER, CODES = 1, 2, 9, [20, 21, 22, 23]
 

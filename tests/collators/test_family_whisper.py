@@ -9,7 +9,7 @@ from xla_process import in_xla_process
 
 from oneshape import Pipeline, collators
 from oneshape.core.errors import ConfigError, DataError
-from oneshape.demo.samples_other import SAMPLES
+from oneshape.demo.samples import SAMPLES
 from oneshape.sharding.xla import packed_loss, whisper_inputs
 
 X, SOT, EOT, EN, TASK, PREVIOUS = -100, 1, 2, 3, 4, 5

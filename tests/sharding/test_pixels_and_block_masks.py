@@ -13,7 +13,7 @@ from transformers import masking_utils
 
 import oneshape
 from oneshape.collators.base import to_tensors
-from oneshape.demo.family import SAMPLES
+from oneshape.demo.samples import SAMPLES
 from oneshape.sharding import jax as in_jax
 from oneshape.sharding import xla as in_torch
 from oneshape.testing import assert_packing_is_invisible

@@ -7,7 +7,7 @@ from torch.nn import functional
 from vision_rows import draw, tiny
 
 from oneshape import Pipeline, collators
-from oneshape.demo.samples_vision import END, IMAGE, START, VIDEO
+from oneshape.demo.samples import END, IMAGE, START, VIDEO
 
 TEXT = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2}
 TEXT |= {"num_attention_heads": 2, "pad_token_id": 0, "bos_token_id": None, "eos_token_id": None}

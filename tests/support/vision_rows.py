@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from oneshape import collators
-from oneshape.demo.family import SAMPLES
+from oneshape.demo.samples import SAMPLES
 
 
 @contextmanager

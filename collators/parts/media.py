@@ -1,32 +1,23 @@
-"""A fixed number of slots a row, for media items or for one value of each example."""
+"""Media items in a fixed number of slots a row, and the tokens that stand for them."""
 
+import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from oneshape.collators.inputs import as_array, cell_array, exactly, require, unbatched
-from oneshape.collators.needs import Field, Needs
-from oneshape.collators.parts.part import ColumnPart, Fields, Part
-from oneshape.collators.parts.pixel_format import Bytes, PixelDtype, as_bytes, channels_at, declare_pixels
+from oneshape.collators.inputs import as_array, unbatched
+from oneshape.collators.needs import Needs
+from oneshape.collators.parts.part import Fields, Part
+from oneshape.collators.parts.pixel_format import Bytes, PixelDtype, as_bytes, channels_at, declare_pixels, float_dtype
+from oneshape.collators.parts.tokens import token_spans, unpack
 from oneshape.collators.pixels import Normalization
-from oneshape.collators.writing import require_room
 from oneshape.core.errors import DataError
-from oneshape.core.examples import Example, Rows
+from oneshape.core.examples import Example
 from oneshape.core.spec import ArraySpec, Batch
-
-
-def float_dtype(name: str) -> np.dtype:
-    """The NumPy dtype of that name."""
-    if name != "bfloat16":
-        return np.dtype(name)
-    # This import takes up to a second, which every worker for text would pay.
-    import ml_dtypes
-
-    return np.dtype(ml_dtypes.bfloat16)
 
 
 def is_empty(value: Any) -> bool:
@@ -152,45 +143,6 @@ class Slots(Media):
             extent[: len(shapes)] = shapes
 
 
-@dataclass(frozen=True, kw_only=True)
-class Values(ColumnPart):
-    """One value of each example, such as a class or a score, as `[count, *value.shape]` in the examples' order.
-
-    Args:
-        key: The field of an example, and the array of a row.
-        count: The most examples in a row. Another part must set that budget.
-        value: The spec of one value.
-        mask: The name of a bool array `[count]` that marks the real values, if one is wanted.
-    """
-
-    exact_needs = True
-
-    key: str
-    count: int
-    value: ArraySpec
-    mask: str | None = None
-
-    @property
-    def row_spec(self) -> dict[str, ArraySpec]:
-        mask = {self.mask: ArraySpec((self.count,), bool)} if self.mask else {}
-        return {self.key: self.value.stacked(self.count)} | mask
-
-    @property
-    def columns(self) -> dict[str, Field]:
-        return {self.key: Field(self.value.dtype, self.value.shape)}
-
-    def convert(self, example: Example) -> Fields:
-        values = cell_array(require(example, self.key), self.key, self.value.shape)
-        return {self.key: exactly(values, self.value.dtype, self.key)}
-
-    def fill_batch(self, rows: Rows, batch: Batch) -> Batch:
-        values, used = in_slots(rows.examples.stacked(self.key), rows.offsets, self.count, self.value)
-        return {self.key: values} | ({self.mask: used} if self.mask else {})
-
-    def to_upstream(self, batch: Batch) -> Fields:
-        return {self.key: batch[self.key][batch[self.mask]]} if self.mask else {}
-
-
 def write_items(row: Batch, keys: Iterable[str], examples: Sequence[Example]) -> None:
     """Writes the examples' values for each media item end to end."""
     for key in keys:
@@ -198,11 +150,98 @@ def write_items(row: Batch, keys: Iterable[str], examples: Sequence[Example]) ->
         row[key][: len(values)] = values
 
 
-def in_slots(values: np.ndarray, offsets: np.ndarray, count: int, value: ArraySpec) -> tuple[np.ndarray, np.ndarray]:
-    """The values of each row's examples in `count` slots, and which slots those are."""
-    held = offsets[1:] - offsets[:-1]
-    require_room(held, "segments", count)
-    used = np.arange(count) < held[:, None]
-    slots = np.full((*used.shape, *value.shape), value.pad, value.dtype)
-    slots[used] = values.reshape(-1, *value.shape)
-    return slots, used
+@dataclass(frozen=True, kw_only=True)
+class Placeholders(Part):
+    """The gather index: where each token's feature lies in the row's flattened encoder output. With 2 an image:
+
+        input_ids    a  <i> <i>   b  <i> <i>  pad
+        index       -1   0   1   -1   2   3   -1
+
+    Args:
+        key: The name of the index, such as `image_index`.
+        media: The part that holds the items. It must come earlier among the family's parts.
+        token_id: The placeholder.
+        length: Tokens in a row.
+    """
+
+    exact_needs = True
+
+    key: str
+    media: Media
+    token_id: int | None
+    length: int
+
+    @property
+    def row_spec(self) -> dict[str, ArraySpec]:
+        return {self.key: ArraySpec((self.length,), np.int32, pad=-1, sequence_axis=0)}
+
+    def find(self, example: Example) -> np.ndarray:
+        """The indices of the example's placeholders, in the order of the features."""
+        return (example["input_ids"] == self.token_id).nonzero()[0]
+
+    def convert(self, example: Example) -> Fields:
+        found, features = len(self.find(example)), self.media.features(example)
+        if found != sum(features):
+            kind = self.key.removesuffix("_index")
+            token = "" if self.token_id is None else f" (token {self.token_id})"
+            raise DataError(
+                f"found {found} {kind} placeholders{token}, expected {sum(features)} for the example's "
+                f"{len(features)} {kind} item(s). Expand the placeholders with the processor that made the media, "
+                "do not cut the tokens afterwards, and check the collator's token ids and sizes."
+            )
+        if "segment_ids" in example and any(np.ptp(example["segment_ids"][item]) for item in self.places(example)):
+            raise DataError("found a media item whose placeholders lie in two documents, expected each in one.")
+        return {}
+
+    def places(self, example: Example) -> list[np.ndarray]:
+        found, ends = self.find(example), itertools.accumulate(self.media.features(example), initial=0)
+        return [found[start:stop] for start, stop in itertools.pairwise(ends)]
+
+    def write(self, row: Batch, examples: Sequence[Example]) -> None:
+        offset = 0
+        for example, span in token_spans(examples):
+            for item in self.places(example):
+                row[self.key][span][item] = offset + np.arange(len(item))
+                offset += self.media.stride or len(item)
+
+    def select(self, example: Example, keep: np.ndarray) -> Fields:
+        return self.media.take(example, np.array([keep[item].all() for item in self.places(example)], bool))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Unused(Part):
+    """Stands in for a kind of media whose budget is 0, and refuses an example that brings it or its placeholders."""
+
+    exact_needs = True
+
+    option: str
+    key: str
+    placeholders: Placeholders | None = None
+
+    def convert(self, example: Example) -> Fields:
+        if not is_empty(example.get(self.key)):
+            raise DataError(f"found {self.key!r}, but {self.option} is 0. Set that option to what a row should hold.")
+        if self.placeholders and (count := len(self.placeholders.find(example))):
+            raise DataError(f"found {count} placeholders but no {self.key!r}. Add that field, and set {self.option}.")
+        return {}
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenTypes(Part):
+    """`key [length]` has the type of each id in `types`, and 0 for any other token and for padding."""
+
+    key: str
+    length: int
+    types: Mapping[int, int]
+
+    @property
+    def row_spec(self) -> dict[str, ArraySpec]:
+        return {self.key: ArraySpec((self.length,), np.int32, sequence_axis=0)}
+
+    def write(self, row: Batch, examples: Sequence[Example]) -> None:
+        for example, span in token_spans(examples):
+            for token, kind in self.types.items():
+                row[self.key][span][example["input_ids"] == token] = kind
+
+    def to_upstream(self, batch: Batch) -> Fields:
+        return {self.key: unpack(batch[self.key], batch["segment_ids"])}

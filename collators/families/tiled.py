@@ -1,0 +1,183 @@
+"""Gemma 3, PaliGemma and InternVL: an image or a frame is tiles of one size, and a tile a fixed number of tokens."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import ClassVar, Literal
+
+import numpy as np
+
+from oneshape.collators.inputs import IGNORE, cell_array, require, unbatched
+from oneshape.collators.needs import Limit, Needs
+from oneshape.collators.parts import Composite, Part, Placeholders, Tiles, Tokens
+from oneshape.collators.parts.fields import Carried
+from oneshape.collators.parts.media import TokenTypes
+from oneshape.collators.parts.pixel_format import PixelOptions
+from oneshape.collators.parts.tokens import documents
+from oneshape.core.errors import ConfigError, DataError
+from oneshape.core.examples import Example
+from oneshape.core.options import Positive, TokenId
+from oneshape.core.spec import ArraySpec
+
+_TYPES = "token_type_ids"
+
+
+@dataclass(frozen=True, kw_only=True)
+class TileFamily(PixelOptions, Composite):
+    """Text with `pixel_values [k, 3, S, S]`.
+
+    Args:
+        max_tiles: Tiles in a row. None is as many as its tokens can stand for.
+        image_size: The side of a tile.
+        image_seq_length: Placeholders for each.
+        image_token_id: The placeholder.
+    """
+
+    _flags: ClassVar[bool] = False
+
+    max_tiles: Limit | None = None
+    image_size: Positive
+    image_seq_length: Positive = 256
+    image_token_id: TokenId
+
+    @property
+    def parts(self) -> Sequence[Part]:
+        tiles = Tiles(
+            count=self.max_tiles or max(1, self.length // self.image_seq_length),
+            shape=(3, self.image_size, self.image_size),
+            dtype=self.pixel_dtype,
+            normalization=self.normalization,
+            features_per_item=self.image_seq_length,
+            flags=self._flags,
+        )
+        return [tiles, Placeholders(key="image_index", media=tiles, token_id=self.image_token_id, length=self.length)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gemma3(TileFamily):
+    """What `Gemma3Processor` gives, with `labels`. Each image or crop is one tile, whose tokens see each other.
+
+    `token_type_ids` is 1 for the placeholders.
+
+    Args:
+        image_token_id: `<image_soft_token>`.
+        image_start_token_id: `<start_of_image>`, which `truncate` removes with its image.
+        image_end_token_id: `<end_of_image>`, likewise.
+    """
+
+    name = "gemma3"
+
+    image_size: Positive = 896
+    image_token_id: TokenId = 262144
+    image_start_token_id: TokenId = 255999
+    image_end_token_id: TokenId = 256000
+
+    @property
+    def parts(self) -> Sequence[Part]:
+        return [*super().parts, TokenTypes(key=_TYPES, length=self.length, types={self.image_token_id: 1})]
+
+    @property
+    def markers(self) -> list[tuple[int, int]]:
+        return [(self.image_start_token_id, self.image_end_token_id)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class PaliGemma(TileFamily):
+    """What `PaliGemmaProcessor` gives with a `suffix`. The prefix of images and prompt sees all of itself.
+
+    Either of `labels` and `token_type_ids` tells the other:
+
+    input_ids         <i>  <i>  BOS    a   \\n    b  EOS
+    labels           -100 -100 -100 -100 -100    b  EOS
+    token_type_ids      0    0    0    0    0    1    1
+    """
+
+    name = "paligemma"
+    exact_needs = True
+
+    image_size: Positive = 224
+    image_token_id: TokenId = 257152
+
+    @property
+    def tokens(self) -> Tokens:
+        return replace(super().tokens, fields={_TYPES: ArraySpec((), np.int32)})
+
+    @property
+    def needs(self) -> Needs:
+        usual = super().needs
+        fields = {key: field for key, field in usual.fields.items() if key != _TYPES}
+        return replace(
+            usual, encoder="oneshape.encoders.families.paligemma:PaliGemmaEncoder", text_alone=False, fields=fields
+        )
+
+    def convert(self, example: Example) -> Example:
+        ids = unbatched(require(example, "input_ids"), "input_ids", 1)
+        given = example.get(_TYPES) is not None
+        if example.get("labels") is None:
+            if not given:
+                raise DataError(f"found no 'labels' and no {_TYPES!r}, so nothing says where the prefix ends. Add one.")
+            example = {**example, "labels": np.where(cell_array(example[_TYPES], _TYPES, ids.shape), ids, IGNORE)}
+        converted = dict(super().convert(example if given else {**example, _TYPES: np.zeros(ids.shape, np.int32)}))
+        types, trained = converted[_TYPES], converted["labels"] != IGNORE
+        for part in documents(converted):
+            if not given:
+                types[part] = np.maximum.accumulate(trained[part])
+            if (np.diff(types[part]) < 0).any() or (trained[part] & (types[part] == 0)).any():
+                raise DataError(
+                    f"found a label in the prefix, or a prefix after the answer, expected {_TYPES!r} of 0 and then 1, "
+                    "and labels only under the 1s. The prefix sees all of itself, so nothing in it can be predicted."
+                )
+        return converted
+
+
+@dataclass(frozen=True, kw_only=True)
+class InternVL(TileFamily):
+    """Text with `pixel_values [k, 3, S, S]`, and optionally `image_flags [k]`.
+
+    Args:
+        image_token_id: The placeholder, `<IMG_CONTEXT>`.
+        image_start_token_id: `<img>`, which `truncate` removes with its image.
+        image_end_token_id: `</img>`, likewise.
+        label_dtype: If set, each example's `label` is given as `class_labels [max_segments]` of this dtype.
+        num_labels: If set too, its `label_ids` are given instead, as `[max_segments, num_labels]`.
+    """
+
+    name = "internvl"
+    _flags = True
+    exact_needs = True
+
+    image_size: Positive = 448
+    image_token_id: TokenId = 151667
+    image_start_token_id: TokenId = 151665
+    image_end_token_id: TokenId = 151666
+    label_dtype: Literal["int32", "float32"] | None = None
+    num_labels: Positive | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.label_dtype and not self.max_segments:
+            raise ConfigError("internvl: a value for each example needs a fixed number of slots. Set max_segments.")
+        if self.num_labels and not self.label_dtype:
+            raise ConfigError("internvl: found num_labels but no label_dtype. Set it to int32 or float32.")
+
+    @property
+    def needs(self) -> Needs:
+        return replace(super().needs, columns=("label", "label_ids")) if self.label_dtype else super().needs
+
+    @property
+    def markers(self) -> list[tuple[int, int]]:
+        return [(self.image_start_token_id, self.image_end_token_id)]
+
+    def convert(self, example: Example) -> Example:
+        if self.label_dtype and isinstance(example, Mapping) and "class_labels" not in example:
+            example = {**example, "class_labels": require(example, "label_ids" if self.num_labels else "label")}
+        return super().convert(example)
+
+    @cached_property
+    def _carried(self) -> Carried:
+        carried = super()._carried
+        if not self.label_dtype:
+            return carried
+        shape = (self.num_labels,) if self.num_labels else ()
+        label = ArraySpec(shape, self.label_dtype, pad=IGNORE if self.label_dtype == "int32" else 0)
+        return replace(carried, per_example={**carried.per_example, "class_labels": label}, mask="example_mask")
