@@ -120,27 +120,6 @@ class Bagel(PixelOptions, Packed):
 
     Dropout and timesteps are drawn from the example's integer `seed`. A pipeline gives it one for each epoch;
     without a pipeline, each example must bring its own.
-
-    Args:
-        max_patches: ViT patches in a row. 0 leaves the ViT's arrays out.
-        max_images: VAE images in a row. 0 leaves the VAE's arrays out.
-        bos_id: Opens a text; `<|im_start|>` in the released model.
-        eos_id: Closes a text.
-        vision_start_token_id: Opens an image.
-        vision_end_token_id: Closes an image.
-        pad_id: The id of unused places, and of patches and latents.
-        max_height: Of a VAE image, in pixels.
-        max_width: Likewise.
-        vit_patch_size: Pixels along a patch.
-        vae_image_downsample: Pixels along a latent token.
-        max_num_patch_per_side: The side of the ViT's table of positions.
-        max_latent_size: The side of the latents' table of positions.
-        min_vit_size: The shorter side to which an image file is enlarged for the ViT.
-        min_vae_size: Likewise for the VAE. None is half of its slot's.
-        interpolate_pos: Stretch each image over the whole table.
-        text_cond_dropout_prob: How often a text with `enable_cfg` is left out.
-        vit_cond_dropout_prob: Likewise for a ViT image.
-        vae_cond_dropout_prob: Likewise for a VAE image.
     """
 
     name = "bagel"

@@ -58,11 +58,7 @@ class CausalLM(Documents):
                        decoder_loss_weights     1    1    1    1    1     0
 
     Args:
-        layout: Whose keys and label convention to use.
         wrap: Make each row one segment, `bos a b c d e eos`, in which documents attend to each other.
-        bos_id: The token that opens a wrapped row.
-        eos_id: The token that closes it.
-        fim: Rearrange some of the documents for fill-in-the-middle.
     """
 
     name = "causal_lm"

@@ -105,20 +105,7 @@ class _SlotTokens(Placeholders):
 
 @dataclass(frozen=True, kw_only=True)
 class Gemma4(PixelOptions, Composite):
-    """What `Gemma4Processor` gives for images and videos, with `labels`.
-
-    Args:
-        max_images: Images in a row. None is as many as its tokens can stand for; 0 leaves images out.
-        max_frames: Frames of video in a row. Videos are left out unless this is set.
-        max_soft_tokens: The most tokens of an image.
-        max_video_soft_tokens: The most tokens of a frame.
-        patch_size: The side of a patch, in pixels.
-        pooling_kernel_size: The side of the block of patches that makes one token.
-        image_token_id: The placeholder of images.
-        video_token_id: That of frames.
-        image_start_token_id: Opens an image or a frame, and is removed with it by `truncate`.
-        image_end_token_id: Closes it, likewise.
-    """
+    """What `Gemma4Processor` gives for images and videos, with `labels`."""
 
     name = "gemma4"
     media_layout = "positions"

@@ -55,14 +55,7 @@ class PatchOptions(PixelOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class GridOptions(PatchOptions):
-    """The budgets for images and videos.
-
-    Args:
-        max_patches: Image patches in a row. None is as many as its tokens can stand for; 0 leaves images out.
-        max_images: Images in a row.
-        max_video_patches: Likewise for videos, which are left out unless this is set.
-        max_videos: Videos in a row.
-    """
+    """The budgets for images and videos. None is as many patches as the tokens can stand for; 0 leaves a kind out."""
 
     max_patches: LimitOrZero | None = None
     max_images: Limit = 32
@@ -155,11 +148,7 @@ class Qwen2VL(QwenTokenIds, GridFamily):
 
 @dataclass(frozen=True, kw_only=True)
 class Qwen25VL(Qwen2VL):
-    """As `qwen2vl`, but time follows the clock: `second_per_grid_ts` is how long a time slice lasts, by default 1.
-
-    Args:
-        tokens_per_second: Time positions in a second, from the checkpoint's `vision_config`.
-    """
+    """As `qwen2vl`, but time follows the clock: `second_per_grid_ts` is how long a time slice lasts, by default 1."""
 
     name = "qwen2_5vl"
 

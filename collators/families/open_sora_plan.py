@@ -150,18 +150,11 @@ class OpenSoraPlan(Collator):
 
     Args:
         max_frames: The longest clip, in pixel space, even where the examples are latents.
-        max_height: Likewise.
-        max_width: Likewise.
         vae_stride: How far the VAE shrinks frames, height and width. It keeps the first frame apart.
-        patch_size_t: Latent frames in a patch.
-        patch_size: The side of a patch in latents, or its height and width.
-        image_to_video: Examples have 7 channels, which become `video`, `masked_video` and `input_mask`.
         latent_channels: Examples are latents of this many channels, with an optional `video_mask`.
         prompt_length: A caption's tokens, or a list with a value for each text encoder.
         prompt_dim: For captions given as text features, their width. One value, or one for each encoder.
         pad_id: The id of unused places. One value, or one for each encoder.
-        group_by: What the clips of a step have in common.
-        pixel_dtype: The dtype of pixels, latents and text features in a batch. Only pixels can be `uint8`.
     """
 
     name = "open_sora_plan"

@@ -80,12 +80,8 @@ class Qwen3Omni(Qwen2VL):
     """What `Qwen3OmniMoeProcessor` gives, with `labels`. Its `position_ids` are float32.
 
     Args:
-        max_audios: Clips in a row, a video's sound among them. Audio is left out unless this is set.
         max_audio_frames: Mel frames in a clip; there are 100 in a second.
-        num_mel_bins: Values in a mel frame.
         n_window: Half the frames in a chunk of the audio encoder.
-        position_id_per_seconds: Time positions in a second. The processor and the model must use the same.
-        use_audio_in_video: Whether the tokens of a video are interleaved with those of its sound.
     """
 
     name = "qwen3omni"

@@ -41,10 +41,6 @@ class Seq2Seq(Documents):
         decoder_segment_ids     decoder_segment_ids       1    1    2    0
 
     Args:
-        length: The encoder's tokens in a row.
-        target_length: The decoder's tokens in a row.
-        decoder_start_token_id: What the decoder gets before each target, as in the model's configuration.
-        layout: Whose keys to use.
         span_corruption: Take plain text, and make T5's pre-training examples of it.
         eos_id: The token that closes both sides of such an example.
     """

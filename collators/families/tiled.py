@@ -132,15 +132,7 @@ class PaliGemma(TileFamily):
 
 @dataclass(frozen=True, kw_only=True)
 class InternVL(TileFamily):
-    """Text with `pixel_values [k, 3, S, S]`, and optionally `image_flags [k]`.
-
-    Args:
-        image_token_id: The placeholder, `<IMG_CONTEXT>`.
-        image_start_token_id: `<img>`, which `truncate` removes with its image.
-        image_end_token_id: `</img>`, likewise.
-        label_dtype: If set, each example's `label` is given as `class_labels [max_segments]` of this dtype.
-        num_labels: If set too, its `label_ids` are given instead, as `[max_segments, num_labels]`.
-    """
+    """Text with `pixel_values [k, 3, S, S]`, and optionally `image_flags [k]`."""
 
     name = "internvl"
     _flags = True

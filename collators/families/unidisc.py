@@ -31,12 +31,10 @@ class UniDisc(InColumns, Packed):
         attention_mask    1   1    1   1   1    0
 
     Args:
-        max_segments: The most samples in a row. 1 gives each a row of its own.
         bos_id: A sample that `truncate` would leave with only this token is removed.
         eos_id: Closes a sample whose image `truncate` has removed.
         image_token_id: The marker before an image, which `truncate` removes with it. By default, whatever is there.
         image_tokenizer: For image files, a `module:function` from a Pillow image to its codes.
-        image_vocab_offset: What is added to those codes. By default, the size of the text's vocabulary.
     """
 
     name = "unidisc"

@@ -121,16 +121,9 @@ class Vita(PixelOptions, Composite):
     """One document, or a row that is already packed, with `images`, `image_indices`, `audios` and `audio_indices`.
 
     Args:
-        max_segments: Documents in a row.
         max_images: Tiles and frames in a row. None is as many as its tokens can stand for; 0 leaves images out.
-        image_size: The side of a tile.
-        image_seq_length: Tokens for each tile.
         max_patch_grid: The most tiles into which an image file is cut, beside its thumbnail.
-        max_audios: Clips in a row. Audio is left out unless this is set.
-        max_audio_frames: Frames in a clip.
-        audio_feature_size: Values in a frame.
         audio_extra_tokens: How many more tokens than frames a clip has; SenseVoice adds 4.
-        shifted_labels: Whether the examples' labels are already shifted by one. They then stay as they are.
     """
 
     name = "vita"

@@ -36,12 +36,7 @@ class Whisper(WithFields):
     so give its `num_samples` at 16 kHz or its `duration` in seconds: that is held against the budget `samples`.
 
     Args:
-        length: Labels in a row, not counting the start token.
-        pad_id: The id of unused places. No mask depends on it, so it may be a real token.
         decoder_start_token_id: `<|startoftranscript|>`, which is not the tokenizer's BOS. 50257 for `.en` models.
-        num_mel_bins: 128 for large-v3 and turbo.
-        max_source_positions: Half the frames of a clip's features.
-        max_target_positions: The most that `length` may be.
     """
 
     name = "whisper"

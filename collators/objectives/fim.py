@@ -22,13 +22,7 @@ _ADDED = 3
 
 @dataclass(frozen=True, kw_only=True)
 class FimOptions:
-    """The option `fim`.
-
-    Args:
-        rate: The share of the documents, or of their pieces, that are rearranged.
-        spm_rate: The share of those in which the suffix comes first.
-        markers: The tokens that open the prefix, the suffix and the middle.
-    """
+    """The option `fim`."""
 
     rate: Probability = 0.5
     spm_rate: Probability = 0.5

@@ -16,13 +16,7 @@ from oneshape.core.options import Between, Probability, TokenId
 
 @dataclass(frozen=True, kw_only=True)
 class SpanOptions:
-    """The option `span_corruption`.
-
-    Args:
-        density: The share of the tokens that the encoder does not see.
-        mean_span: The mean length of a run of those.
-        sentinels: The tokens that stand for an example's first run, its second, and so on.
-    """
+    """The option `span_corruption`."""
 
     density: Probability = 0.15
     mean_span: Annotated[float, Between(1)] = 3.0
