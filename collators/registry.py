@@ -18,7 +18,7 @@ _BUILT_IN = {
     "preference": "preference:Preference",
     "padded_pairs": "padded_pairs:PaddedPairs",
     "supervised": "supervised:Supervised",
-    "auto": "auto:Auto",
+    "auto": "tiled:Auto",
     "gemma3": "tiled:Gemma3",
     "gemma4": "gemma4:Gemma4",
     "paligemma": "tiled:PaliGemma",

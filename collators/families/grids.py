@@ -12,7 +12,7 @@ from oneshape.collators.needs import Limit, LimitOrZero, Needs
 from oneshape.collators.parts import Composite, MRope, Part, Patches, Placeholders, PreferencePairs, Tokens
 from oneshape.collators.parts.composite import item_spans
 from oneshape.collators.parts.media import Unused
-from oneshape.collators.parts.mrope import Rate
+from oneshape.collators.parts.patches import Rate
 from oneshape.collators.parts.pixel_format import PixelOptions, checked
 from oneshape.collators.pixels import Channels, Normalization
 from oneshape.core.errors import ConfigError

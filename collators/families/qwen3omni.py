@@ -11,8 +11,8 @@ from oneshape.collators.inputs import as_array
 from oneshape.collators.needs import Limit, LimitOrZero, Needs
 from oneshape.collators.parts import MRope, Part, Patches, Placeholders, Slots
 from oneshape.collators.parts.media import Unused, is_empty
-from oneshape.collators.parts.mrope import Rate
 from oneshape.collators.parts.part import Fields
+from oneshape.collators.parts.patches import Rate
 from oneshape.core.errors import DataError
 from oneshape.core.examples import Example
 from oneshape.core.options import Positive, TokenId

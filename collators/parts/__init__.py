@@ -3,10 +3,9 @@
 from oneshape.collators.parts.composite import Composite
 from oneshape.collators.parts.fields import Values
 from oneshape.collators.parts.media import Media, Placeholders, Slots
-from oneshape.collators.parts.mrope import MRope
 from oneshape.collators.parts.pairs import Pairs, PreferencePairs
 from oneshape.collators.parts.part import Part
-from oneshape.collators.parts.patches import Patches
+from oneshape.collators.parts.patches import MRope, Patches
 from oneshape.collators.parts.pixel_format import PixelDtype
 from oneshape.collators.parts.tiles import Tiles
 from oneshape.collators.parts.tokens import Tokens
