@@ -12,12 +12,14 @@ from hypothesis import strategies as st
 from vision_rows import draw, fits, one_row, packed, tiny
 
 from oneshape import Pipeline, collators
+from oneshape.collators.parts import Composite, Pairs
 from oneshape.core.errors import ConfigError, DataError
 from oneshape.core.spec import spec_mismatch
 from oneshape.demo.samples import END, IMAGE, SAMPLES, START
 
 # These are the families that are made of parts.
-FAMILIES = [name for name in SAMPLES if name not in ("padded_pairs", "auto", "gemma3", "gemma4", "paligemma")]
+OF_PARTS = [name for name in SAMPLES if issubclass(collators.family(name), Composite | Pairs)]
+FAMILIES = [name for name in OF_PARTS if name not in ("auto", "gemma3", "gemma4", "paligemma")]
 SINGLE = [name for name in FAMILIES if name not in ("preference", "qwen2vl_dpo", "videoalign")]
 PIXELS = ("images", "pixel_values", "pixel_values_videos")
 
