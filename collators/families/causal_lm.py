@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -58,14 +58,10 @@ class CausalLM(Documents):
                        decoder_loss_weights     1    1    1    1    1     0
 
     Args:
-        layout: Whose keys and label convention to use.
         wrap: Make each row one segment, `bos a b c d e eos`, in which documents attend to each other.
-        bos_id: The token that opens a wrapped row.
-        eos_id: The token that closes it.
-        fim: Rearrange some of the documents for fill-in-the-middle.
     """
 
-    name: ClassVar[str] = "causal_lm"
+    name = "causal_lm"
 
     layout: Literal["transformers", "maxtext", "t5x"] = "transformers"
     wrap: bool = False

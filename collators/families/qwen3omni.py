@@ -2,18 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
-from oneshape.collators.families.qwen_vl import Qwen2VL
+from oneshape.collators.families.grids import Qwen2VL
 from oneshape.collators.inputs import as_array
 from oneshape.collators.needs import Limit, LimitOrZero, Needs
 from oneshape.collators.parts import MRope, Part, Patches, Placeholders, Slots
-from oneshape.collators.parts.mrope import Rate
+from oneshape.collators.parts.media import Unused, is_empty
 from oneshape.collators.parts.part import Fields
-from oneshape.collators.parts.placeholders import Unused
-from oneshape.collators.parts.slots import is_empty
+from oneshape.collators.parts.patches import Rate
 from oneshape.core.errors import DataError
 from oneshape.core.examples import Example
 from oneshape.core.options import Positive, TokenId
@@ -81,15 +80,11 @@ class Qwen3Omni(Qwen2VL):
     """What `Qwen3OmniMoeProcessor` gives, with `labels`. Its `position_ids` are float32.
 
     Args:
-        max_audios: Clips in a row, a video's sound among them. Audio is left out unless this is set.
         max_audio_frames: Mel frames in a clip; there are 100 in a second.
-        num_mel_bins: Values in a mel frame.
         n_window: Half the frames in a chunk of the audio encoder.
-        position_id_per_seconds: Time positions in a second. The processor and the model must use the same.
-        use_audio_in_video: Whether the tokens of a video are interleaved with those of its sound.
     """
 
-    name: ClassVar[str] = "qwen3omni"
+    name = "qwen3omni"
 
     patch_size: Positive = 16
     max_audios: LimitOrZero = 0

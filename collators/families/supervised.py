@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
 import numpy as np
 
@@ -11,9 +11,8 @@ from oneshape.collators.inputs import IGNORE, as_array, require, unbatched
 from oneshape.collators.layouts import LOSS_WEIGHTS
 from oneshape.collators.needs import LimitOrZero, ProcessorFacts
 from oneshape.collators.parts import Composite, Part, Placeholders, Slots, Tiles
+from oneshape.collators.parts.media import Unused, is_empty
 from oneshape.collators.parts.pixel_format import PixelOptions
-from oneshape.collators.parts.placeholders import Unused
-from oneshape.collators.parts.slots import is_empty
 from oneshape.core.errors import ConfigError, DataError
 from oneshape.core.examples import Example
 from oneshape.core.options import Between, Positive
@@ -36,7 +35,7 @@ class Supervised(PixelOptions, Composite):
         image_seq_length: Placeholders for each such image or tile.
     """
 
-    name: ClassVar[str] = "supervised"
+    name = "supervised"
     exact_needs = True
 
     max_images: LimitOrZero = 0

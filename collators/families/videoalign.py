@@ -3,16 +3,15 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
-from oneshape.collators.families.qwen_vl import Qwen2VL, QwenTokenIds
+from oneshape.collators.families.grids import PatchOptions, Qwen2VL, QwenTokenIds
 from oneshape.collators.inputs import as_array
 from oneshape.collators.layouts import LOSS_WEIGHTS
 from oneshape.collators.needs import Limit, Needs
 from oneshape.collators.parts import Composite, Pairs, Part, Values
-from oneshape.collators.parts.grid_family import PatchOptions
 from oneshape.collators.parts.part import Fields
 from oneshape.collators.parts.tokens import token_spans
 from oneshape.core.errors import DataError
@@ -84,8 +83,8 @@ class VideoAlign(QwenTokenIds, PatchOptions, Pairs):
         reward_token_ids: The tokens at which rewards are read. Without any, one is read at the last token.
     """
 
-    name: ClassVar[str] = "videoalign"
-    side_keys: ClassVar[tuple[str, str]] = ("{}_A", "{}_B")
+    name = "videoalign"
+    side_keys = ("{}_A", "{}_B")
     exact_needs = True
 
     max_pairs: Limit = 8
