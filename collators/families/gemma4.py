@@ -2,17 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import Literal
 
 import numpy as np
 
 from oneshape.collators.inputs import as_array, exactly, require
 from oneshape.collators.needs import Limit, LimitOrZero
 from oneshape.collators.parts import Composite, Part, Placeholders, Slots
+from oneshape.collators.parts.media import TokenTypes, Unused, write_items
 from oneshape.collators.parts.part import Fields
 from oneshape.collators.parts.pixel_format import Bytes, PixelOptions
-from oneshape.collators.parts.placeholders import TokenTypes, Unused
-from oneshape.collators.parts.slots import write_items
 from oneshape.collators.parts.tokens import token_spans
 from oneshape.core.errors import DataError
 from oneshape.core.examples import Example
@@ -106,22 +105,9 @@ class _SlotTokens(Placeholders):
 
 @dataclass(frozen=True, kw_only=True)
 class Gemma4(PixelOptions, Composite):
-    """What `Gemma4Processor` gives for images and videos, with `labels`.
+    """What `Gemma4Processor` gives for images and videos, with `labels`."""
 
-    Args:
-        max_images: Images in a row. None is as many as its tokens can stand for; 0 leaves images out.
-        max_frames: Frames of video in a row. Videos are left out unless this is set.
-        max_soft_tokens: The most tokens of an image.
-        max_video_soft_tokens: The most tokens of a frame.
-        patch_size: The side of a patch, in pixels.
-        pooling_kernel_size: The side of the block of patches that makes one token.
-        image_token_id: The placeholder of images.
-        video_token_id: That of frames.
-        image_start_token_id: Opens an image or a frame, and is removed with it by `truncate`.
-        image_end_token_id: Closes it, likewise.
-    """
-
-    name: ClassVar[str] = "gemma4"
+    name = "gemma4"
     media_layout = "positions"
 
     max_images: LimitOrZero | None = None

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -13,8 +13,7 @@ from oneshape.collators.needs import ClipNeeds, Limit, Needs
 from oneshape.collators.parts import Part, PixelDtype
 from oneshape.collators.parts.composite import side_data
 from oneshape.collators.parts.part import Fields
-from oneshape.collators.parts.pixel_format import Bytes, as_bytes, channels_at, declare_pixels
-from oneshape.collators.parts.slots import float_dtype
+from oneshape.collators.parts.pixel_format import Bytes, as_bytes, channels_at, declare_pixels, float_dtype
 from oneshape.collators.pixels import Normalization
 from oneshape.collators.signals import finite_floats
 from oneshape.core.errors import ConfigError, DataError
@@ -151,21 +150,14 @@ class OpenSoraPlan(Collator):
 
     Args:
         max_frames: The longest clip, in pixel space, even where the examples are latents.
-        max_height: Likewise.
-        max_width: Likewise.
         vae_stride: How far the VAE shrinks frames, height and width. It keeps the first frame apart.
-        patch_size_t: Latent frames in a patch.
-        patch_size: The side of a patch in latents, or its height and width.
-        image_to_video: Examples have 7 channels, which become `video`, `masked_video` and `input_mask`.
         latent_channels: Examples are latents of this many channels, with an optional `video_mask`.
         prompt_length: A caption's tokens, or a list with a value for each text encoder.
         prompt_dim: For captions given as text features, their width. One value, or one for each encoder.
         pad_id: The id of unused places. One value, or one for each encoder.
-        group_by: What the clips of a step have in common.
-        pixel_dtype: The dtype of pixels, latents and text features in a batch. Only pixels can be `uint8`.
     """
 
-    name: ClassVar[str] = "open_sora_plan"
+    name = "open_sora_plan"
     media_layout = "own"
     several_tokenizers = True
     exact_needs = True

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -11,10 +11,9 @@ from oneshape.collators.inputs import IGNORE, as_array, exactly, require, token_
 from oneshape.collators.needs import Limit, LimitOrZero, Needs, prepared
 from oneshape.collators.parts import Composite, Part, Placeholders, Slots, Tokens
 from oneshape.collators.parts.composite import host_arrays, like
+from oneshape.collators.parts.media import Unused, is_empty
 from oneshape.collators.parts.part import Fields
 from oneshape.collators.parts.pixel_format import PixelOptions
-from oneshape.collators.parts.placeholders import Unused
-from oneshape.collators.parts.slots import is_empty
 from oneshape.collators.parts.tokens import documents, token_spans
 from oneshape.collators.pixels import Normalization
 from oneshape.core.errors import DataError
@@ -122,20 +121,13 @@ class Vita(PixelOptions, Composite):
     """One document, or a row that is already packed, with `images`, `image_indices`, `audios` and `audio_indices`.
 
     Args:
-        max_segments: Documents in a row.
         max_images: Tiles and frames in a row. None is as many as its tokens can stand for; 0 leaves images out.
-        image_size: The side of a tile.
-        image_seq_length: Tokens for each tile.
         max_patch_grid: The most tiles into which an image file is cut, beside its thumbnail.
-        max_audios: Clips in a row. Audio is left out unless this is set.
-        max_audio_frames: Frames in a clip.
-        audio_feature_size: Values in a frame.
         audio_extra_tokens: How many more tokens than frames a clip has; SenseVoice adds 4.
-        shifted_labels: Whether the examples' labels are already shifted by one. They then stay as they are.
     """
 
-    name: ClassVar[str] = "vita"
-    _usual_normalization: ClassVar[Normalization] = Normalization((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+    name = "vita"
+    _usual_normalization = Normalization((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
     exact_needs = True
 
     max_segments: Limit = 64
