@@ -20,10 +20,9 @@ from oneshape.core.examples import Example
 from oneshape.encoders.base import Context, Draft, Record
 from oneshape.encoders.carried import cell_of
 from oneshape.encoders.media import MediaEncoder, Side
-from oneshape.media.expansion import Expander
+from oneshape.media.expansion import Arrays, Expander, joined
 from oneshape.media.items import Item, ItemCodec, sound_of
 from oneshape.media.markers import Slot
-from oneshape.media.outputs import Arrays, joined
 from oneshape.media.processor import describe
 from oneshape.records.cells import is_blank
 from oneshape.records.conversation import Conversation

@@ -13,7 +13,7 @@ import numpy as np
 
 from oneshape.collators.inputs import as_array
 from oneshape.core.errors import DataError
-from oneshape.media.libraries import damaged, load, opened
+from oneshape.media.libraries import damaged, first_stream, load, opened
 from oneshape.records.cells import as_structure, is_blank
 
 # Resampling may end a few samples early or late.
@@ -40,7 +40,7 @@ def has_sound(data: bytes) -> bool:
 def count_samples(data: bytes, rate: int) -> int:
     """The clip's length at `rate`. Only the headers of WAV and FLAC are exact, so other files are decoded."""
     with opened(data) as container:
-        stream = _stream(container)
+        stream = first_stream(container, "audio")
         exact = container.format.name in ("wav", "flac") and stream.codec_context.name.startswith(("pcm_", "flac"))
         if exact and stream.duration:
             seconds = stream.duration * stream.time_base
@@ -54,7 +54,7 @@ def count_samples(data: bytes, rate: int) -> int:
 def seconds_of(data: bytes) -> float:
     """The file's length by its header, if that has one."""
     with opened(data) as container:
-        stream = _stream(container)
+        stream = first_stream(container, "audio")
         # The header of an MP3 file may be a guess from its first frames.
         if stream.duration and (container.format.name not in ("mp3", "aac") or stream.start_time):
             return float(stream.duration * stream.time_base)
@@ -64,17 +64,13 @@ def seconds_of(data: bytes) -> float:
 def decode_part(data: bytes, start: float, stop: float) -> tuple[np.ndarray, int]:
     """The mean of the channels between two times in seconds, and its rate, which is the file's."""
     with opened(data) as container:
-        stream = _stream(container)
+        stream = first_stream(container, "audio")
         rate, pieces = stream.codec_context.sample_rate, [np.zeros(0, np.float32)]
         # Only these formats say exactly where a seek has landed.
         if seeks := container.format.name in ("wav", "flac"):
             container.seek(int(start / stream.time_base), stream=stream)
-        resampler, first, last, at = (
-            load("av").AudioResampler(format="flt"),
-            round(start * rate),
-            round(stop * rate),
-            None,
-        )
+        resampler = load("av").AudioResampler(format="flt")
+        first, last, at = round(start * rate), round(stop * rate), None
         for frame in container.decode(stream):
             if at is None:
                 at = round(frame.pts * stream.time_base * rate) if seeks else 0
@@ -101,12 +97,6 @@ def decode_audio(data: bytes, rate: int, count: int, limit: int | None = None) -
     return np.pad(samples[:wanted], (0, max(missing, 0)))
 
 
-def _stream(container: Any) -> Any:
-    if not container.streams.audio or container.streams.audio[0].codec_context is None:
-        raise DataError("found no audio stream that can be decoded, expected one. Replace the file.")
-    return container.streams.audio[0]
-
-
 def _mono(frame: Any) -> np.ndarray:
     return frame.to_ndarray().reshape(frame.samples, -1).mean(axis=1)
 
@@ -127,7 +117,7 @@ def _decoded(data: bytes, rate: int, enough: int) -> np.ndarray:
         # FFmpeg's own mix to one channel is louder than the mean, and can clip.
         resampler = load("av").AudioResampler(format="flt", rate=rate)
         pieces, found = [], 0
-        for frame in container.decode(_stream(container)):
+        for frame in container.decode(first_stream(container, "audio")):
             for piece in resampler.resample(frame):
                 pieces.append(piece)
                 found += piece.samples
@@ -169,13 +159,9 @@ def part_of(data: bytes, start: Any = None, end: Any = None, duration: Any = Non
     if is_blank(start) and is_blank(end):
         return data
     first = 0 if is_blank(start) else _number(start, "start")
-    last = (
-        _number(end, "end")
-        if not is_blank(end)
-        else None
-        if is_blank(duration)
-        else first + _number(duration, "duration")
-    )
+    last = None if is_blank(end) else _number(end, "end")
+    if last is None and not is_blank(duration):
+        last = first + _number(duration, "duration")
     if not first and last is None:
         return data
     seconds = seconds_of(data)

@@ -6,6 +6,7 @@ have a shape and no values. Items go in singly because a call takes one frame ra
 
 import copy
 import importlib.util
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -14,14 +15,17 @@ import ml_dtypes
 import numpy as np
 
 from oneshape.collators.needs import MediaNeeds
+from oneshape.collators.signals import zeros
 from oneshape.config.media import ProcessorOptions
 from oneshape.core.errors import ConfigError, DataError
 from oneshape.media.items import Item, sound_of
 from oneshape.media.libraries import load
-from oneshape.media.outputs import PIXELS, Arrays, as_arrays, as_blanks
 from oneshape.media.quick import quickened
 from oneshape.records import payload
 
+Arrays = dict[str, Any]
+
+_PIXELS = ("pixel_values", "pixel_values_videos")
 _TEXT = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids", "labels")
 # A processor that pads tiles says here which of their pixels are real. Each item alone needs no padding.
 _LEFT_OUT = (*_TEXT, "text_replacement_offsets", "video_metadata", "pixel_attention_mask")
@@ -117,7 +121,7 @@ class Expander:
             return
         floats, found = (self._trial(self._processor, kind, as_bytes) for as_bytes in (False, True))
         normalization, name = self._needs.normalization.get(kind), type(self._processor).__name__
-        for key in floats.keys() & PIXELS:
+        for key in floats.keys() & _PIXELS:
             same = normalization is not None and found[key].dtype == np.uint8
             if normalization and same:
                 mean, std = (values[_channels(found[key])] for values in normalization.of_bytes())
@@ -142,7 +146,7 @@ class Expander:
                     f"processor: a {type(self._processor).__name__} does not tell what replaces a placeholder. "
                     "Run it yourself, and give the processed examples."
                 )
-            return places[0][0]["replacement"], as_blanks(outputs, as_bytes=self._needs.as_bytes)
+            return places[0][0]["replacement"], _as_blanks(outputs, as_bytes=self._needs.as_bytes)
 
         if item["kind"] == "audio":
             return measured(self._processor, None)
@@ -192,6 +196,65 @@ class Expander:
             raise DataError(f"the processor refuses this {kind}: {reason}.") from error
         arrays = {name: value[:1] if twice else value for name, value in outputs.items() if name not in _LEFT_OUT}
         return outputs.get("text_replacement_offsets"), arrays
+
+
+def as_arrays(outputs: dict[str, Any]) -> Arrays:
+    """Tensors, and lists of them, as NumPy arrays. One that is alone in its list is not copied."""
+    arrays = {name: _array(value) for name, value in outputs.items()}
+    return {name: array.reshape(_shape(name, array)) if array.ndim > 4 else array for name, array in arrays.items()}
+
+
+def _as_blanks(outputs: dict[str, Any], *, as_bytes: bool) -> Arrays:
+    """Likewise, with zeros for pixels and spectra. Tensors of the `meta` device have no values to give."""
+    arrays = {}
+    for name, value in outputs.items():
+        if name in (*_PIXELS, "input_features"):
+            arrays[name] = zeros(*_shape(name, value), as_bytes=as_bytes and name in _PIXELS)
+        else:
+            arrays[name] = _array(value)
+    return arrays
+
+
+def joined(parts: Sequence[Arrays], *, blank: bool, ragged: bool = False) -> Arrays:
+    """The arrays of a chat's items, end to end. Tiles are counted, so that an image is truncated as a whole.
+
+    With `ragged`, tiles of several sizes are given as a list.
+    """
+    arrays: Arrays = {}
+    for name in dict.fromkeys(name for part in parts for name in part):
+        pieces = [part[name] for part in parts if name in part]
+        tiles = name == "pixel_values" and pieces[0].ndim == 4
+        if tiles:
+            arrays["tiles_per_image"] = np.array([len(piece) for piece in pieces])
+        if len({piece.shape[1:] for piece in pieces}) > 1:
+            if not (tiles and ragged):
+                raise DataError(
+                    f"the processor gives {name} of the shapes {[list(piece.shape[1:]) for piece in pieces]}, expected "
+                    "one. Set the same size in processor.images_kwargs and processor.videos_kwargs."
+                )
+            arrays[name] = [tile for piece in pieces for tile in piece]
+        elif blank and name in _PIXELS:
+            arrays[name] = zeros(sum(map(len, pieces)), *pieces[0].shape[1:], as_bytes=pieces[0].dtype == np.uint8)
+        else:
+            arrays[name] = pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+    return arrays
+
+
+def _array(value: Any) -> np.ndarray:
+    if isinstance(value, np.ndarray):
+        return value
+    if isinstance(value, list | tuple) and value and not np.isscalar(value[0]):
+        return _array(value[0])[None] if len(value) == 1 else np.stack(list(map(_array, value)))
+    return np.asarray(value.float() if str(getattr(value, "dtype", "")) == "torch.bfloat16" else value)
+
+
+def _shape(name: str, value: Any) -> tuple[int, ...]:
+    """The shape of an array or of lists of them. Tiles lose the axes that number chats and images."""
+    if isinstance(value, list | tuple):
+        shape = (len(value), *_shape("", value[0]))
+    else:
+        shape = tuple(getattr(value, "shape", ()))
+    return (math.prod(shape[:-3]), *shape[-3:]) if name in _PIXELS and len(shape) > 4 else shape
 
 
 def _in_torch(processor: Any) -> Any:

@@ -63,13 +63,13 @@ def references(cell: Any, role: str) -> list[Any]:
 
 def names_a_file(part: Mapping[str, Any]) -> bool:
     """Whether a content part brings its own media, rather than standing for an entry of a column."""
-    return any(not is_blank(part.get(key)) for key in _SOURCE_KEYS)
+    return _source_key(part) is not None
 
 
 def frames_of(reference: Any) -> list[Any]:
     """The images of a video that is given as a list of them; none if it is one file."""
     while isinstance(reference, Mapping):
-        reference = next((reference[key] for key in _SOURCE_KEYS if not is_blank(reference.get(key))), None)
+        reference = (key := _source_key(reference)) and reference[key]
     return list(reference) if isinstance(reference, list | tuple) and not audio.is_samples(reference) else []
 
 
@@ -85,11 +85,9 @@ def members_of_kind(record: Mapping[str, Any], *kinds: Kind) -> list[str]:
     return [name for name in members(record) if name.rpartition(".")[2].lower() in suffixes]
 
 
-def _require_whole(fields: Mapping[str, Any], *bounds: str) -> None:
-    """Raises if one of these keys asks for a part of a file. To ignore it would pair the text with other media."""
-    for key in bounds:
-        if fields.get(key) not in (None, 0, "", "0"):
-            raise DataError(f"found {key}: {fields[key]!r}, but a file is taken whole. Cut it, and remove that key.")
+def _source_key(reference: Mapping[str, Any]) -> str | None:
+    """The key that holds or names the file."""
+    return next((key for key in _SOURCE_KEYS if not is_blank(reference.get(key))), None)
 
 
 class MediaFiles:
@@ -172,8 +170,7 @@ def _flat(reference: Any) -> tuple[dict[str, Any], Any]:
     keys: dict[str, Any] = {}
     while isinstance(reference, Mapping):
         keys |= {key: value for key, value in reference.items() if value is not None}
-        key = next((key for key in _SOURCE_KEYS if not is_blank(reference.get(key))), None)
-        if key is None or key in _EMBEDDED_KEYS:
+        if (key := _source_key(reference)) is None or key in _EMBEDDED_KEYS:
             return keys, {name: reference[name] for name in (key, "path") if name in reference}
         reference = reference[key]
     return keys, reference
@@ -182,9 +179,11 @@ def _flat(reference: Any) -> tuple[dict[str, Any], Any]:
 def _resolve(reference: Any, record: Mapping[str, Any]) -> File | str:
     """The file, if the record holds it; else its path or URL."""
     if isinstance(reference, Mapping):
-        _require_whole(reference, "video_start", "video_end", "start", "end", "start_time", "end_time")
-        key = next((key for key in _SOURCE_KEYS if not is_blank(reference.get(key))), None)
-        if key is not None:
+        # To ignore a key that asks for a part of a file would pair the text with other media.
+        for bound in ("video_start", "video_end", "start", "end", "start_time", "end_time"):
+            if (at := reference.get(bound)) not in (None, 0, "", "0"):
+                raise DataError(f"found {bound}: {at!r}, but a file is taken whole. Cut it, and remove that key.")
+        if key := _source_key(reference):
             value = reference[key]
             if key in _EMBEDDED_KEYS and isinstance(value, str | bytes):
                 name = posixpath.basename(str(reference.get("path") or "")) or "embedded file"

@@ -82,10 +82,9 @@ def _orientation(image: Any, data: bytes) -> int:
         # Looking for EXIF may decode the pixels, whose errors must not pass for those of the EXIF.
         image.load()
     try:
-        orientation = image.getexif().get(_ORIENTATION, 1)
+        return image.getexif().get(_ORIENTATION, 1)
     except Exception:  # Viewers show an image with unreadable EXIF as it is stored.
         return 1
-    return orientation
 
 
 def _as_rgb(image: Any) -> Any:

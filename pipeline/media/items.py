@@ -38,9 +38,14 @@ class ItemCodec:
 
     def read(self, kind: Kind, file: File) -> Item:
         """The item of a file."""
-        header = {"image": self._image, "video": self._video, "audio": self._audio}[kind]
         with located(file.name):
-            return {"kind": kind, "file": file.name, "data": file.data, **header(file.data)}
+            if kind == "image":
+                header: Item = {"size": images.image_size(file.data, self._max_pixels)}
+            elif kind == "video":
+                header = self._chosen(video.read_timeline(file.data, self._max_pixels))
+            else:
+                header = self._audio(file.data)
+        return {"kind": kind, "file": file.name, "data": file.data, **header}
 
     def read_frames(self, files: list[File]) -> Item:
         """The item of a video whose frames are images, `video_fps` to a second."""
@@ -71,12 +76,6 @@ class ItemCodec:
             return pixels, None
         with located(sound["file"]):
             return pixels, audio.decode_audio(sound["data"] or item["data"], sound["rate"], sound["samples"])
-
-    def _image(self, data: bytes) -> Item:
-        return {"size": images.image_size(data, self._max_pixels)}
-
-    def _video(self, data: bytes) -> Item:
-        return self._chosen(video.read_timeline(data, self._max_pixels))
 
     def _chosen(self, timeline: video.FrameTimes) -> Item:
         count = min(timeline.count_at(self._fps), self._max_frames)

@@ -34,6 +34,14 @@ def opened(data: bytes) -> Iterator[Any]:
             raise damaged(getattr(error, "strerror", None) or str(error)) from None
 
 
+def first_stream(container: Any, kind: str) -> Any:
+    """The file's first stream of `audio` or of `video`."""
+    streams = getattr(container.streams, kind)
+    if not streams or streams[0].codec_context is None:
+        raise DataError(f"found no {kind} stream that can be decoded, expected one. Replace the file.")
+    return streams[0]
+
+
 def damaged(reason: str) -> DataError:
     """The error for a file that opens, but does not decode."""
     return DataError(f"the file is damaged ({reason}). Replace it, or remove the record.")

@@ -81,9 +81,8 @@ def processor_facts(processor: Any, options: ProcessorOptions) -> ProcessorFacts
     if options.videos_kwargs:
         _trial(processor, options, "video")
     videos = getattr(processor, "video_processor", None)
-    pixels = _normalization("image", images, options.images_kwargs) | _normalization(
-        "video", videos, options.videos_kwargs
-    )
+    pixels = _normalization("image", images, options.images_kwargs)
+    pixels |= _normalization("video", videos, options.videos_kwargs)
     layout = None if images is None else "grids" if "image_grid_thw" in arrays else "tiles"
     if "image_position_ids" in arrays:
         layout, kwargs = "positions", options.images_kwargs

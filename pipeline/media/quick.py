@@ -39,21 +39,15 @@ def quickened(processor: Any, part_name: str) -> Any:
     quick.get_text_with_replacements = lambda text, *_, **__: (text, [])
     if part_name == "image_processor" and hasattr(processor, "_merge_kwargs"):
         quick._merge_kwargs = _remembering(processor._merge_kwargs)
-    return _Direct(quick, steps) if part_name == "image_processor" and "patchify" in vars(own) else quick
 
-
-class _Direct:
-    """After the first image has shown what the part resizes and cuts with, the others pass by all the rest."""
-
-    def __init__(self, quick: Any, steps: "_Steps") -> None:
-        self._quick, self._steps = quick, steps
-
-    def __call__(self, **arguments: Any) -> Any:
-        steps = self._steps
+    def direct(**arguments: Any) -> Any:
+        """After the first image has shown what the part resizes and cuts with, the others pass by all the rest."""
         if not (steps.resized_with and steps.cut_with):
-            self._quick(**arguments)
+            quick(**arguments)
         ((image,),) = arguments["images"]
         return steps.outputs(image)
+
+    return direct if part_name == "image_processor" and "patchify" in vars(own) else quick
 
 
 def _remembering(merge: Callable[..., Any]) -> Callable[..., Any]:

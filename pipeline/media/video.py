@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from oneshape.core.errors import DataError
 from oneshape.media.images import require_pixels
-from oneshape.media.libraries import damaged, opened
+from oneshape.media.libraries import damaged, first_stream, opened
 
 
 class FrameTimes(NamedTuple):
@@ -82,9 +81,7 @@ def decode_frames(data: bytes, numbers: Sequence[int], size: Sequence[int], max_
 
 
 def _stream(container: Any, max_pixels: int) -> Any:
-    if not container.streams.video or container.streams.video[0].codec_context is None:
-        raise DataError("found no video stream that can be decoded, expected one. Replace the file.")
-    stream = container.streams.video[0]
+    stream = first_stream(container, "video")
     require_pixels(stream.height, stream.width, max_pixels)
     # A later frame may claim another size. FFmpeg counts the padding of its buffers too.
     stream.codec_context.options = {"max_pixels": str(min(2 * max_pixels + 2**16, 2**31 - 1))}

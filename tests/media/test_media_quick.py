@@ -17,8 +17,7 @@ from oneshape.collators.pixels import normalized
 from oneshape.config.media import ProcessorOptions
 from oneshape.core.errors import DataError
 from oneshape.media import audio, expansion
-from oneshape.media.expansion import Expander
-from oneshape.media.outputs import as_arrays
+from oneshape.media.expansion import Expander, as_arrays
 from oneshape.media.pixel_kernels import as_planes
 
 GRIDS = ["qwen2vl", "qwen3vl", "glm4v_moe"]

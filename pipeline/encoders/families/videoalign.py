@@ -9,10 +9,10 @@ from oneshape.encoders.base import Draft, Record
 from oneshape.encoders.media import Side
 from oneshape.encoders.processor import ProcessorEncoder
 from oneshape.media.columns import Columns
+from oneshape.media.expansion import Arrays
 from oneshape.media.files import references
 from oneshape.media.items import Item
 from oneshape.media.markers import Markers
-from oneshape.media.outputs import Arrays
 from oneshape.records.cells import as_structure, is_blank
 from oneshape.records.content import Chat
 from oneshape.records.conversation import Conversation, read_messages
