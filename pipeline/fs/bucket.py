@@ -32,11 +32,8 @@ class BucketFolder(Folder):
             return super().each(function, items)
         self._connection()
         # Threads are cheap beside a request, and a pool that was kept would survive neither a fork nor nested calls.
-        threads = ThreadPoolExecutor(CONCURRENT_REQUESTS)
-        try:
+        with ThreadPoolExecutor(CONCURRENT_REQUESTS) as threads:
             return list(threads.map(function, items))
-        finally:
-            threads.shutdown(cancel_futures=True)
 
     def names(self) -> list[str]:
         found = self._ask("", lambda fs, path: fs.ls(path.rstrip("/"), detail=False))

@@ -111,14 +111,10 @@ class Folder:
 
     def damaged(self, name: str, finding: str) -> StoreError:
         """The error for a file that is not as it was written."""
+        way_out = f"Delete {self.file(MANIFEST)} and prepare again; whatever is sound will be kept"
         if self.known_as:
-            return StoreError(
-                f"{self.file(name)} is damaged: {finding}. Copy it again, or prepare the store anew from its inputs."
-            )
-        return StoreError(
-            f"{self.file(name)} is damaged: {finding}. Delete {self.file(MANIFEST)} and prepare again; "
-            "whatever is sound will be kept."
-        )
+            way_out = "Copy it again, or prepare the store anew from its inputs"
+        return StoreError(f"{self.file(name)} is damaged: {finding}. {way_out}.")
 
     def resized(self, name: str, found: int | None, size: int) -> StoreError:
         """The error for a file that has `found` bytes, or is missing."""
@@ -152,10 +148,8 @@ class Folder:
         try:
             with FileLock(self.file(".lock"), timeout=0):
                 return False
-        except Timeout:
-            return True
-        except OSError:
-            return False
+        except OSError as error:
+            return isinstance(error, Timeout)
 
     def delete(self) -> None:
         """Deletes it with all that it holds. The manifest goes first, so that what is left never counts as whole."""

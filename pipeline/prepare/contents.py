@@ -1,5 +1,6 @@
 """Fingerprints of input files. A store is found by what its inputs hold, so moving them costs no new store."""
 
+import hashlib
 import os
 import re
 import time
@@ -164,14 +165,11 @@ def _of_local_files(files: dict[str, Signature], cache: Folder) -> dict[str, str
 
 def _read_all(paths: list[str], options: StorageOptions) -> dict[str, str]:
     def digest_of(path: str) -> str:
-        digest = xxhash.xxh3_128()
         try:
             with storage.open_file(path, options) as file:
-                while data := file.read(2**20):
-                    digest.update(data)
+                return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
         except OSError as error:
             raise storage.unreadable(path, error, options) from None
-        return digest.hexdigest()
 
     with ThreadPoolExecutor() as threads:
         return dict(zip(paths, threads.map(digest_of, paths), strict=True))

@@ -78,7 +78,7 @@ class PayloadWriter:
 
     def append(self, payload: bytes) -> None:
         """Adds the next example's payload."""
-        record = payload + _checksum(payload, self._salt + len(self.ends) - 1)
+        record = payload + xxhash.xxh3_64_digest(payload, self._salt + len(self.ends) - 1)
         self._write(record)
         self.ends.append(self.ends[-1] + _HEADER + -(-len(record).bit_length() // 7) + len(record))
 
@@ -158,11 +158,7 @@ def _read(read: Callable[[int, int], bytes], start: int, stop: int, seed: int) -
     record = b"".join(raw[max(0, at + _BLOCK_HEADER) : at + _BLOCK] for at in blocks)
     varint = next((count for count, byte in enumerate(record[:10], 1) if byte < 0x80), 0)
     payload = record[varint:-8]
-    return payload if record[-8:] == _checksum(payload, seed) else None
-
-
-def _checksum(payload: bytes, seed: int) -> bytes:
-    return xxhash.xxh3_64_digest(payload, seed=seed)
+    return payload if record[-8:] == xxhash.xxh3_64_digest(payload, seed) else None
 
 
 def _salt(folder: Folder, name: str) -> int:

@@ -105,10 +105,9 @@ class Store:
         shard, index = self.locate(np.unique(examples))
 
         def fetch(name: str) -> None:
-            kind = name.partition(".")[0]
-            if kind == "size":
+            if name.startswith("size."):
                 self._values(name, shard, index, 1)
-            elif kind == ENDS:
+            elif name == ENDS:
                 self.payloads.prefetch(shard, index)
 
         self.folder.each(fetch, self.names)

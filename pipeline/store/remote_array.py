@@ -32,9 +32,7 @@ def open_array(
 class RemoteArray(ShardedArray):
     """A column whose files cannot be mapped."""
 
-    def __init__(
-        self, folder: Folder, names: Sequence[str], infos: Sequence[ArrayInfo], shelf: Shelf | None = None
-    ) -> None:
+    def __init__(self, folder: Folder, names: Sequence[str], infos: Sequence[ArrayInfo], shelf: Shelf | None) -> None:
         super().__init__(folder, names, infos)
         self._shelf = shelf
         self._data = self._copy("", [info.checked_bytes for info in infos])
@@ -64,20 +62,17 @@ class RemoteArray(ShardedArray):
         ]
         copied = list(zip(stretches, self._data.read(stretches, self._chunk), strict=True))
         blocks = self._blocks({block for stretch, raw in copied if raw is None for block in _blocks_under(stretch)})
-        out: np.ndarray = np.empty(count.sum(), dtype)
-        at = 0
+        parts: list[np.ndarray] = [np.zeros(0, dtype)]
         for stretch, raw in copied:
             itemsize, skip = self._infos[stretch.file].itemsize, 0
-            length = (stretch.stop - stretch.start) // itemsize
             if raw is None:
                 raw, skip = b"".join(blocks[block] for block in _blocks_under(stretch)), stretch.start % BLOCK
-            out[at : at + length] = np.frombuffer(raw, DTYPES[itemsize], length, skip)
-            at += length
-        return out
+            parts.append(np.frombuffer(raw, DTYPES[itemsize], (stretch.stop - stretch.start) // itemsize, skip))
+        return np.concatenate(parts, dtype=dtype)
 
     def verify(self) -> None:
         # What is at hand says nothing of what the object store holds now.
-        direct = RemoteArray(self._folder, self._names, self._infos)
+        direct = RemoteArray(self._folder, self._names, self._infos, None)
         for file, info in enumerate(self._infos):
             if info != ArrayInfo():
                 self._folder.require(self._names[file], info.file_bytes)
