@@ -53,9 +53,8 @@ def test_every_token_comes_once_an_epoch(packing, overflow, lengths, length, bat
     lengths = [min(n, length) for n in lengths] if overflow == "error" else [*lengths, 1]
     examples = numbered(lengths)
     collator = oneshape.collators.get("causal_lm", length=length, max_segments=max_segments)
-    pipe = oneshape.Pipeline.from_source(
-        examples, collator, batch_size=batch_size, packing=packing, overflow=overflow, shuffle=shuffle, epochs=2
-    )
+    options = {"packing": packing, "overflow": overflow, "shuffle": shuffle, "epochs": 2, "epoch_end": "pad"}
+    pipe = oneshape.Pipeline.from_source(examples, collator, batch_size=batch_size, **options)
     whole = [example["input_ids"] for example in examples]
     kept = {"truncate": [ids[:length] for ids in whole], "drop": [ids for ids in whole if len(ids) <= length]}
     kept = kept.get(overflow, whole)
@@ -140,7 +139,7 @@ def test_without_shuffling_the_order_of_the_data_is_kept(packing):
 @pytest.mark.parametrize("packing", PACKINGS)
 def test_an_epoch_depends_on_the_seed_and_its_number_alone(packing):
     examples = numbered([1, 2, 3, 4, 5] * 8)
-    one, many = (from_list(examples, packing=packing, epochs=epochs) for epochs in (1, None))
+    one, many = (from_list(examples, packing=packing, epochs=epochs, epoch_end="pad") for epochs in (1, None))
     assert_same_batches(itertools.islice(many, len(one)), one)
     assert real_rows(itertools.islice(many, len(one), 2 * len(one))) != real_rows(one)
     assert real_rows(from_list(examples, packing=packing, seed=1)) != real_rows(one)
@@ -204,7 +203,7 @@ def test_pack_refuses_what_it_cannot_place(sizes, budget, message):
 @given(st.integers(1, 4), st.lists(st.integers(0, 39), max_size=6))
 def test_the_order_of_reading_changes_no_batch(packing, stride, jumps):
     def make():
-        return from_list(numbered([1, 2, 3, 4, 5] * 3), batch_size=4, packing=packing, epochs=20).shard(1, 2)
+        return from_list(numbered([1, 2, 3, 4, 5] * 3), packing=packing, epochs=20, epoch_end="pad").shard(1, 2)
 
     steps, pipe = [*range(0, 20, stride), *jumps, *range(20, 40, stride)], make()
     fresh = make()
