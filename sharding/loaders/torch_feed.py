@@ -1,6 +1,7 @@
 """Feeds a device from a user's own torch DataLoader: one shape, a consumed count, and the epoch."""
 
 import dataclasses
+import sys
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
@@ -20,6 +21,9 @@ from oneshape.sharding.loaders.xla_placement import Spmd, Tensors, rows_each, to
 
 class TorchFeed:
     """The part of `XlaLoader` that serves a DataLoader. One loop is one epoch, or the rest of one."""
+
+    _is_exiting = staticmethod(sys.is_finalizing)
+    """Python may close an unfinished loop after it has cleared this module's names."""
 
     def __init__(
         self,
@@ -93,7 +97,7 @@ class TorchFeed:
         reading, self._reading = self._reading, None
         if reading is not None:
             reading.close()
-            if self._is_resumable():
+            if not self._is_exiting() and self._is_resumable():
                 # The sampler has run ahead by all that was prefetched.
                 self._sampler.load_state_dict(self.state_dict())
         self._consumed = 0
