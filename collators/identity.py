@@ -6,7 +6,7 @@ from typing import Any
 
 import orjson
 
-from oneshape.collators.base import Collator, option_names
+from oneshape.collators.base import Collator
 from oneshape.core.code import code_digest
 from oneshape.core.options import changed_fields
 
@@ -55,8 +55,8 @@ def code_identity(collator: Collator, encoder: type | None) -> str | None:
     """A digest of the user's code that has a say in what a store holds, if any has."""
     code: list[Any] = [encoder]
     if "collator" in (store_identity(collator) or {}):
-        options = [getattr(collator, name) for name in option_names(type(collator))]
-        code += [type(collator), *filter(callable, options)]
+        options = changed_fields(collator) if dataclasses.is_dataclass(collator) else {}
+        code += [type(collator), {name: value for name, value in options.items() if name not in _OF_ROWS}]
     return code_digest(*code)
 
 

@@ -69,7 +69,8 @@ class Assembler:
         sources = [s for s, part in zip(sources, parts, strict=True) if s.planned.counts.examples or not part.holdout]
         if not sources:
             raise DataError(
-                f"validation.holdout: {config.validation.holdout} holds out no example for {split}. Raise it."
+                f"validation.holdout: {config.validation.holdout} holds out no example for {split}. Raise it; or if "
+                "the data has few prompts, set validation: {holdout_by: record}."
             )
         options = RunOptions(batch_size=config.validation.batch_size or config.batch_size, shuffle=False)
         return Schedule(sources, options, source_ids=config.source_ids)
@@ -124,7 +125,8 @@ class Assembler:
         if split == "train" and self._validation_sets:
             selection["without"] = self._validation_sets
         max_passes = source.max_passes if split == "train" else None
-        made = Source.of(source.label, table, rules, selection, self.config.seed, number=number, max_passes=max_passes)
+        more = {"number": number, "is_named": bool(source.name), "max_passes": max_passes}
+        made = Source.of(source.label, table, rules, selection, self.config.seed, **more)
         counts = made.planned.counts
         if isinstance(take := selection.get("take"), int) and take > (found := counts.examples + counts.copies):
             logger.warning("%s: take is %d, but there are only %d examples.", source.label, take, found)

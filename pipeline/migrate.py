@@ -16,6 +16,7 @@ from oneshape.schedule.changes import match
 from oneshape.schedule.legs import as_saved
 from oneshape.schedule.position import FORMAT, Position
 from oneshape.schedule.schedule import Schedule, weights_option
+from oneshape.tables.table import brief
 
 _VERSIONS = ("version", "media_version")
 """Each encoder had a version of its own, which was never raised."""
@@ -109,7 +110,7 @@ def _source(entry: Mapping[str, Any], quota: int, first_cursor: dict[str, Any], 
         "rows": entry["rows"],
         "quota": quota,
         "identity": _data(identity.pop("data")) | identity,
-        "encoding": encoding | ({"reading": 1} if entry["encoding"] else {}),
+        "encoding": brief(encoding) | ({"reading": 1} if entry["encoding"] else {}),
         "cursor": cursor | {"legs": legs},
     }
 

@@ -96,6 +96,10 @@ def require_same_batches(run, pipe, resumed):
     np.testing.assert_equal(rest, batches[STEP:])
 
 
+def to_paste(error):
+    return [yaml.safe_load(lines) for lines in re.findall(r"(?m)(?:^ {6}\w+: .*\n)+", str(error.value))]
+
+
 def rows_of(pipe, number):
     schedule, places = pipe._schedule, np.arange(pipe.batch_size)
     parts = ((step, part) for step in range(len(pipe)) for part in schedule.plan(step, places).parts)
@@ -132,11 +136,28 @@ def test_a_position_resumes_on_a_new_store_or_names_its_own(run):
     if name_of(run) in OTHER_EXAMPLES:
         with pytest.raises(oneshape.PositionError) as error:
             pipe.resume(position)
-        lines = re.findall(r"(?m)^ +(path: .*)", str(error.value))
-        for number, line in zip(OTHER_EXAMPLES[name_of(run)], lines, strict=True):
-            config["sources"][number] |= yaml.safe_load(line)
+        for number, keys in zip(OTHER_EXAMPLES[name_of(run)], to_paste(error), strict=True):
+            config["sources"][number] |= keys
         pipe = oneshape.Pipeline.from_config(config)
     require_same_batches(run, pipe, pipe.resume(position))
+
+
+@pytest.mark.parametrize("run", [RELEASED / "format-1/mixture.yaml"], indirect=True)
+@pytest.mark.parametrize("removed", [False, True])
+def test_a_source_with_no_name_does_not_restart_and_keeps_its_place_in_the_schedule(run, removed):
+    config, position = configuration(run) | {"allow_changes": ["sources", "weights"]}, saved_of(run)["position"]
+    rows = position["sources"][1]["rows"]
+    if removed:
+        position = (
+            oneshape.Pipeline.from_config(config, sources=config["sources"][:1], mix={}).resume(position).position(0)
+        )
+    del config["sources"][1]["name"]
+    config["mix"] = {"schedule": [{"start_row": 20, "weights": {"chats.jsonl": 3}}]}
+    with pytest.raises(oneshape.PositionError) as error:
+        oneshape.Pipeline.from_config(config).resume(position)
+    config["sources"][1] |= to_paste(error)[0]
+    assert oneshape.Pipeline.from_config(config).resume(position).position(0)["sources"][1]["rows"] == rows
+    assert oneshape.Pipeline.from_config(config, "validation/chats.jsonl")
 
 
 @pytest.mark.parametrize("run", [FAMILIES / "bagel.yaml"], indirect=True)

@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -79,12 +79,11 @@ class Cache:
             store.verify()
         return store
 
-    def find(self, data: str, collator: Collator, encoding: Mapping[str, Any]) -> Store | None:
-        """A store of these examples that suits the collator; if there are several, one with this encoding."""
+    def find(self, data: str, collator: Collator) -> list[Store]:
+        """The stores of these examples that suit the collator."""
         if data in self.in_use:
-            return self.in_use[data]
-        stores = [store for store in self._stores.get(data, ()) if not _of_collator(store, collator)]
-        return min(stores, key=lambda store: encoding_of(store.manifest) != encoding, default=None)
+            return [self.in_use[data]]
+        return [store for store in self._stores.get(data, ()) if not _of_collator(store, collator)]
 
     @cached_property
     def _stores(self) -> dict[str, list[Store]]:
@@ -106,12 +105,6 @@ class Cache:
         return Store(folder, self.upgrade(manifest), None, storage_options)
 
 
-def encoding_of(manifest: Manifest) -> dict[str, Any]:
-    """What made a store's examples of its records."""
-    recipe = _as_stored(manifest["recipe"])
-    return {"reading": recipe["reading"]} | recipe["encoder"] | recipe["options"]
-
-
 def _is_store(folder: Folder, source: SourceConfig) -> bool:
     if folder.remote and (storage.is_pattern(folder.path) or readers.format_of(folder.path) or "?" in folder.path):
         return False
@@ -126,7 +119,7 @@ def _is_store(folder: Folder, source: SourceConfig) -> bool:
 
 
 def _of_reading(store: Store, options: dict[str, Any], encoder: SourceEncoder) -> str | None:
-    made, given, identity = _as_stored([store.manifest["recipe"], options, encoder.identity])
+    made, given, identity = as_stored([store.manifest["recipe"], options, encoder.identity])
     # The keys of text have done their work, and may be left out. Those of media also act when a row is filled.
     needed = made["options"].keys() - {"transform"} if encoder.takes_files else set()
     if key := _first_unlike(made["options"], given, needed | given.keys()):
@@ -145,10 +138,10 @@ def _of_reading(store: Store, options: dict[str, Any], encoder: SourceEncoder) -
 
 def _of_collator(store: Store, collator: Collator) -> str | None:
     recipe = store.manifest["recipe"]
-    theirs, ours = recipe["collator"] or {}, _as_stored(store_identity(collator)) or {}
+    theirs, ours = recipe["collator"] or {}, as_stored(store_identity(collator)) or {}
     if not store.manifest["converted"]:
         # Its sizes hold for the very options that it was made with, from which the fields follow.
-        idle, ours = ("fields", "columns", "collator.truncation_side"), _as_stored(collator_identity(collator))
+        idle, ours = ("fields", "columns", "collator.truncation_side"), as_stored(collator_identity(collator))
         theirs, ours = ({key: each[key] for key in each if key not in idle} for each in (theirs, ours))
     if theirs.get("collator") != ours.get("collator"):
         return f"the collator {theirs.get('collator', 'causal_lm')}"
@@ -159,7 +152,8 @@ def _of_collator(store: Store, collator: Collator) -> str | None:
     return None
 
 
-def _as_stored(value: Any) -> Any:
+def as_stored(value: Any) -> Any:
+    """A value as it comes back from a manifest."""
     return orjson.loads(orjson.dumps(value))
 
 

@@ -10,9 +10,11 @@ import yaml
 from oneshape.collators import Collator
 from oneshape.collators.identity import limits_of
 from oneshape.core.errors import PositionError
+from oneshape.prepare.stores import READING
 from oneshape.schedule.legs import data_of
 from oneshape.schedule.position import SourcePosition
 from oneshape.schedule.source import Source
+from oneshape.tables.table import Data
 
 ALWAYS = "always"
 """The kind of a change that needs no permission, since the user has not made it."""
@@ -61,17 +63,30 @@ def match(saved: Sequence[SourcePosition], sources: Sequence[Source]) -> dict[in
     pair(lambda _, identity: rules(identity))
     pair(lambda name, identity: (name, identity["digest"]))
     pair(lambda _, identity: identity["digest"])
-    # A source that has grown still begins with the same record, where both sides know theirs.
-    free, by_first = set(range(len(sources))) - set(found.values()), defaultdict(list)
-    for place in sorted(free):
-        by_first[sources[place].table.first_key].append(place)
-    for index, each in enumerate(saved):
-        if index not in found:
-            places = by_first[each.first_key] + by_first[None] if each.first_key else sorted(free)
-            likeliest = sorted((at for at in places if at in free), key=lambda at: sources[at].short_name != each.name)
-            if (longer := next((at for at in likeliest if sources[at].table.begins_with(data_of(each))), -1)) >= 0:
-                found[index] = longer
-                free.remove(longer)
+    lost, taken = {index: each for index, each in enumerate(saved) if index not in found}, set(found.values())
+    return found | _grown(lost, {place: each for place, each in enumerate(sources) if place not in taken})
+
+
+def _grown(lost: Mapping[int, SourcePosition], others: Mapping[int, Source]) -> dict[int, int]:
+    """For saved sources that have had examples appended, their places. These have the same name or first record."""
+    if not others:
+        return {}
+    groups: dict[Hashable, dict[Data, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for index, entry in lost.items():
+        table = None if entry.first_key else next(iter(others.values())).table.found(data_of(entry))
+        for sign in (("name", entry.name), entry.first_key if table is None else table.first_key):
+            groups[sign][data_of(entry)].append(index)
+    counts = {sign: sorted({data.examples for data in group}) for sign, group in groups.items()}
+    found: dict[int, int] = {}
+    free = dict(others)
+    for by_name in (True, False):
+        for place, source in list(free.items()):
+            signs = [("name", source.short_name)] if by_name else [source.table.first_key, None]
+            heads = ((sign, data) for sign in signs if sign in groups for data in source.table.beginnings(counts[sign]))
+            indices = (index for sign, data in heads for index in groups[sign].get(data, ()) if index not in found)
+            if len(found) < len(lost) and (first := next(indices, None)) is not None:
+                found[first] = place
+                del free[place]
     return found
 
 
@@ -83,19 +98,27 @@ def successors(lost: Mapping[int, SourcePosition], others: Mapping[int, Source])
     """
     known: dict[Hashable, int] = {}
     for place, source in reversed(others.items()):
-        names = [source.short_name, *source.name.split(", ")]
-        known |= dict.fromkeys([*names, *(f"/{name.rsplit('/', 1)[-1]}" for name in names), source.table.inputs], place)
+        names, table = [source.short_name, *source.name.split(", ")], source.table
+        signs = [*names, *(f"/{_last_part(name)}" for name in names), table.inputs, (_last_part(names[0]), len(table))]
+        known |= dict.fromkeys(signs, place)
     tokenizers = {source.table.encoding.get("tokenizer"): place for place, source in others.items()}
-    found: dict[int, int] = {}
+    heirs: dict[int, int] = {}
     for index, entry in lost.items() if others else ():
-        table = next(iter(others.values())).table.found(data_of(entry))
+        earlier = next(iter(others.values())).table.found(data_of(entry))
         names = [entry.name, *entry.name.split(", ")]
-        signs = [*names, *([table.inputs] if table is not None else (f"/{name}" for name in names if name))]
+        signs = [*names, *([earlier.inputs] if earlier is not None else (f"/{name}" for name in names if name))]
+        if earlier is None and entry.encoding.get("reading") != READING:
+            # Its files may have moved to another folder, and its examples cannot be compared.
+            signs.append((_last_part(entry.name), data_of(entry).examples))
         places = [known[sign] for sign in signs if sign in known]
         places += [place for tokenizer, place in tokenizers.items() if tokenizer != entry.encoding.get("tokenizer")]
-        if places := [place for place in places if place not in found.values()]:
-            found[index] = places[0]
-    return found
+        if places := [place for place in places if place not in heirs]:
+            heirs[places[0]] = index
+    return {index: place for place, index in heirs.items()}
+
+
+def _last_part(name: str) -> str:
+    return name.rsplit("/", 1)[-1]
 
 
 def of_options(saved: Mapping[str, Any], now: Mapping[str, Any], collator: Collator) -> list[Difference]:
@@ -143,8 +166,11 @@ def _on_own_store(saved: SourcePosition, source: Source, reason: str) -> Differe
             "`path` to a copy of it, or prepare it again with the version that saved the position."
         )
     else:
-        line = yaml.safe_dump({"path": table.folder}, width=math.inf, allow_unicode=True).strip()
-        way_out = f"To go on with the store that the run was reading, give the source this line:\n      {line}"
+        # A schedule or a split may call it by its paths.
+        keys = {"path": table.folder} | ({} if source.is_named else {"name": source.name})
+        lines = yaml.safe_dump(keys, width=math.inf, allow_unicode=True, sort_keys=False).splitlines()
+        way_out = "To go on with the store that the run was reading, give the source "
+        way_out += "\n      ".join(["this line:" if source.is_named else "these lines:", *lines])
     return Difference(_OWN_STORE, f"{source.short_name}: {reason}. {way_out}")
 
 
@@ -171,10 +197,13 @@ def require_allowed(differences: Sequence[Difference], allowed: Collection[str])
     refused = dict.fromkeys(each for each in differences if each.kind not in (*allowed, ALWAYS))
     if not refused:
         return
-    lines = [text for _, text in sorted(refused, key=lambda each: can_be_allowed([each]))]
+    # No step is left out, so that one round of edits is enough.
+    steps = [text for kind, text in refused if kind == _OWN_STORE]
+    lines = [text for kind, text in sorted(refused, key=lambda each: can_be_allowed([each])) if kind != _OWN_STORE]
     lines[_LISTED:] = [f"and {len(lines) - _LISTED:,} more"] if len(lines) > _LISTED else []
+    lines[:0] = steps
     remedy = "Undo these changes, or start the data from the beginning."
-    if any(kind == _OWN_STORE for kind, _ in refused):
+    if steps:
         remedy = "Follow these steps and undo any other change, or start the data from the beginning."
     elif can_be_allowed(refused):
         kinds = ", ".join(sorted({*allowed, *(kind for kind, _ in refused if kind)}))

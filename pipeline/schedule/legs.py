@@ -38,6 +38,8 @@ def with_cursor(source: Source, cursor: Cursor, seed: int, seen: Stretches | Non
 def seen_in_legs(source: Source, seed: int) -> Stretches:
     """All that the legs of a source's cursor hold."""
     cursor, seen = source.cursor, _NOTHING
+    # For each example, the copies of it in the sources that it has taken over from so far.
+    copies = np.zeros(len(source.table) if cursor.legs else 0, np.int64)
     later = [*(leg.selection for leg in cursor.legs[1:]), source.selection]
     for index, leg in enumerate(cursor.legs):
         if leg.other:
@@ -47,7 +49,7 @@ def seen_in_legs(source: Source, seed: int) -> Stretches:
                     "ends and is not in the cache. Run `oneshape prepare` on the configuration that had that source."
                 )
             other = as_saved(source, leg.other, seed, table)
-            seen = united(seen, _moved(other, seen_since(other, leg.other.rows, seed), source.table, leg))
+            seen = united(seen, _moved(other, seen_since(other, leg.other.rows, seed), source.table, leg, copies))
             continue
         then = _earlier(source, leg.limits, leg.selection)
         then = with_cursor(then, replace(cursor, offset=0, legs=cursor.legs[:index]), seed, seen)
@@ -106,14 +108,19 @@ def carried_over(then: Source, saved: SourcePosition, now: Source, epoch: int, m
     return replace(cursor, first_pass=number, lead=number - epoch)
 
 
-def _moved(other: Source, seen: Stretches, table: Table, leg: Leg) -> Stretches:
-    """What another source has read, in terms of a table's examples. The n-th copy of a record is its n-th copy here."""
+def _moved(other: Source, seen: Stretches, table: Table, leg: Leg, copies: np.ndarray) -> Stretches:
+    """What another source has read, in terms of a table's examples. Its copies of each record are added to `copies`.
+
+    The copies of a record cannot be told apart, so those of the other sources stand for the table's own in turn.
+    """
     theirs, ours = other.table.keys(), table.keys()[leg.first : leg.selection["examples"]]
     their_order, our_order = np.argsort(theirs, kind="stable"), np.argsort(ours, kind="stable")
-    keys, places = theirs[seen.example], np.argsort(their_order)[seen.example]
-    found = np.searchsorted(ours[our_order], keys) + places - np.searchsorted(theirs[their_order], keys)
-    here = np.append(ours[our_order], -1)[np.minimum(found, len(ours))] == keys
-    return Stretches(leg.first + our_order[found[here]], seen.start[here], seen.stop[here])
+    keys, places, theirs = theirs[seen.example], np.argsort(their_order)[seen.example], theirs[their_order]
+    low, high = (np.searchsorted(ours[our_order], keys, side) for side in ("left", "right"))
+    here, examples = low < high, leg.first + our_order
+    turns = (places - np.searchsorted(theirs, keys))[here] + copies[examples[low[here]]]
+    copies[leg.first : leg.first + len(ours)] += np.searchsorted(theirs, ours, "right") - np.searchsorted(theirs, ours)
+    return Stretches(examples[low[here] + turns % (high - low)[here]], seen.start[here], seen.stop[here])
 
 
 def _earlier(source: Source, limits: dict[str, Any], selection: dict[str, Any]) -> Source:

@@ -1,6 +1,5 @@
 """How far training has come, in a form that does not depend on hosts, workers or the batch size."""
 
-import dataclasses
 import json
 from dataclasses import dataclass, field
 from typing import Any
@@ -131,4 +130,4 @@ class Position:
 
     def to_json(self) -> dict[str, Any]:
         """The position in plain dicts, lists, strings and numbers."""
-        return json.loads(json.dumps(dataclasses.asdict(self)))
+        return json.loads(json.dumps(self, default=vars))

@@ -10,6 +10,7 @@ import numpy as np
 from oneshape.collators.identity import limits_of
 from oneshape.core.errors import PositionError
 from oneshape.core.examples import ranges
+from oneshape.prepare.stores import READING
 from oneshape.schedule import changes, mixture
 from oneshape.schedule.changes import Difference
 from oneshape.schedule.legs import as_saved, carried_over, current_pass, data_of, seen_since, with_cursor
@@ -86,23 +87,29 @@ class _Resumption:
 
     def _of_sources(self) -> list[Difference]:
         """What has changed in the sources that the position knows."""
-        lost = {index: entry for index, entry in enumerate(self.saved.sources) if index not in self.places}
+        drawn = len(self.saved.sources)
+        # A removed source may come back with other data, and then begins anew; but not because it is read otherwise.
+        lost = {
+            index: entry
+            for index, entry in enumerate(self.entries)
+            if index not in self.places and (index < drawn or entry.encoding.get("reading") != READING)
+        }
         taken = set(self.places.values())
         heirs = changes.successors(lost, {at: each for at, each in enumerate(self.listed) if at not in taken})
-        new_keys = np.concatenate([keys for _, keys in self._new_examples().values()]) if heirs else None
+        new_keys = np.sort(np.concatenate([keys for _, keys in self._new_examples().values()] if heirs else [[]]))
         found = []
         for index, entry in enumerate(self.entries):
             if index in self.places:
                 found += changes.of_source(entry, self.listed[self.places[index]], same_examples=True)
-                found += [] if index < len(self.saved.sources) else [Difference("sources", f"{entry.name}: is back")]
+                found += [] if index < drawn else [Difference("sources", f"{entry.name}: is back")]
             elif index in heirs:
                 source = self.listed[heirs[index]]
                 table = source.table.found(data_of(entry)) if entry.encoding == source.table.encoding else None
                 # Files may move, but an example that is nowhere any longer means that the data has changed.
-                if moved := table is not None and bool(np.isin(table.keys(), new_keys).all()):
+                if moved := table is not None and bool(_among(table.keys(), new_keys).all()):
                     self.places[index], self.earlier[index] = heirs[index], table
                 found += changes.of_source(entry, source, same_examples=moved)
-            elif index in lost:
+            elif index < drawn:
                 found.append(Difference("sources", f"{entry.name}: is gone, after {entry.rows:,} rows"))
         return found
 
@@ -133,12 +140,15 @@ class _Resumption:
                 if in_use[index] != place:
                     text = f"{name}: was drawn as source {index + 1}, and is now {in_use.index(place) + 1}"
                     return [Difference("sources", text)]
+        kind = "weights" if saved.mixing == mixture.VERSION else changes.ALWAYS
         if saved.options != now.options:
-            return [Difference("weights", "the stages that the run has passed had other weights or starts")]
+            # The row at which a stage starts may follow from the rule of mixing.
+            follows = same.mix.in_tokens or any(source.max_passes for source in self.listed)
+            text = "the stages that the run has passed had other weights or starts"
+            return [Difference(kind if follows else "weights", text)]
         return [
             Difference(
-                "weights" if saved.mixing == mixture.VERSION else changes.ALWAYS,
-                f"{then.name}: gave {then.rows:,} rows, where weights and max_passes now give {each.rows:,}",
+                kind, f"{then.name}: gave {then.rows:,} rows, where weights and max_passes now give {each.rows:,}"
             )
             for then, each in zip(saved.sources, now.sources, strict=True)
             if then.rows != each.rows
@@ -199,10 +209,11 @@ class _Resumption:
         begun = (index for index, entry in enumerate(self.entries) if entry.rows or entry.cursor.legs)
         givers = [index for index in begun if index not in self.places or index in self.earlier]
         new = self._new_examples() if givers else {}
-        seen = [self._seen_keys(index, then.get(index), new, epoch) for index in givers] if new else []
-        if not seen:
+        known = {index: self._seen_keys(index, then.get(index), epoch) for index in givers} if new else {}
+        self._require_unmoved([i for i, each in known.items() if each is None and i < len(self.saved.sources)], new)
+        if not (seen := {index: each for index, each in known.items() if each is not None}):
             return {}
-        keys, owners = np.concatenate(seen), np.repeat(givers, [len(each) for each in seen])
+        keys, owners = np.concatenate([*seen.values()]), np.repeat([*seen], [len(each) for each in seen.values()])
         order, moves = np.argsort(keys), {}
         keys, owners = keys[order], owners[order]
         for at, (first, own) in new.items():
@@ -212,21 +223,31 @@ class _Resumption:
                 moves[at] = legs
         return moves
 
-    def _seen_keys(
-        self, index: int, then: Source | None, new: Mapping[int, tuple[int, np.ndarray]], epoch: int
-    ) -> np.ndarray:
-        """The keys of the examples that an entry has read in its current pass, from its store in the cache."""
+    def _seen_keys(self, index: int, then: Source | None, epoch: int) -> np.ndarray | None:
+        """The keys of the examples that an entry has read in its current pass. None if its store is not at hand."""
         entry, any_source = self.entries[index], self.listed[0]
-        if then is None and (table := any_source.table.found(data_of(entry))) is not None:
-            then = as_saved(any_source, entry, self.seed, table)
         if then is None:
-            for at, (first, keys) in new.items() if index < len(self.saved.sources) else ():
-                if int(entry.first_key, 16) in keys if entry.first_key else first:
-                    raise PositionError(
-                        f"{self.listed[at].short_name} may have examples of {entry.name}, which is gone. Only that "
-                        "source's store can tell which were read, and it is not in the cache. Run `oneshape prepare` "
-                        "on the earlier configuration, or list both sources as they were."
-                    )
-        elif current_pass(then, entry.rows, then.max_passes, epoch) == then.last_pass(entry.rows):
-            return np.unique(then.table.keys()[seen_since(then, entry.rows, self.seed).example])
-        return np.empty(0, np.int64)
+            if (table := any_source.table.found(data_of(entry))) is None:
+                return None
+            then = as_saved(replace(any_source, max_passes=None), entry, self.seed, table)
+        if current_pass(then, entry.rows, then.max_passes, epoch) != then.last_pass(entry.rows):
+            return np.empty(0, np.int64)
+        return np.unique(then.table.keys()[seen_since(then, entry.rows, self.seed).example])
+
+    def _require_unmoved(self, gone: list[int], new: Mapping[int, tuple[int, np.ndarray]]) -> None:
+        """Raises if a source seems to have taken over examples of one of these entries, whose stores are gone."""
+        by_key = {entry.first_key: entry for entry in (self.entries[index] for index in gone)}
+        firsts = np.array(sorted(int(key, 16) for key in by_key if key), np.int64)
+        for at, (first, keys) in new.items() if gone else ():
+            hits = keys[_among(keys, firsts)]
+            if entry := by_key[f"{hits[0]:x}"] if len(hits) else by_key.get(None) if first else None:
+                raise PositionError(
+                    f"{self.listed[at].short_name} may have examples of {entry.name}, which is gone. Only that "
+                    "source's store can tell which were read, and it is not in the cache. Run `oneshape prepare` "
+                    "on the earlier configuration, or list both sources as they were."
+                )
+
+
+def _among(keys: np.ndarray, in_order: np.ndarray) -> np.ndarray:
+    """Like `np.isin`, but it does not sort the second array for each source."""
+    return np.searchsorted(in_order, keys, "right") > np.searchsorted(in_order, keys, "left")

@@ -215,6 +215,11 @@ class Schedule:
                     f"{source.name}: nothing is left to train on, as overflow: {source.rules.overflow} dropped all "
                     f"{dropped:,} examples. Raise the collator's budget of {collator.budget}."
                 )
+            if not len(source) and "holdout_by" in source.selection:
+                raise DataError(
+                    f"{source.name}: found no example, as the holdout has all its prompts. Lower it; or if the source "
+                    "has few prompts, set validation: {holdout_by: record}."
+                )
             if not len(source):
                 raise DataError(
                     f"{source.name}: found no example, expected at least one. Check the source, and any validation "

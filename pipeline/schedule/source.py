@@ -17,11 +17,9 @@ from oneshape.planning.plan import Spans
 from oneshape.planning.rest import joined_spans, rest_spans
 from oneshape.prepare.plans import for_all_hosts
 from oneshape.schedule.position import Cursor
-from oneshape.tables.table import Table
+from oneshape.tables.table import DECODING, Table
 
 _SPANS = 2**20
-_DECODING = ("processor", "processor_kwargs", "given_frames")
-"""These act when a row is filled, so the digest of the stored examples does not cover them."""
 
 
 @dataclass(frozen=True)
@@ -125,6 +123,7 @@ class Source:
         planned: The plan of a whole pass.
         selection: What picks its examples from the table, which a position must agree on.
         number: Its place among the configuration's sources.
+        is_named: False if its paths stand for a name.
         rest: If its cursor has legs, the plan of what they have left of their pass.
     """
 
@@ -134,6 +133,7 @@ class Source:
     planned: Planned
     selection: dict[str, Any] = field(default_factory=dict)
     number: int = 0
+    is_named: bool = True
     max_passes: int | None = None
     cursor: Cursor = field(default_factory=Cursor)
     rest: Planned | None = None
@@ -244,11 +244,11 @@ class Source:
         """Whether its plan holds oversize examples that must be shortened when they are read."""
         return self.rules.overflow == "truncate"
 
-    @property
+    @cached_property
     def identity(self) -> dict[str, Any]:
         """All that decides its rows."""
         rules: dict[str, Any] = {"packing": self.rules.packing, "overflow": self.rules.overflow}
         if self.rules.grouped_batch_size:
             rules["batch_size"] = self.rules.grouped_batch_size
-        decoding = {key: value for key, value in self.table.encoding.items() if key in _DECODING}
+        decoding = {key: value for key, value in self.table.encoding.items() if key in DECODING}
         return {**self.table.data._asdict(), "plan": self.planned.digest, **rules, **decoding, **self.selection}

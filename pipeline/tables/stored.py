@@ -1,5 +1,6 @@
 """The examples of a store."""
 
+import bisect
 import copy
 import functools
 import itertools
@@ -20,11 +21,11 @@ from oneshape.encoders.source import Decoder
 from oneshape.planning.build import Planned
 from oneshape.planning.permutation import derive_all
 from oneshape.planning.plan import WHOLE, Spans
-from oneshape.prepare.pinned import Cache, encoding_of
+from oneshape.prepare.pinned import Cache, as_stored
 from oneshape.prepare.plans import stored_plan
 from oneshape.store.digest import Digest, example_hash
 from oneshape.store.reader import Store
-from oneshape.tables.table import Data, Table
+from oneshape.tables.table import Data, Table, brief
 
 _TAKE_SALT = 0x74616B65
 """Makes `take` independent of the holdout, which may go by the same hashes."""
@@ -53,8 +54,8 @@ class StoredTable(Table):
             store.skipped,
             store.folder.path,
         )
-        self.encoding, self.inputs = encoding_of(store.manifest), store.manifest["recipe"]["inputs"]
-        self.first_key, self._converted = store.manifest.get("first_key"), store.manifest["converted"]
+        self.encoding, self.inputs = _encoding(store), store.manifest["recipe"]["inputs"]
+        self._converted = store.manifest["converted"]
         self.cuttable &= self._converted
         # Only payloads are decoded during training; all else was checked when the store was written.
         self.masks_failures = skip_errors and bool(store.payloads)
@@ -124,19 +125,26 @@ class StoredTable(Table):
     def keys(self) -> np.ndarray:
         return self.store.all_numbers("key")
 
-    def begins_with(self, data: Data) -> bool:
-        """It reads a part of one shard at most."""
-        if data.examples >= len(self):
-            return False
+    @functools.cached_property
+    def first_key(self) -> str:
+        return self.store.manifest.get("first_key") or f"{self.store.numbers('key', np.zeros(1, np.int64))[0]:x}"
+
+    def beginnings(self, counts: Sequence[int]) -> Iterator[Data]:
+        """It reads a part of one shard for each count, and no example twice."""
         shards, columns = self.store.manifest["shards"], self.store.columns
-        digest = _digest(shards[: self.store.locate(np.array([data.examples]))[0][0]])
+        within = np.array(counts[: bisect.bisect_left(counts, len(self))], np.int64)
+        ends = self.store.locate(within)[0]
         # Kept columns are hashed only for a family that reads them, and a weight only if the record gave one.
         ways = itertools.product(dict.fromkeys([tuple(self._filled), tuple(columns)]), {False, WEIGHT in columns})
-        hashes = (self._hashes(*way, range(digest.examples, data.examples)) for way in ways)
-        return any(Data.of(digest.extend(list(each))) == data for each in hashes)
+        for way, shard in itertools.product(ways, np.unique(ends).tolist()):
+            digest, own = _digest(shards[:shard]), within[ends == shard].tolist()
+            hashes = self._hashes(*way, range(digest.examples, own[-1]))
+            for count in own:
+                yield Data.of(digest := digest.extend(list(itertools.islice(hashes, count - digest.examples))))
 
     def found(self, data: Data, encoding: Mapping[str, Any] | None = None) -> Self | None:
-        if (store := self._cache.find(str(data), self.collator, encoding or self.encoding)) is None:
+        stores, wanted = self._cache.find(str(data), self.collator), encoding or self.encoding
+        if (store := min(stores, key=lambda each: _encoding(each) != wanted, default=None)) is None:
             return None
         return type(self)(store, self.collator, self._decoder, Reading(), self._skip_errors, self._cache)
 
@@ -236,6 +244,11 @@ class StoredTable(Table):
                     del present[WEIGHT]
                 payload = store.payloads.read(shard, index) if store.payloads else None
                 yield example_hash({"columns": present, "payload": payload})
+
+
+def _encoding(store: Store) -> dict[str, Any]:
+    recipe = as_stored(store.manifest["recipe"])
+    return brief({"reading": recipe["reading"]} | recipe["encoder"] | recipe["options"])
 
 
 def _digest(shards: Sequence[Mapping[str, Any]]) -> Digest:

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import itertools
+import json
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,6 +16,7 @@ from oneshape.collators.objectives.objective import SEED, limits_before, piece_p
 from oneshape.core.errors import DataError, located
 from oneshape.core.examples import Example, Examples, Rows, starts_of
 from oneshape.encoders.reading import Reading
+from oneshape.fs.folder import fingerprint
 from oneshape.planning.build import Planned
 from oneshape.planning.permutation import derive
 from oneshape.planning.plan import WHOLE, Spans
@@ -29,7 +31,16 @@ SELECTING = ("examples", "holdout", "holdout_by", "split", "take", "without", "o
 and its `take`. `order` is the seed of a plan that joins them in one order for all passes. `bare` is the packing of a
 plan that cut the tokens as they are stored, with no frame round each piece.
 """
+DECODING = ("processor", "processor_kwargs", "given_frames")
+"""The keys of an encoding that act when a row is filled, so that the digest of the examples does not cover them."""
 _AT_ONCE = 64
+_LONGEST_OPTION = 48
+
+
+def brief(encoding: Mapping[str, Any]) -> dict[str, Any]:
+    """An encoding as a position has it: a long option, such as a system prompt, is known by its digest."""
+    long = (key for key in encoding if key not in DECODING and len(json.dumps(encoding[key])) > _LONGEST_OPTION)
+    return {**encoding, **{key: f"#{fingerprint(encoding[key])[:16]}" for key in long}}
 
 
 class Data(NamedTuple):
@@ -54,7 +65,6 @@ class Table(ABC):
         encoding: The tokenizer, the options and the version of reading that made its examples.
         folder: Where its store is.
         inputs: A digest of the files that it was made from.
-        first_key: The hash of its first record.
         skipped: How many records were left out before planning.
         reading: How its records were read.
         exact_sizes: False where they are only upper bounds.
@@ -64,7 +74,6 @@ class Table(ABC):
     data: Data
     encoding: dict[str, Any]
     folder = inputs = ""
-    first_key: str | None = None
     skipped = 0
     reading = Reading()
     exact_sizes = True
@@ -98,13 +107,18 @@ class Table(ABC):
     def members(self, selection: Mapping[str, Any]) -> np.ndarray | None:
         """The examples of a selection, or None for all."""
 
+    @property
+    def first_key(self) -> str | None:
+        """The hash of its first record."""
+        return None
+
     def keys(self) -> np.ndarray:
         """The hash of each example's record. Only a store has them."""
         return np.empty(0, np.int64)
 
-    def begins_with(self, data: Data) -> bool:
-        """Whether its first examples are known to be those of a shorter table."""
-        return False
+    def beginnings(self, counts: Sequence[int]) -> Iterator[Data]:
+        """What its first examples may be known as, for each of these rising counts that is below its length."""
+        return iter(())
 
     def found(self, data: Data, encoding: Mapping[str, Any] | None = None) -> Self | None:
         """Another table for the same collator, if its cache has one with these examples; best, one made in that way."""

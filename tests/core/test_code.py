@@ -51,6 +51,8 @@ def load(tmp_path, monkeypatch):
     [
         ("", "{n}"),
         ("from counts import last", "last()"),
+        ("from counts import N", "N"),
+        ("import counts\nTWICE = 2 * counts.N", "TWICE // 2"),
         ("import counts", "counts.N"),
         ("import counts", "counts.last()"),
     ],
@@ -69,14 +71,72 @@ def test_a_store_that_is_named_is_refused_after_an_edit(load, tmp_path):
         load({"sources": [str(store)]}, edited=FAMILY.format(before="", count=2))
 
 
+def script_digest(code):
+    names = {"__name__": "__main__"}
+    exec(code, names)
+    return code_digest(names["Last"])
+
+
 def test_of_a_script_only_what_the_class_reaches_counts():
     def digest(before):
-        names = {"__name__": "__main__"}
-        exec(FAMILY.format(before=before, count="SIZES['last']"), names)
-        return code_digest(names["Last"])
+        return script_digest(FAMILY.format(before=before, count="SIZES['last']"))
 
     assert digest("SIZES = {'last': 2}") == digest("SIZES = {'last': 2}\nRATE = 0.1") != digest("SIZES = {'last': 3}")
 
 
 def test_the_built_in_families_have_no_digest():
     assert code_digest(family("llama"), family("qwen2vl")) is None
+
+
+SETTINGS = """
+@dataclass
+class Settings:
+    last: int
+    rank: int
+
+    def count(self):
+        return self.last
+"""
+
+
+@pytest.mark.parametrize(
+    ("before", "count"),
+    [
+        ("import argparse\nargs = argparse.Namespace(last={n}, rank={rank})", "args.last"),
+        (SETTINGS + "settings = Settings({n}, {rank})", "settings.count()"),
+        ("import functools\nlast = functools.partial(max, {n})", "last(0)"),
+        ("from oneshape.collators import ArraySpec\nSPEC = ArraySpec(({n},), 'int32')", "len(SPEC.shape)"),
+        ("LOOP = [{n}]\nLOOP.append(LOOP)", "LOOP[0]"),
+    ],
+)
+def test_a_value_that_a_script_uses_counts_and_one_beside_it_does_not(before, count):
+    def digest(n, rank):
+        return script_digest(FAMILY.format(before=before.format(n=n, rank=rank), count=count))
+
+    assert digest(2, 0) == digest(2, 1) != digest(3, 0)
+
+
+def test_two_classes_or_functions_of_one_file_differ(load):
+    more = "class Other(Last): pass\nfirst = lambda: 1\nsecond = lambda: 2\n"
+    load(edited=FAMILY.format(before="", count=2) + more)
+    module = sys.modules["edited"]
+    assert len({code_digest(each) for each in (module.Last, module.Other, module.first, module.second)}) == 4
+
+
+def test_an_installed_package_has_one_digest_in_any_folder_and_follows_an_edit_of_a_helper(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+
+    def digest(folder, n, unused=""):
+        (package := tmp_path / folder / "mine").mkdir(parents=True)
+        code = FAMILY.format(before="import os\nHERE = __file__", count="N + 0 * len(HERE)")
+        code = code.replace("        labels = np", "        from .counts import N\n        labels = np")
+        for name, text in {"__init__": "", "family": code, "counts": f"N = {n}", "train": unused}.items():
+            (package / f"{name}.py").write_text(text)
+        monkeypatch.syspath_prepend(package.parent)
+        try:
+            return code_digest(importlib.import_module("mine.family").Last)
+        finally:
+            for name in ("mine", "mine.family"):
+                del sys.modules[name]
+
+    assert digest("here", 2) == digest("a/site-packages", 2, "RATE = 1") != digest("b/site-packages", 3)

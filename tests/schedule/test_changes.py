@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec
 from rows import assert_same_batches, from_list, numbered, real_rows, segments_of, tokens_of, write_jsonl
 from steered import NAMES, Lab, examples_of, in_order, name_of, on_hosts, saved, tokens_in
 
-from oneshape import Pipeline, PositionError, tools
+from oneshape import DataError, Pipeline, PositionError, tools
 from oneshape.sharding.jax import JaxLoader
 
 ALL = ["length", "weights", "sources"]
@@ -294,6 +294,50 @@ def test_files_that_move_between_sources_are_read_once(tmp_path, seed):
         given += tokens_of(batches)
     assert sorted(given) == lab.tokens(NAMES)
     assert (verification := tools.verify(pipe, steps=1)), str(verification)
+
+
+def test_copies_of_a_record_in_two_sources_are_not_read_again_when_these_are_joined(lab):
+    lab.files["b"][0] += lab.files["a"][0][:20]
+    before = arranged(lab, {"x": "a", "y": "b"})
+    after = arranged(lab, {"z": "ba"}).resume(saved(before, len(before)))
+    assert not len(after)
+
+
+def test_a_position_stays_small_with_long_options_and_many_stages(tmp_path):
+    path = write_jsonl(tmp_path / f"{'long' * 50}.jsonl", [{"prompt": "q", "completion": f"{n}"} for n in range(9)])
+    sources = [
+        {"path": path, "name": name * 300, "weight": 1, "where": {"prompt": ["q", name * 3000]}} for name in "ab"
+    ]
+    schedule = [{"start_row": at, "weights": {"a" * 300: at}} for at in range(1, 1001)]
+    keys = {"tokenizer": "bytes", "collator": {"length": 32}, "batch_size": 2, "cache": tmp_path / "cache"}
+    pipe = Pipeline.from_config(keys, sources=sources, mix={"schedule": schedule}, epochs=None)
+    assert len(json.dumps(pipe.position(600))) < 3000
+    assert_same_batches([pipe.resume(saved(pipe, 600))[0]], [pipe[600]])
+
+
+def test_a_stage_that_another_rule_of_mixing_began_at_another_row_needs_no_permission(lab):
+    def make(start):
+        mix = {"schedule": [{"start_tokens": start, "weights": {"b": 3}}]}
+        return lab({"a": {"weight": 1}, "b": {"weight": 1}}, mix=mix)
+
+    position = saved(make(40), 4)
+    with pytest.raises(PositionError, match="other weights or starts"):
+        make(50).resume(position)
+    assert make(50).resume(position | {"mixing": 1}).position(0)["rows"] == position["rows"]
+
+
+def test_a_holdout_that_takes_a_source_of_one_prompt_whole_names_the_way_out(tmp_path):
+    path = write_jsonl(tmp_path / "poems.jsonl", [{"prompt": "A poem.", "completion": f"{n}"} for n in range(40)])
+    keys = {
+        "sources": [path],
+        "tokenizer": "bytes",
+        "collator": {"length": 32},
+        "batch_size": 2,
+        "cache": tmp_path / "c",
+    }
+    with pytest.raises(DataError, match="holdout_by: record"):
+        for split in ("train", "validation"):
+            Pipeline.from_config(keys, split, validation={"holdout": 0.5})
 
 
 def test_a_move_is_refused_if_the_store_that_was_read_is_gone_but_a_new_source_is_not(lab):

@@ -5,6 +5,7 @@ import sys
 from fractions import Fraction
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from rows import numbered, write_jsonl
@@ -107,3 +108,26 @@ def test_ten_times_the_sources_with_max_passes_take_about_ten_times_the_calls(tm
 
     start(70)
     assert calls_in(lambda: start(700)) < 13 * calls_in(lambda: start(70))
+
+
+@pytest.mark.parametrize("keep_cache", [True, False])
+def test_replacing_every_source_of_a_position_with_no_first_keys_takes_linear_time(tmp_path, keep_cache):
+    def calls(count):
+        def make(first, examples):
+            paths = (
+                write_jsonl(tmp_path / f"{n}.jsonl", numbered([8] * examples, 4 * n))
+                for n in range(first, first + count)
+            )
+            config = {
+                "sources": list(paths),
+                "collator": {"length": 8},
+                "batch_size": count,
+                "allow_changes": ["sources"],
+            }
+            return oneshape.Pipeline.from_config(config, cache=tmp_path / f"cache{count}-{keep_cache or first}")
+
+        position, later = make(0, 2).position(1), make(count, 3)
+        position["sources"] = [source | {"first_key": None} for source in position["sources"]]
+        return calls_in(lambda: later.resume(position))
+
+    assert calls(20) < 4.4 * calls(5)
