@@ -61,6 +61,8 @@ def configuration(run):
     config["sources"] = [{"path": each} if isinstance(each, str) else each for each in config["sources"]]
     if run.stem == "by_module":
         config["collator"]["name"] = "causal_lm"
+    if run.stem == "fields":
+        config["overflow"] = "split"
     if run.stem == "llama_targets":
         config["collator"]["truncation_side"] = "right"
     return {"epoch_end": "pad"} | config if saved_of(run)["position"]["format"] < 3 else config

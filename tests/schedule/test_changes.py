@@ -296,6 +296,37 @@ def test_files_that_move_between_sources_are_read_once(tmp_path, seed):
     assert (verification := tools.verify(pipe, steps=1)), str(verification)
 
 
+@pytest.mark.parametrize("seed", [7, 55, 2, 3, 5, 8])
+def test_the_suggested_allow_changes_is_enough_for_moves_with_holdouts_takes_and_copies(tmp_path, seed):
+    rng, files, shared = random.Random(seed), [], seed % 6 == 1
+    for n in range(5):
+        own = numbered([rng.choice([1, 3, 8, 20]) for _ in range(rng.randint(6, 12))], n * 40)
+        files.append(own + own[:2] + (files[0][:2] if shared and files else []))
+    paths = [write_jsonl(tmp_path / f"{n}.jsonl", own) for n, own in enumerate(files)]
+    config = {"overflow": "split", "batch_size": 2, "cache": tmp_path / "cache", "epochs": None if seed % 7 == 5 else 1}
+    config |= {"validation": {"holdout": 0.2}} if seed % 3 == 2 else {}
+    position, given = None, collections.Counter()
+    for leg in range(3):
+        groups = collections.defaultdict(list)
+        for path in rng.sample(paths, 5):
+            groups[rng.choice("xyz")].append(path)
+        config["sources"] = [{"path": own, "take": 0.7 if seed % 5 == 3 else None} for own in groups.values()]
+        for source in config["sources"] if seed % 7 == 5 else ():
+            source |= {"weight": rng.choice([1, 2]), "max_passes": 1}
+        config["collator"] = {"length": rng.choice([8, 11])}
+        pipe = fresh = Pipeline.from_config(config)
+        if position:
+            with pytest.raises(PositionError, match="set allow_changes") as error:
+                fresh.resume(position)
+            remedy = str(error.value).partition("allow_changes: [")[2].partition("]")[0].split(", ")
+            pipe = Pipeline.from_config(config, allow_changes=remedy).resume(position)
+        steps = len(pipe) if leg == 2 else min(rng.randint(1, 5), len(pipe))
+        given.update(tokens_of(itertools.islice(pipe, steps)))
+        position = saved(pipe, steps)
+    everything = collections.Counter(tokens_of(fresh))
+    assert given.keys() == everything.keys() and (given <= everything if shared else given == everything)
+
+
 def test_copies_of_a_record_in_two_sources_are_not_read_again_when_these_are_joined(lab):
     lab.files["b"][0] += lab.files["a"][0][:20]
     before = arranged(lab, {"x": "a", "y": "b"})
