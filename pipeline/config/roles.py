@@ -43,7 +43,7 @@ KINDS = _ours(
     system=(),
     developer=(),
     user=("human", "prompter"),
-    assistant=("gpt", "chatgpt", "model", "bot", "ai"),
+    assistant=("gpt", "chatgpt", "model", "bot", "chatbot", "ai"),
     reasoning=("thinking", "reasoning_content", "reasoning_text", "summary_text", "redacted_thinking"),
     function_call=("tool_call", "tool_calls", "tool_use"),
     tool=(
@@ -72,10 +72,13 @@ LOSS_MARKS = (
 )
 NO_LOSS_MARKS = ("masked", "no_loss", "ignore_loss", "mask_loss", "skip_loss")
 
+SETTINGS = ("stop", "stop_sequences", "safety_settings", "generation_config", "include", "modalities")
+"""What a request to an API says beside its messages, which no model sees."""
+
 HARMLESS = frozenset((
     *("id", "uuid", "idx", "index", "time", "timestamp", "date", "created", "created_at", "create_time"),
     *("model", "model_name", "usage", "signature", "thought_signature", "encrypted_content"),
-    *("status", "is_error", "finish_reason", "stop_reason", "stop_sequence"),
+    *("status", "phase", "caller", "is_error", "finish_reason", "stop_reason", "stop_sequence"),
     *("cache_control", "annotations", "citations", "logprobs"),
 ))  # fmt: skip
 """What an API or a log records about a message, which no model sees. So is any name that ends in `_id`."""

@@ -28,6 +28,8 @@ KEPT = "kept-columns"
 
 _OF_EXAMPLES = ("input_ids", "labels", "attention_mask", "segment_ids", "position_ids", "seed", "source_ids")
 _WEIGHTS = {WEIGHT, *(side + LOSS_WEIGHTS for side in ("", "chosen_", "rejected_"))}
+_CLAIMED = ("label", "documents", "reasoning")
+"""The roles that a column does not have if it is a field, is kept or is read by `where`."""
 _ABOVE_ONE = re.compile(r"[1-9][\d.]*")
 """Such a `weight` beside a plain document is metadata, as its other columns are, since it takes no loss away."""
 
@@ -48,7 +50,7 @@ class CarriedColumns:
         self._carried = own | {*map(plain_name, source.keep_columns)}
         self._taken = self._carried | {*map(plain_name, source.where or ())}
         self._left_out = {plain_name(key) for key, column in source.columns.items() if column is None} - named
-        claimed = {name for name in self._taken if is_mark(name) or COLUMN_ROLES.get(name) in ("label", "documents")}
+        claimed = {name for name in self._taken if is_mark(name) or COLUMN_ROLES.get(name) in _CLAIMED}
         self._hidden = (
             own & KNOWN_COLUMNS | {name for name in claimed if COLUMN_ROLES.get(name, "") not in TOKEN_MASKS}
         ) - named
@@ -105,7 +107,7 @@ class CarriedColumns:
 
     def _unread(self, record: Record, draft: Draft) -> dict[str, tuple[str, str]]:
         places = {}
-        for note in sorted(note for note in draft.notes if note.startswith((UNREAD, KEY))):
+        for note in sorted([note for note in draft.notes if note.startswith((UNREAD, KEY))]):
             if note.startswith(UNREAD):
                 column, _, role = note.removeprefix(UNREAD).partition("\t")
                 if plain_name(column) not in self._taken and plain_name(column) not in self._left_out:

@@ -58,7 +58,11 @@ class ChatEncoder(Encoder):
         """Made when first needed, since the `columns` of a source of processed examples are not roles."""
         source = self.source
         return Recogniser(
-            source.columns, prompts=source.generation_prompt, pairs=self.needs.pairs, prefer_ids=self._codec is None
+            source.columns,
+            prompts=source.generation_prompt,
+            pairs=self.needs.pairs,
+            prefer_ids=self._codec is None,
+            reasons=bool(self._format and source.as_chat is not False and self._format.mentions("think", "reasoning")),
         )
 
     def _template_hash(self, more: Any = "") -> str | None:
@@ -94,7 +98,14 @@ class ChatEncoder(Encoder):
                 "plain."
             )
         if not self.source.generation_prompt:
-            return self._format.sequences(*chat, notes)
+            if len(sequences := self._format.sequences(*chat, notes)) > 1 and (self.needs.pairs or self.needs.labelled):
+                whole = "a side of a pair" if self.needs.pairs else "a chat with example_fields"
+                raise DataError(
+                    "found several answers that the chat template writes in another way once more follows, but "
+                    f"{whole} is one sequence. Give each answer a record of its own; or set loss_on: last; or to "
+                    "train on the rewritten ones, set split_chats: false."
+                )
+            return sequences
         messages = chat.conversation.messages[: chat.first_answer or None]
         while messages and messages[-1]["role"] == "assistant":
             messages = messages[:-1]
@@ -112,13 +123,7 @@ class ChatEncoder(Encoder):
                     raise DataError(
                         "found loss marks on parts of an answer, but a pair compares whole answers. Remove the marks."
                     )
-                if len(sequences := self._render(side, notes)) > 1:
-                    raise DataError(
-                        "found several answers that the chat template writes in another way once more follows, but a "
-                        "side of a pair is one sequence. Give each answer a pair of its own, or to train on the "
-                        "rewritten ones, set split_chats: false."
-                    )
-                rendered += sequences
+                rendered += self._render(side, notes)
         shorter, longer = sorted((each.text[: each.spans[0][0]] for each in rendered), key=len)
         if not longer.startswith(shorter):
             raise DataError(

@@ -21,6 +21,8 @@ TAKEN_AS = {True: JOIN + "as continuations", False: JOIN + "as questions"}
 _SAID = frozenset(("instruction", "prompt", "input", "completion", "chosen", "rejected"))
 _CUE = re.compile(r"(\n[^\n]{1,24}:|<\S*assistant\S*>|\[/INST\])\Z", re.IGNORECASE)
 """A last line such as `Answer:`, or the header of an answer."""
+_SMALL = re.compile(r"[a-z]+|.{0,32}=|(\S+ )?\S*\d\.?")
+"""Such as `abc`, `2+2=` or `Double 4.`."""
 _OPENING, _CLOSING = tuple("=([{/-_"), tuple(".,;:!?)]}")
 
 
@@ -58,8 +60,8 @@ class Joins:
             return None
         if spaced and self._templated and plain_name(match.columns.get("prompt", "")) == "question":
             return QUESTION if prompt.rstrip().endswith((".", "?", "!")) else CONTINUATION
-        small = self._toy and prompt.isascii() and (prompt.endswith("=") or len(prompt.split(maxsplit=2)) < 3)
-        return CONTINUATION if spaced or small or _CUE.search(prompt[-32:]) else QUESTION
+        cued = prompt[-1] in ":>]" and _CUE.search(prompt[-32:])
+        return CONTINUATION if spaced or cued or (self._toy and _SMALL.fullmatch(prompt)) else QUESTION
 
     def between(self, record: Record, match: Match, look: str | None, *, continuations: bool) -> str | None:
         """What comes between a record's prompt and its answer: nothing, a line break, or with None the template."""

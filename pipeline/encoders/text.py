@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -90,12 +91,11 @@ class TextEncoder(ChatEncoder):
 
     def documents(self, texts: list[str], notes: Counter[str], trial: Trial | None) -> Ragged:
         """The `input_ids` of plain documents. `notes` gets those that depend on their text."""
-        escaped = []
-        for text in texts:
+        escaped = list(texts)
+        for at in compress(range(len(texts)), map(self._spelled.may_spell, texts)):
             own: Notes = set()
-            escaped.append(self._spelled.escaped(Document(text), text, own).text)
-            if own:
-                notes.update(own)
+            escaped[at] = self._spelled.escaped(texts[at], texts[at], own)
+            notes.update(own)
         return self._frame.all(self._spelled.encode(escaped, trial))
 
     def _look(self, record: Record) -> tuple[Match, str | None]:
@@ -181,10 +181,13 @@ class TextEncoder(ChatEncoder):
         """The arguments of each `finish`. The tokenizer gets the whole batch at once, for its threads."""
         if (codec := self._spelled) is None:
             return iter([[] for _ in works])
-        texts = _all_at_once(codec.encode, [work.texts for work in works], trial)
-        targets = _all_at_once(codec.encode_targets, [work.targets for work in works], trial)
-        rendered = _all_at_once(codec.encode_spans, [work.rendered for work in works], trial)
-        return (a + b + c for a, b, c in zip(texts, targets, rendered, strict=True))
+        arguments: list[list[Any]] = [[] for _ in works]
+        encoders = {"texts": codec.encode, "targets": codec.encode_targets, "rendered": codec.encode_spans}
+        for name, encode in encoders.items():
+            items = [(own, item) for own, work in zip(arguments, works, strict=True) for item in getattr(work, name)]
+            for (own, _), result in zip(items, encode([item for _, item in items], trial), strict=True):
+                own.append(result)
+        return iter(arguments)
 
     def _document(self, ids: np.ndarray) -> Columns:
         return {"input_ids": self._frame(ids)[0]}
@@ -234,11 +237,3 @@ def _drafts(record: _Planned, tokenized: Iterable[list[Any]]) -> Drafts:
 def _joined(content: Completion) -> Rendered:
     text = content.prompt + (content.completion or "")
     return Rendered(text, [(len(content.prompt), len(text))])
-
-
-def _all_at_once(
-    encode: Callable[..., list[Any]], groups: list[tuple[Any, ...]], trial: Trial | None
-) -> list[list[Any]]:
-    items = [item for group in groups for item in group]
-    results = iter(encode(items, trial) if items else ())
-    return [[next(results) for _ in group] for group in groups]

@@ -50,13 +50,9 @@ Content = Document | TokenIds | Completion | Chat | Pair
 
 def text_of(content: Content) -> str:
     """All of the content in one string, to be hashed or searched."""
-    return (
-        content.text
-        if isinstance(content, Document)
-        else ""
-        if isinstance(content, TokenIds)
-        else _JSON.encode(content)
-    )
+    if isinstance(content, Document):
+        return content.text
+    return "" if isinstance(content, TokenIds) else _JSON.encode(content)
 
 
 def content_key(content: Content, text: str) -> int:

@@ -59,7 +59,8 @@ def read_messages(value: Any, what: str, notes: Notes | None = None, left_out: C
         item = as_object(item, place, "a message")
         if left_out:
             item = {k: v for k, v in item.items() if (n := key_name(k)) not in left_out and KEYS.get(n) not in left_out}
-        fields = our_keys(item, place)
+        # Gemini's API takes a message with no role for the user's.
+        fields = ({"role": "user"} if item.keys() == {"parts"} and not index else {}) | our_keys(item, place)
         for each in _exchange(fields) if chat and "role" not in fields else [fields]:
             _append(messages, each, place, notes)
     if not plain:

@@ -65,7 +65,7 @@ def read_content(
     content: Content
     if match.type == "text":
         content = Document(as_text(fields["text"], "text", numbers=False))
-        notes |= unused.beside_text(record, match.watched)
+        notes |= unused.beside_text(record, match.watched, content.text)
     elif match.type in ("tokens", "token_pair"):
         content = _read_ids(fields, target)
         if match.watched:
@@ -293,8 +293,10 @@ class _Reader:
         """The conversation, once its last answer has the record's reasoning and its calls have lost their padding."""
         messages = conversation.messages
         if "reasoning" in self.fields and not is_blank(cell := self.fields["reasoning"]):
-            if messages[-1]["role"] == "assistant" and not messages[-1].get("reasoning_content"):
-                messages[-1]["reasoning_content"] = as_text(cell, "reasoning")
+            last, is_text = messages[-1], self._is_text("reasoning") and unused.word_of(cell) not in unused.SWITCHES
+            has_own = last.get("reasoning_content") or any("</think>" in text for text in texts_of(last))
+            if last["role"] == "assistant" and is_text and not has_own:
+                last["reasoning_content"] = as_text(cell, "reasoning")
             else:
                 self.passed.append("reasoning")
         for message in messages:

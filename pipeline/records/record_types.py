@@ -1,11 +1,12 @@
 """Recognises the type of a record from its columns."""
 
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from oneshape.collators.inputs import DOCUMENT_BOUNDS, TOKEN_MASKS
-from oneshape.config.roles import COLUMN_ROLES, MEDIA_ROLES, PAIR_IDS, SPLIT_PAIR_IDS
+from oneshape.config.roles import COLUMN_ROLES, KEYS, MEDIA_ROLES, PAIR_IDS, SETTINGS, SPLIT_PAIR_IDS
 from oneshape.core.errors import ConfigError, DataError, suggest
 from oneshape.records.cells import is_blank, is_harmless, key_name, plain_name
 from oneshape.records.marks import is_mark
@@ -73,6 +74,7 @@ _IDS = {role for each in _TYPES if each.name.startswith("token") for role in eac
 _OF_IDS = {role for each in _TYPES if each.name.startswith("token") for role in each.optional} - {*MEDIA_ROLES}
 _MESSAGE_SHAPE = ("role", "from", "replies", "tool_calls")
 _ORDER = {name: place for place, name in enumerate(COLUMN_ROLES)}
+_VERDICT = re.compile("score|rating|judge|grade|verdict|label|correct")
 _REMEMBERED = 256
 
 
@@ -84,11 +86,13 @@ class Recogniser:
         prompts: Whether a prompt needs no completion.
         pairs: Whether the family takes pairs.
         prefer_ids: Whether token ids win over the text beside them, as they do when there is no tokenizer.
+        reasons: Whether the chat template has a place for reasoning.
     """
 
     def __init__(
-        self, columns: Mapping[str, str | None], *, prompts: bool = False, pairs: bool = False, prefer_ids: bool = False
+        self, columns: Mapping[str, str | None], *, prompts: bool, pairs: bool, prefer_ids: bool, reasons: bool
     ) -> None:
+        self._reasons = reasons and not prompts
         self._left_out = {plain_name(key) for key, column in columns.items() if column is None}
         self._keys = left_out_keys(columns)
         given = [(_role(key), column) for key, column in columns.items() if column is not None]
@@ -164,8 +168,9 @@ class Recogniser:
         free = [key for key in present if not any(key in columns for columns in named.values())]
         for key in sorted(free, key=lambda key: (key in blank, _ORDER.get(plain_name(key), 0))):
             role = COLUMN_ROLES.get(plain_name(key))
-            # A column of reasoning may as well be a judge's, so it is read only if `columns` names it.
-            if role and role != "reasoning" and role not in self._named and plain_name(key) not in self._left_out:
+            if role == "reasoning" and not (self._reasons and _is_the_answers(plain_name(key), present)):
+                continue
+            if role and role not in self._named and plain_name(key) not in self._left_out:
                 found.setdefault(role, []).append(key)
         return found
 
@@ -203,15 +208,15 @@ class Recogniser:
         role = COLUMN_ROLES.get(name.rpartition(".")[2], "")
         if column in candidates.get("label", ()) and "label" in kind.optional:
             return None if self._prompts else "label"
-        if name in self._left_out or role in named or (is_mark(name) and named.get("loss_mask", "") is None):
+        if name in self._left_out or role in named or key_name(column) in SETTINGS:
             return None
         if is_mark(name):
-            return None if self._prompts else "loss_mask"
+            return None if self._prompts or named.get("loss_mask", "") is None else "loss_mask"
         chosen = {COLUMN_ROLES.get(plain_name(each)) for each in named.values() if each}
         if (role in _IDS and chosen) or (role in ("chosen", "rejected") and {"chosen", "rejected"} & chosen):
             return None
         if kind.name == "text":
-            return role if role in _IDS or name in _MESSAGE_SHAPE else None
+            return role if role in _IDS or role == "completion" or name in _MESSAGE_SHAPE else None
         if role == "label" or (self._prompts and role in ("completion", "reasoning")):
             return None if self._prompts or kind.name.startswith("token") else ""
         return "" if role in _OF_IDS or name == "contents" else role
@@ -238,6 +243,12 @@ def _role(key: str) -> str:
         hint = suggest(key, dict.fromkeys(COLUMN_ROLES.values()))
         raise ConfigError(f"columns: unknown role {key!r}; the keys are roles and the values your columns. {hint}")
     return role
+
+
+def _is_the_answers(name: str, present: tuple[str, ...]) -> bool:
+    """Whether a column of reasoning has a name that it has in messages, and cannot as well be a judge's."""
+    judged = any(_VERDICT.search(plain_name(key)) for key in present)
+    return name == "reasoning_content" or (name in KEYS and not judged)
 
 
 def _called(name: str, keys: tuple[str, ...]) -> list[str]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from oneshape.config.roles import KINDS
+from oneshape.config.roles import COLUMN_ROLES, KINDS
 from oneshape.core.errors import DataError
 from oneshape.records.cells import as_structure, is_blank, is_harmless, key_name, plain_name
 from oneshape.records.notes import COLUMN, UNREAD, Notes
@@ -24,7 +24,7 @@ _CHOICE = re.compile(
 _STRING_LIST = re.compile(r"""\[\s*['"].*['"],?\s+['"]""", re.DOTALL)
 _UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
 _LETTER = re.compile(r"[^\W\d_]")
-_SWITCHES = ("on", "off", "true", "false", "none")
+SWITCHES = ("on", "off", "true", "false", "none")
 _UNDESIRABLE = ("false", "no", "bad", "undesirable", "rejected", "0", "0.0", "-1", "-1.0")
 _OF_TOKENIZERS = ("special_tokens_mask", "offset_mapping", "word_ids", "__index_level_0__", "weight")
 _PART_OF_FILE = {"start", "begin", "end", "stop", "offset", "cut", "crop", "roi", "box", "bbox", "boxes", "bboxes"}
@@ -109,10 +109,12 @@ def beside_content(cells: Mapping[str, Any], watched: Mapping[str, str], match: 
         cell, name = cells[column], key_name(column.rpartition(".")[2])
         choice = _CHOICE.fullmatch(name)
         strict = _rivals_the_answer(cells, match, column) if role == "completion" else role not in ("", "label")
-        level = _ALL if choice or strict else _PROSE
+        # Beside a request to an API, `reasoning` says how much of it is wanted.
+        setting = role == "reasoning" and (isinstance(cell, dict) or word_of(cell) in SWITCHES)
+        level = _ALL if choice or (strict and not setting) else _PROSE
         if name.endswith(("mask", "masks", "weights")) and (_numbers(cell) != 1).any():
             notes.add(f"{UNREAD}{column}\t{'loss_mask' if match.type == 'messages' else ''}")
-        if not (texts := list(_texts(cell, level))) or (role == "reasoning" and word_of(cell) in _SWITCHES):
+        if not (texts := list(_texts(cell, level))):
             continue
         held = _spaced(" ".join(_texts(content, _STRINGS))) if held is None else held
         if _holds(held, texts):
@@ -124,7 +126,9 @@ def beside_content(cells: Mapping[str, Any], watched: Mapping[str, str], match: 
                 _holds(whole := _spaced(cell), [str(each)]) or _holds(whole, _texts(each, _STRINGS)) for each in used
             ):
                 continue
-        if role in ("", "text", "prompt", "instruction", "input") and (
+        if not role and "reasoning" in map(COLUMN_ROLES.get, plain_name(column).split("_")):
+            role = "reasoning"
+        elif role in ("", "text", "prompt", "instruction", "input") and (
             role not in match.roles or role in match.columns
         ):
             free = (each for each in ("input", "system") if each in match.roles and each not in match.columns)
@@ -134,13 +138,16 @@ def beside_content(cells: Mapping[str, Any], watched: Mapping[str, str], match: 
     return notes
 
 
-def beside_text(record: Mapping[str, Any], watched: Mapping[str, str]) -> Notes:
-    """What is unread beside a plain document: token ids, and what makes the record a message."""
-    return {
-        f"{UNREAD}{column}\t{role}"
-        for column, role in watched.items()
-        if (word_of(record[column]) in KINDS if plain_name(column) in ("role", "from") else _is_list(record[column]))
-    }
+def beside_text(record: Mapping[str, Any], watched: Mapping[str, str], text: str) -> Notes:
+    """What is unread beside a plain document: token ids, an answer to it, and what makes the record a message."""
+    notes = set()
+    for column, role in watched.items():
+        if role == "completion":
+            if has_prose(cell := record[column]) and not _holds(_spaced(text), _texts(cell, _PROSE)):
+                notes.add(UNREAD + column)
+        elif word_of(record[column]) in KINDS if plain_name(column) in ("role", "from") else _is_list(record[column]):
+            notes.add(f"{UNREAD}{column}\t{role}")
+    return notes
 
 
 def beside_ids(record: Mapping[str, Any], used: Collection[str], length: int) -> Notes:
@@ -168,11 +175,16 @@ def beside_media(record: Mapping[str, Any], used: Collection[str]) -> Notes:
 def require_no_prose(record: Mapping[str, Any], match: Match) -> None:
     """Raises if a record that seems to be empty has its content under another name."""
     for column in () if match.type == "text" else match.watched:
-        if any(map(is_prose, _texts(record[column], _PROSE))):
+        if has_prose(record[column]):
             raise DataError(
                 f"found nothing in {', '.join(match.columns.values())}, but {reprlib.repr(record[column])} in "
                 f"{column!r}. Name it in `columns`, or leave it out with columns: {{{column}: null}}."
             )
+
+
+def has_prose(cell: Any) -> bool:
+    """Whether there is prose at any depth of a value."""
+    return any(map(is_prose, _texts(cell, _PROSE)))
 
 
 def is_prose(text: str) -> bool:
@@ -184,7 +196,8 @@ def is_prose(text: str) -> bool:
     if len(words) < 3:
         return len(text) > 256
     sentence = len(text) > 80 or "\n" in text.strip() or words[-1][-1] in ".?!:"
-    return sentence or sum(bool(_LETTER.search(word)) for word in words) >= 6
+    title = sum(word.istitle() for word in words) > 0.7 * len(words)
+    return sentence or (not title and sum(bool(_LETTER.search(word)) for word in words) >= 6)
 
 
 def word_of(cell: Any) -> str:

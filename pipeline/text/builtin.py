@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from itertools import accumulate, pairwise
 from typing import ClassVar
 
 import numpy as np
@@ -52,6 +53,14 @@ class BuiltinTokenizer(ABC):
                 between = np.array([special], np.int32)
                 return np.concatenate([ids for piece in text.split(mark) for ids in (between, self.ids(piece))][1:])
         return self._plain(text)
+
+    def with_ranges(self, text: str, spans: list[tuple[int, int]]) -> tuple[np.ndarray, list[tuple[int, int]]]:
+        """The same, and the range of ids that each span of characters has."""
+        if len(ids := self.ids(text)) == len(text):
+            return ids, list(spans)
+        stretches = pairwise([0, *(edge for span in spans for edge in span)])
+        edges = list(accumulate(len(self.ids(text[start:stop])) for start, stop in stretches))
+        return ids, list(zip(edges[::2], edges[1::2], strict=True))
 
     @abstractmethod
     def _plain(self, text: str) -> np.ndarray:

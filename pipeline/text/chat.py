@@ -12,6 +12,7 @@ from oneshape.records.conversation import Conversation, Message
 from oneshape.records.marks import DETAILS, MARKS, PIECES, has_loss, weight_of
 from oneshape.records.notes import COUNTED, KEY, Notes
 from oneshape.records.tools import read_tools
+from oneshape.records.unused import has_prose
 from oneshape.text.answers import PreparedChat
 from oneshape.text.codec import Codec, Rendered
 from oneshape.text.dialect import Dialect
@@ -82,6 +83,10 @@ class ChatFormat:
     def identity(self) -> str:
         """All that decides its output besides the source's keys."""
         return json.dumps([self._sources, self._variables], sort_keys=True, default=str)
+
+    def mentions(self, *words: str) -> bool:
+        """Whether any of its templates has one of these words."""
+        return any(word in source for source in self._sources.values() for word in words)
 
     def sequences(
         self, conversation: Conversation, first_answer: int = 0, notes: Notes | None = None
@@ -232,6 +237,8 @@ class ChatFormat:
             unset = [name for name in _THINKING_SWITCHES if name not in self._variables | variables]
             variables |= dict.fromkeys(unset if len(unset) == len(_THINKING_SWITCHES) else (), True)
             template, dialect = self._learn(bool(tools), variables)
+        unread = (name for name, value in variables.items() if has_prose(value) and not template.mentions(name))
+        self._refuse(f"the variable {name!r} of chat_template_kwargs" for name in unread)
         used = set(_OF_MESSAGES)
         for key in ("tools", "functions"):
             if listing := [each for each in messages if each.get(key) and not dialect.reads(each["role"], key)]:
@@ -245,15 +252,12 @@ class ChatFormat:
                     notes.add(KEY + key)
         if reasons and not (dialect.knows_reasoning or dialect.thoughts.opener):
             self._refuse(what for each in messages for what in lost_reasoning(each | {"content": ""}, ""))
-        elif reasons and exact and dialect.wants_reasoning_apart:
-            messages = [
-                with_reasoning_apart(each) if each["role"] == "assistant" and PIECES not in each else each
-                for each in messages
-            ]
+        elif (always := reasons and exact and dialect.wants_reasoning_apart) or dialect.knows_reasoning:
+            messages = [with_reasoning_apart(each, always) for each in messages]
         if not (exact and template.mentions("tool_responses")) and any("response" in each for each in messages):
             messages = [{key: value for key, value in each.items() if key != "response"} for each in messages]
         origins = list(range(len(messages)))
-        if any(message["role"] == "developer" for message in messages) and not self._mentions("developer"):
+        if any(message["role"] == "developer" for message in messages) and not self.mentions("developer"):
             messages = [each | {"role": "system"} if each["role"] == "developer" else each for each in messages]
         calls = any("tool_calls" in message or message["role"] == "tool" for message in messages)
         as_text = calls and self._as_text("tool calls and their replies", dialect.knows_calls, notes)
@@ -262,11 +266,8 @@ class ChatFormat:
         if as_text:
             messages, origins = spell_out_calls(messages)
         if tools and self._as_text("the list of tools", dialect.knows_tools, notes):
-            messages, tools = (
-                list_tools(messages, tools, system=dialect.knows_system if prompt else dialect.keeps_system),
-                [],
-            )
-            origins = [-1] * (len(messages) - len(origins)) + origins
+            messages = list_tools(messages, tools, system=dialect.knows_system if prompt else dialect.keeps_system)
+            tools, origins = [], [-1] * (len(messages) - len(origins)) + origins
         template = template.with_documents(documents) if documents else template
         eos = "" if self._options.allow_unrendered and not (exact and self._eos) else self._eos
         return PreparedChat(template, dialect, dialect.all_shaped(messages), tools, origins, eos)
@@ -288,9 +289,6 @@ class ChatFormat:
             template = Template(self._sources[name], variables, self._today)
             self._learned[key] = template, Dialect(template)
         return self._learned[key]
-
-    def _mentions(self, word: str) -> bool:
-        return any(word in source for source in self._sources.values())
 
     def _as_text(self, what: str, known: bool, notes: Notes) -> bool:
         """Whether this part of tool use has to be written into the messages."""

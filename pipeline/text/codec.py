@@ -74,7 +74,7 @@ class Codec(ABC):
 
     def encode_spans(self, rendered: Sequence[Rendered], trial: Trial | None = None) -> list[tuple[np.ndarray, Ranges]]:
         """The ids of each whole text, and the range of tokens that each of its spans touches."""
-        wholes = self.encode([each.text for each in rendered], trial) if rendered else []
+        wholes = self.encode([each.text for each in rendered], trial)
         return [
             (ids, ranges_by_heads(partial(self.encode, trial=trial), text, ids, spans))
             for ids, (text, spans, *_) in zip(wholes, rendered, strict=True)
@@ -119,6 +119,9 @@ class _BuiltinCodec(Codec):
 
     def encode(self, texts: list[str], trial: Trial | None = None) -> list[np.ndarray]:
         return [self._tokenizer.ids(text) for text in texts]
+
+    def encode_spans(self, rendered: Sequence[Rendered], trial: Trial | None = None) -> list[tuple[np.ndarray, Ranges]]:
+        return [self._tokenizer.with_ranges(each.text, each.spans) for each in rendered]
 
     def joins(self, text: str, at: int) -> bool:
         return False

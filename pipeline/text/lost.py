@@ -11,7 +11,6 @@ from typing import Any
 from oneshape.core.errors import DataError
 from oneshape.records.conversation import Message, texts_of
 
-_THINK_TAGS = re.compile("</?think>")
 _WORD = re.compile(r"[^\W_]+")
 
 
@@ -52,7 +51,7 @@ def lost_answers(messages: list[Message], written: str) -> Iterator[str]:
     calls = [call["function"] for message in answers for call in message.get("tool_calls", ())]
     for message in answers:
         for words in texts_of(message):
-            answer = words.rpartition("</think>")[2]
+            answer = parted(words)[1]
             if not finder.has(answer.strip().removeprefix("<think>")):
                 yield f"the answer {reprlib.repr(answer)}"
     if calls:
@@ -93,12 +92,21 @@ def unmatched_replies(messages: list[Message]) -> Iterator[str]:
             waiting = waiting[1:]
 
 
+def parted(text: str) -> tuple[str, str]:
+    """The reasoning that begins an answer's text, which may lack its `<think>`, and the rest. Other tags are quoted."""
+    thought, closer, rest = text.partition("</think>")
+    if closer and thought.lstrip().startswith("<think>"):
+        return thought.lstrip().removeprefix("<think>"), rest
+    quoted = "<think>" in thought or (thought.endswith((" ", "`", "'", '"', "(")) and not rest.startswith("\n"))
+    return (thought, rest) if closer and not quoted else ("", text)
+
+
 def reasoning_of(message: Message) -> list[str]:
     """The pieces of an answer's reasoning, whether it has a key of its own or stands in the content."""
     if "reasoning_content" not in message and type(content := message["content"]) is str and "</think>" not in content:
         return []
-    thoughts = [message.get("reasoning_content", ""), *(each.rpartition("</think>")[0] for each in texts_of(message))]
-    return [piece for thought in thoughts if thought for piece in _THINK_TAGS.split(thought) if piece.strip()]
+    thoughts = [message.get("reasoning_content", ""), *(parted(each)[0] for each in texts_of(message))]
+    return [piece for thought in thoughts if thought for piece in re.split("</?think>", thought) if piece.strip()]
 
 
 def _strings(value: Any) -> Iterator[str]:
@@ -119,14 +127,10 @@ class _Finder:
         """Whether the text has these words, as they are or as JSON."""
         words = words.strip()
         if (found := self._text.find(words, self._at)) < 0:
-            spellings = (json.dumps(words, ensure_ascii=only)[1:-1] for only in (False, True))
-            found = next((at for each in spellings if (at := self._text.find(each, self._at)) >= 0), -1)
-        if found >= 0:
-            self._at = found
-            return True
-        return any(
-            each in self._text for each in (words, json.dumps(words, ensure_ascii=False)[1:-1], json.dumps(words)[1:-1])
-        )
+            spellings = words, json.dumps(words, ensure_ascii=False)[1:-1], json.dumps(words)[1:-1]
+            found = next((at for each in spellings[1:] if (at := self._text.find(each, self._at)) >= 0), -1)
+        self._at = max(self._at, found)
+        return found >= 0 or any(each in self._text for each in spellings)
 
     def has_words(self, value: str) -> bool:
         """The same for a value, whose quotes and other signs a template may write in a way of its own."""

@@ -38,7 +38,7 @@ _AS_TEXT = (
 
 _MARKUP = re.compile(
     r"</?(\w+:)?(think|thinking|reasoning|answer|tools?|tool_calls?|tool_response|box|ref|quad|point)>|\[/?THINK\]"
-    r"|<\|(box|quad|object_ref)_(start|end)\|>|<\|/?(ref|det|grounding)\|>|<(extra_id_|loc_?|seg)\d+>"
+    r"|<\|((box|quad|object_ref)_(start|end)|\w+_reward)\|>|<\|/?(ref|det|grounding)\|>|<(extra_id_|loc_?|seg)\d+>"
 )
 """Special tokens that data writes on purpose, and that neither open nor end a turn."""
 _OF_ANSWERS = re.compile(r"think|thought|tool.?(call|sep)|arg_(key|value)|<\|channel>|<channel\|>", re.IGNORECASE)
@@ -57,21 +57,22 @@ class SpelledTokens:
         tokenizer: One of transformers, or a built-in one, whose special tokens no text spells.
         codec: Its codec.
         mode: The source's `special_tokens`.
+        meant: The ids of special tokens that the data writes on purpose.
     """
 
-    def __init__(self, tokenizer: Any, codec: Codec, mode: str = "auto") -> None:
+    def __init__(self, tokenizer: Any, codec: Codec, mode: str = "auto", meant: Sequence[int] = ()) -> None:
         named = set(getattr(tokenizer, "all_special_tokens", ()))
         added = getattr(tokenizer, "added_tokens_decoder", {})
         # DeepSeek's tokenizers do not flag the tokens of roles as special.
         named |= set(_ROLE_MARKER.findall(str(getattr(tokenizer, "chat_template", ""))))
         special: dict[Any, str] = {
-            at: str(token) for at, token in added.items() if token.special or str(token) in named
+            at: str(token) for at, token in added.items() if (token.special or str(token) in named) and at not in meant
         }
         if getattr(tokenizer, "split_special_tokens", False) and not (mode == "text" and tokenizer.chat_template):
             # Such a tokenizer takes them for text by itself.
             special = {}
         self._tokens = sorted(special.values(), key=lambda token: (-len(token), token))
-        self._firsts = sorted({token[0] for token in self._tokens})
+        self._firsts = sorted({token[0] for token in self._tokens} | ({_STAND_IN[0]} if special else set()))
         self._bos, self._eos = special.get(codec.bos_id, ""), special.get(codec.eos_id, "")
         self._codec, self._mode, self._swaps = codec, mode, mode != "token" and bool(special)
 
@@ -83,17 +84,17 @@ class SpelledTokens:
 
         A chat that is not `templated` only holds a document, or a prompt and its completion, among media.
         """
-        for first in self._firsts:
-            if first in text and (self._anywhere.search(text) or _has_parts(content)):
-                break
-        else:
-            if not (self._swaps and "~" in text and _STAND_IN in text):
-                return content
+        if not self.may_spell(text) or not (self._anywhere.search(text) or _STAND_IN in text or _has_parts(content)):
+            return content
         if self._swaps and _PRIVATE in text:
             raise DataError(f"found {_PRIVATE!a}, which is no character, beside a special token. Remove it.")
         if self._mode == "token" and self._anywhere.search(text):
             notes.add(_AS_TOKEN)
         return self._content(content, notes) if templated else self._among_media(content, notes)
+
+    def may_spell(self, text: str) -> bool:
+        """A quick test that most texts fail, and that all pass for which `escaped` has anything to do."""
+        return any(map(text.__contains__, self._firsts))
 
     def is_rendered(self, text: str) -> bool:
         """Whether a text is plainly a rendered chat: it begins as one does, and has the header of an answer."""
@@ -109,21 +110,12 @@ class SpelledTokens:
 
     def encode_spans(self, rendered: Sequence[Rendered], trial: Trial | None = None) -> list[tuple[np.ndarray, Ranges]]:
         """The ids of each text, and the tokens of its spans."""
-        marked = [self._is_marked(each.text) for each in rendered]
-        usual = iter(
-            self._codec.encode_spans([each for each, own in zip(rendered, marked, strict=True) if not own], trial)
-        )
-        return [
-            self._marked(*each[:2], trial) if own else next(usual) for each, own in zip(rendered, marked, strict=True)
-        ]
+        own = {at: self._marked(*each[:2], trial) for at, each in enumerate(rendered) if self._is_marked(each.text)}
+        return _around(own, rendered, self._codec.encode_spans, trial)
 
     def _each(self, texts: list[str], encode: Callable[..., list[np.ndarray]], trial: Trial | None) -> list[np.ndarray]:
-        marked = list(map(self._is_marked, texts))
-        plain = [text for text, own in zip(texts, marked, strict=True) if not own]
-        usual = iter(encode(plain, trial) if plain else ())
-        return [
-            self._marked(text, [], trial)[0] if own else next(usual) for text, own in zip(texts, marked, strict=True)
-        ]
+        own = {at: self._marked(text, [], trial)[0] for at, text in enumerate(texts) if self._is_marked(text)}
+        return _around(own, texts, encode, trial)
 
     def _is_marked(self, text: str) -> bool:
         return BREAK in text or (self._swaps and "~" in text and _STAND_IN in text)
@@ -132,16 +124,14 @@ class SpelledTokens:
         if isinstance(content, Pair):
             return Pair(*(self._content(side, notes) for side in content))
         if isinstance(content, Document):
-            return content._replace(text=self._content(content.text, notes))
+            return Document(self._content(content.text, notes))
         if isinstance(content, str):
             return self._plain(self._ended(content), self.is_rendered(content), self._in_messages, notes)
         if isinstance(content, Completion):
             prompt, completion = content.prompt, content.completion and self._ended(content.completion)
             rendered = self.is_rendered(prompt + (completion or "")) or bool(self._last_turn.search(prompt[-64:]))
             completion = completion and self._plain(completion, rendered, self._in_answers, notes)
-            return content._replace(
-                prompt=self._plain(prompt, rendered, self._in_messages, notes), completion=completion
-            )
+            return Completion(self._plain(prompt, rendered, self._in_messages, notes), completion)
         return self._swapped(content, self._in_messages, notes) if self._swaps else content
 
     def _among_media(self, chat: Chat, notes: Notes) -> Chat:
@@ -184,11 +174,8 @@ class SpelledTokens:
             return value
         if isinstance(value, dict):
             own = self._in_answers if value.get("role") == "assistant" and "content" in value else tokens
-            value = (
-                value | {"content": _unsplit(value["content"], own)}
-                if "role" in value and "content" in value
-                else value
-            )
+            if "role" in value and "content" in value:
+                value = value | {"content": _unsplit(value["content"], own)}
             return {
                 self._swapped(key, tokens, notes): self._swapped(item, own if key == "content" else tokens, notes)
                 for key, item in value.items()
@@ -254,6 +241,13 @@ class SpelledTokens:
         return _across_breaks(twin or self._codec, "".join(pieces), [(moved(a), moved(b)) for a, b in spans], trial)
 
 
+def _around(own: dict[int, Any], items: Sequence[Any], encode: Callable[..., Any], trial: Trial | None) -> list[Any]:
+    """A result for each item: its `own`, or else what `encode` gives when it gets all the others at once."""
+    rest = [item for at, item in enumerate(items) if at not in own]
+    usual = iter(encode(rest, trial) if rest else ())
+    return [own[at] if at in own else next(usual) for at in range(len(items))]
+
+
 def _across_breaks(codec: Codec, text: str, spans: Ranges, trial: Trial | None) -> tuple[np.ndarray, Ranges]:
     """Encodes each stretch between two `BREAK`s on its own."""
     parts: list[np.ndarray] = []
@@ -295,9 +289,7 @@ def _unsplit(content: Any, tokens: re.Pattern[str]) -> Any:
     if not isinstance(content, list):
         return content
     parts: list[Any] = []
-    for is_text, group in itertools.groupby(
-        content, lambda part: isinstance(part, dict) and part.get("type") == "text"
-    ):
+    for is_text, group in itertools.groupby(content, lambda part: type(part) is dict and part.get("type") == "text"):
         run = list(group)
         texts = [str(part.get("text")) for part in run] if is_text else []
         split = len(tokens.findall("".join(texts))) > sum(len(tokens.findall(text)) for text in texts)

@@ -4,11 +4,11 @@ import re
 import reprlib
 
 from oneshape.records.conversation import Message, texts_of
-from oneshape.text.lost import lost_reasoning, reasoning_of
+from oneshape.records.marks import PIECES
+from oneshape.text.lost import lost_reasoning, parted, reasoning_of
 
 _MARKERS = (("<think>", "</think>", "\n\n"), ("<|channel>thought", "<channel|>", ""))
 """What opens and closes a block, and what follows it."""
-_INLINE = re.compile(r"\s*<think>(.*?)</think>\s*(.*)", re.DOTALL)
 
 
 class Thoughts:
@@ -54,19 +54,25 @@ class Thoughts:
         if answer.lstrip().startswith(self.opener):
             rest = answer.lstrip().removeprefix(self.opener)
             return rest.removeprefix(prompt[len(prompt.rstrip()) :])
-        return answer if self._closer in answer else self._closer + self._gap + answer
+        quoted = parted("".join(texts_of(message)))[1].count(self._closer)
+        return answer if answer.count(self._closer) > quoted else self._closer + self._gap + answer
 
     def _block(self, message: Message) -> str:
         if given := message.get("reasoning_content", "").strip():
             return f"{self.opener}\n{given}\n{self._closer}{self._gap}"
-        thought, _, rest = "".join(texts_of(message)).rpartition("</think>")
-        gap = rest[: len(rest) - len(rest.lstrip())]
-        return self.opener + thought.lstrip().removeprefix("<think>") + self._closer + gap
+        thought, rest = parted("".join(texts_of(message)))
+        return self.opener + thought + self._closer + rest[: len(rest) - len(rest.lstrip())]
 
 
-def with_reasoning_apart(message: Message) -> Message:
-    """An answer with the `<think>` block that begins its content as its `reasoning_content`."""
+def with_reasoning_apart(message: Message, always: bool) -> Message:
+    """An answer with the reasoning that begins its content as its `reasoning_content`.
+
+    Unless `always`, only if it quotes `</think>`, at which a template would cut a content that lacks that key.
+    """
     content = message["content"]
-    if message.get("reasoning_content") or not isinstance(content, str) or not (found := _INLINE.fullmatch(content)):
+    if message["role"] != "assistant" or not isinstance(content, str) or "</think>" not in content:
         return message
-    return message | {"reasoning_content": found[1].strip(), "content": found[2]}
+    thought, rest = parted(content)
+    if message.get("reasoning_content") or PIECES in message or not (always or "</think>" in rest):
+        return message
+    return message | {"reasoning_content": thought.strip(), "content": rest.lstrip()}

@@ -55,6 +55,7 @@ def test_as_chat_false_glues_and_so_do_small_examples_of_bytes(smollm):
     glued = encode({"question": ASK, "answer": ANSWER}, smollm, as_chat=False)
     assert written(glued, smollm) == f"{ASK}{ANSWER}<|im_end|>"
     assert written(encode({"prompt": "2+2=", "completion": "4"})) == "2+2=4<eos>"
+    assert written(encode({"prompt": "Hi", "completion": "Hello"})) == "<bos>user:\nHi\nassistant:\nHello<eos>\n"
 
 
 def test_a_question_that_quotes_a_dialogue_is_a_question():

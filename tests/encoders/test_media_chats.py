@@ -248,14 +248,14 @@ def test_a_pair_holds_its_media_once(tmp_path):
 
 
 def test_videoalign_gives_each_side_its_own_video(tmp_path):
-    prompt, ratings = "rate it <|VQ_reward|>", {"chosen_label": [1, 0, 22], "A_scores": [3, None, 1]}
+    prompt, ratings = "rate <|im_end|> it <|VQ_reward|>", {"chosen_label": [1, 0, 22], "A_scores": [3, None, 1]}
     files = FILES | {"other.mkv": lossless(FRAMES[::-1])}
     upstream = {
         f"{side}_data": [{"role": "user", "content": [{"type": "video", "video": name}, *parts(prompt)]}]
         for side, name in (("A", "clip.mkv"), ("B", "other.mkv"))
     }
     records = [upstream | ratings, {"prompt": prompt, "video_A": "clip.mkv", "video_B": "other.mkv"} | ratings]
-    reward = processor("videoalign").tokenizer.convert_tokens_to_ids("<|VQ_reward|>")
+    reward, end = processor("videoalign").tokenizer.convert_tokens_to_ids(["<|VQ_reward|>", "<|im_end|>"])
     pipe = pipeline(write(tmp_path, records, files), "videoalign", collator={"reward_token_ids": [reward]})
     batch = pipe[0]
     np.testing.assert_equal(batch, pipe[1])
@@ -263,6 +263,7 @@ def test_videoalign_gives_each_side_its_own_video(tmp_path):
         expected = whole("qwen2vl", chat(parts("video")), videos=[frames[::5].copy()])["pixel_values_videos"]
         np.testing.assert_array_equal(batch["pixel_values_videos"][0, side, : len(expected)], expected)
         assert batch["input_ids"][0, side, batch["reward_positions"][0, side, 0, 0]] == reward
+    assert np.count_nonzero(batch["input_ids"][0, 0][batch["segment_ids"][0, 0] > 0] == end) == 1
     assert batch["score_mask"][0, :, 0].tolist() == [[True, False, True], [False] * 3]
 
 

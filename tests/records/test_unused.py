@@ -40,6 +40,10 @@ def family(record):
         {"instruction": Q, "input": "", "output": A, "prompt": f"### Instruction:\n{Q}\n\n### Output:\n{A}"},
         {"prompt": f"{Q} ", "completion": A, "text": f"{Q} {A}"},
         {"instruction": json.dumps([f"{Q}\n"]), "output": A, "text": f"Task: {json.dumps([Q + chr(10)])} {A}"},
+        {"messages": CHAT, "task": "View and Manage Security Camera Feeds", "stop": ["END", "STOP"]},
+        {"input": Q, "output": [assistant(A, phase="final_answer")], "reasoning": {"effort": "low"}},
+        {"contents": [{"parts": [{"text": Q}]}, assistant(A)], "safetySettings": [{"threshold": "BLOCK_NONE"}]},
+        {"text": f"{Q} {A}", "response": A, "target": 1},
         {"messages": CHAT, "tool_choice": "auto", "parallel_tool_calls": False, "sold": 3},
         {"problem": Q, "solution": A, "messages": CHAT, "source": "cn_k12"},
         {"problem": Q, "solution": A, "answer": "two", "level": "Level 5", "type": "Counting & Probability"},
@@ -91,6 +95,7 @@ def test_an_ordinary_record_needs_no_setting(record):
         ({"messages": [user([{"type": "text", "text": Q, "hint": "x"}]), assistant(A)]}, ["messages.hint"]),
         ({"messages": [user(Q), assistant(A, tool_calls=[{"name": "f", "args": {}, "why": "x"}])]}, ["messages.why"]),
         ({"role": "prompter", "text": Q, "replies": [{"role": "assistant", "text": A}]}, ["replies", "role"]),
+        ({"text": Q, "response": A}, ["response"]),
         ({"text": A} | IDS, ["input_ids"]),
         (IDS | {"answer_start_idx": 2, "turns": "[0, 0, 1, 1]"}, ["answer_start_idx", "turns"]),
         (IDS | {"token_type_ids": [0, 0, 1, 1], "bounds": [[0, 2], [2, 4]]}, ["bounds", "token_type_ids"]),
@@ -118,6 +123,21 @@ def test_the_line_that_uses_a_column_puts_it_into_the_example(record):
 @pytest.mark.parametrize("source", [{"keep_columns": ("passage",)}, {"where": {"passage": PROSE}}])
 def test_a_column_that_is_kept_or_filtered_by_is_used(source):
     assert PROSE not in written(checked(QA | {"passage": PROSE}, **source))
+
+
+@pytest.mark.parametrize("name", ["reasoning", "reasoning_content", "thinking"])
+@pytest.mark.parametrize("record", [QA, {"messages": CHAT}, {"messages": CHAT[:1], "answer": A}])
+def test_a_column_of_reasoning_is_the_answers_if_the_template_has_a_place(record, name):
+    assert learned(checked(record | {name: PROSE}, THINKER), THINKER) == [f"<think>{PROSE}</think>{A}<eos>"]
+    assert learned(checked(record | {name: "off"}, THINKER), THINKER) == [f"{A}<eos>"]
+    assert learned(checked(record | {name: PROSE}, THINKER, keep_columns=(name,)), THINKER) == [f"{A}<eos>"]
+    with pytest.raises(UnreadError, match=name):
+        checked(record | {name: PROSE})
+
+
+def test_reasoning_beside_a_score_may_be_a_judges():
+    with pytest.raises(UnreadError, match="reasoning: reasoning"):
+        checked(QA | {"reasoning": PROSE, "score": 3}, THINKER)
 
 
 def test_a_prompt_for_generation_needs_none_of_its_answers():

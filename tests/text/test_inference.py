@@ -5,7 +5,7 @@ import functools
 import re
 
 import pytest
-from encoders_support import TOOLS, assistant, calls, reply, system, tokenizer_of, user
+from encoders_support import TOOLS, assistant, calls, encode_all, reply, system, tokenizer_of, user
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from template_support import tokenizer_for
@@ -296,3 +296,26 @@ def test_a_template_may_take_a_switch_out_of_a_message():
 def test_a_mark_that_asks_for_a_loss_on_a_question_is_an_error():
     with pytest.raises(DataError, match=r"user message that is marked.*loss_on: all"):
         trainer_for("qwen2_5").sequences([user("Q") | {"weight": 1}, assistant("A")])
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "glm4moe"])
+@pytest.mark.parametrize("thought", ["", "<think>Hm.</think>"])
+@pytest.mark.parametrize("words", ["Write <think> and then </think> so.", "The tag `</think>` ends it."])
+def test_an_answer_that_quotes_the_tags_of_reasoning_stays_whole(name, thought, words):
+    (answer,) = trainer_for(name).answers([user("Q"), assistant(thought + words)])
+    reasoning, rest = answer.split("</think>", 1)
+    assert reasoning.strip().removeprefix("<think>").strip() == "Hm." * bool(thought)
+    assert re.fullmatch(rf"\s*{re.escape(words)}<\|\w+\|>", rest)
+
+
+def test_prose_in_a_variable_that_the_template_lacks_is_an_error():
+    assert len(trainer_for("qwen3").sequences(TALK, custom_instructions="", python_tools=[])) == 1
+    with pytest.raises(DataError, match="custom_instructions"):
+        trainer_for("qwen3").sequences(TALK, custom_instructions="Always answer in verse.")
+
+
+def test_a_chat_with_a_label_is_never_split():
+    record, family = {"messages": thinking(TALK)}, {"example_fields": ["reward"], "max_segments": 2}
+    assert len(encode_all(record, tokenizer_for("qwen3"), family, loss_on="last")) == 1
+    with pytest.raises(DataError, match="example_fields is one sequence"):
+        encode_all(record, tokenizer_for("qwen3"), family)

@@ -163,3 +163,11 @@ def test_a_tokenizers_own_code_does_not_run_unasked(tmp_path):
 def test_a_tokenizer_that_is_not_there(name, message):
     with pytest.raises(ConfigError, match=message):
         tokenizer_of(name)
+
+
+@pytest.mark.parametrize("name", ["bytes", "text8"])
+@pytest.mark.parametrize("words", ["plain", "\u0130 \u4e16"])
+def test_a_built_in_tokenizer_finds_the_ids_of_each_span(name, words):
+    tokenizer = tokenizer_of(name)
+    ids, ranges = tokenizer.with_ranges(f"{words} one {words}", [(0, len(words)), (len(words) + 1, len(words) + 4)])
+    assert [ids[start:stop].tolist() for start, stop in ranges] == [tokenizer.encode(words), tokenizer.encode("one")]

@@ -1,6 +1,5 @@
 """Two videos that people have rated, for VideoAlign."""
 
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -21,6 +20,7 @@ from oneshape.records.content import Chat
 from oneshape.records.conversation import Conversation, media_of, read_messages
 from oneshape.records.notes import TYPE, Notes
 from oneshape.text.codec import Rendered
+from oneshape.text.spelled import SpelledTokens
 
 _COLUMNS = {
     "prompt": (),
@@ -40,9 +40,11 @@ class VideoAlignEncoder(ProcessorEncoder):
     _shares_media = False
 
     def __init__(self, context: Context) -> None:
-        # The prompt spells the reward tokens, whose names are the user's.
-        mode = "text" if context.source.special_tokens == "text" else "token"
-        super().__init__(context._replace(source=replace(context.source, special_tokens=mode)))
+        super().__init__(context)
+        if self.source.special_tokens == "auto":
+            # The prompt spells the reward tokens, whose names are the user's.
+            rewards = getattr(context.collator, "reward_token_ids", ())
+            self._spelled = SpelledTokens(context.tokenizer, self._codec, meant=rewards)
 
     @cached_property
     def _columns(self) -> Columns:
