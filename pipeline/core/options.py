@@ -1,6 +1,7 @@
 """Checks options against the annotations of the dataclass that holds them, in collators and configurations."""
 
 import dataclasses
+import functools
 import math
 import numbers
 import os
@@ -45,13 +46,13 @@ def build(cls: type[T], values: object, place: str) -> T:
     for name, field in fields.items():
         if name not in values and _default(field) is dataclasses.MISSING:
             raise ConfigError(f"{where}the key {name!r} is missing. Add it.")
-    hints = typing.get_type_hints(cls, include_extras=True)
+    hints = _hints(cls)
     return cls(**{key: convert(hints[key], value, f"{place}.{key}".lstrip(".")) for key, value in values.items()})
 
 
 def check_fields(instance: Any, place: str) -> None:
     """Checks and normalises the fields of a dataclass, frozen or not, in place."""
-    hints = typing.get_type_hints(type(instance), include_extras=True)
+    hints = _hints(type(instance))
     for name in _fields(instance):
         object.__setattr__(instance, name, convert(hints[name], getattr(instance, name), f"{place}.{name}"))
 
@@ -124,6 +125,11 @@ def _describe(hint: Any) -> str:
     if origin is tuple:
         return "a list" if args[-1] is Ellipsis else f"a list of {len(args)} values"
     return _NAMES.get(hint, "a mapping of keys to values")
+
+
+@functools.lru_cache(256)
+def _hints(cls: Any) -> dict[str, Any]:
+    return typing.get_type_hints(cls, include_extras=True)
 
 
 def _fields(cls: Any) -> dict[str, dataclasses.Field]:
