@@ -41,19 +41,9 @@ _SOURCE_KEYS = (
     "value",
     "content",
 )
-# The configuration says how large a file is shown and how often it is sampled, so a part's own wishes are passed over.
+# What describes a file. A part's own max_pixels or fps is an error, since the configuration decides those.
 _OF_FILES = {*_SOURCE_KEYS, *audio.RATES, "type", "format", "mime_type", "media_type", "filename", "index", "size"}
-_OF_FILES |= {
-    "detail",
-    "width",
-    "height",
-    "resized_width",
-    "resized_height",
-    "min_pixels",
-    "max_pixels",
-    "total_pixels",
-}
-_OF_FILES |= {"fps", "nframes", "min_frames", "max_frames", "num_frames", "sample_type", "duration"}
+_OF_FILES |= {"detail", "width", "height", "duration"}
 _OF_SOUNDS = {name for role, names in audio.BOUNDS.items() for name in (role, *names)}
 _LONGEST_PATH = 4096
 _BASE64 = re.compile(r"[A-Za-z0-9+/_\-\s]{40,}=*\s*")
