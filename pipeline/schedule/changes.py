@@ -98,27 +98,28 @@ def successors(lost: Mapping[int, SourcePosition], others: Mapping[int, Source])
     """
     known: dict[Hashable, int] = {}
     for place, source in reversed(others.items()):
-        names, table = [source.short_name, *source.name.split(", ")], source.table
-        signs = [*names, *(f"/{_last_part(name)}" for name in names), table.inputs, (_last_part(names[0]), len(table))]
-        known |= dict.fromkeys(signs, place)
-    tokenizers = {source.table.encoding.get("tokenizer"): place for place, source in others.items()}
+        names = [source.name, source.short_name, *source.name.split(", ")]
+        known |= dict.fromkeys([*names, *map(_ending, names), source.table.inputs], place)
+    tokenizers = {str(source.table.encoding.get("tokenizer")): place for place, source in others.items()}
     heirs: dict[int, int] = {}
     for index, entry in lost.items() if others else ():
-        earlier = next(iter(others.values())).table.found(data_of(entry))
         names = [entry.name, *entry.name.split(", ")]
-        signs = [*names, *([earlier.inputs] if earlier is not None else (f"/{name}" for name in names if name))]
-        if earlier is None and entry.encoding.get("reading") != READING:
-            # Its files may have moved to another folder, and its examples cannot be compared.
-            signs.append((_last_part(entry.name), data_of(entry).examples))
+        signs: list[Hashable] = [*names]
+        is_current = entry.encoding.get("reading") == READING
+        if (earlier := next(iter(others.values())).table.found(data_of(entry))) is not None:
+            signs += [earlier.inputs, *([] if is_current else earlier.made_for.split(", "))]
+        else:
+            # Nothing but a name is left to go by, and the files may lie in another folder.
+            signs += [_ending(name) for name in names if not (is_current and "/" in name)]
         places = [known[sign] for sign in signs if sign in known]
-        places += [place for tokenizer, place in tokenizers.items() if tokenizer != entry.encoding.get("tokenizer")]
+        places += [at for tokenizer, at in tokenizers.items() if tokenizer != str(entry.encoding.get("tokenizer"))]
         if places := [place for place in places if place not in heirs]:
             heirs[places[0]] = index
     return {index: place for place, index in heirs.items()}
 
 
-def _last_part(name: str) -> str:
-    return name.rsplit("/", 1)[-1]
+def _ending(name: str) -> tuple[str]:
+    return (name.rsplit("/", 1)[-1][-32:],)
 
 
 def of_options(saved: Mapping[str, Any], now: Mapping[str, Any], collator: Collator) -> list[Difference]:

@@ -23,6 +23,7 @@ from oneshape.planning.permutation import derive_all
 from oneshape.planning.plan import WHOLE, Spans
 from oneshape.prepare.pinned import Cache, as_stored
 from oneshape.prepare.plans import stored_plan
+from oneshape.store import origin
 from oneshape.store.digest import Digest, example_hash
 from oneshape.store.reader import Store
 from oneshape.tables.table import Data, Table, brief
@@ -128,6 +129,10 @@ class StoredTable(Table):
     @functools.cached_property
     def first_key(self) -> str:
         return self.store.manifest.get("first_key") or f"{self.store.numbers('key', np.zeros(1, np.int64))[0]:x}"
+
+    @property
+    def made_for(self) -> str:
+        return origin.label_of(self.store.folder) or ""
 
     def beginnings(self, counts: Sequence[int]) -> Iterator[Data]:
         """It reads a part of one shard for each count, and no example twice."""

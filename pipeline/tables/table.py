@@ -112,6 +112,11 @@ class Table(ABC):
         """The hash of its first record."""
         return None
 
+    @property
+    def made_for(self) -> str:
+        """What the source was called for which its store was made, if that is known."""
+        return ""
+
     def keys(self) -> np.ndarray:
         """The hash of each example's record. Only a store has them."""
         return np.empty(0, np.int64)

@@ -1,6 +1,7 @@
 import collections
 import itertools
 import json
+import os
 import random
 import shutil
 
@@ -392,6 +393,23 @@ def test_a_source_is_replaced_by_one_whose_path_ends_alike(tmp_path, ending):
     with pytest.raises(PositionError, match=r"set allow_changes: \[sources\]"):
         make("ac").resume(position)
     assert set(map(name_of, tokens_of(make("ac", allow_changes=["sources"]).resume(position)))) == {"a", "c"}
+
+
+@pytest.mark.parametrize("keep_cache", [True, False])
+def test_a_folder_of_which_an_older_reading_took_other_files_does_not_restart(tmp_path, keep_cache):
+    def make():
+        keys = {"collator": {"length": 8}, "batch_size": 2, "cache": tmp_path / "cache", "allow_changes": ["sources"]}
+        return Pipeline.from_config(keys, sources=[f"{tmp_path}/data/"])
+
+    (tmp_path / "data").mkdir()
+    files = [write_jsonl(tmp_path / f"data/{name}.jsonl", examples_of(name, [4] * 9)) for name in "ab"]
+    position = saved(make(), 2)
+    position["sources"][0] |= {"name": "", "first_key": None, "encoding": {"reading": 1}}
+    os.remove(files[0])
+    if not keep_cache:
+        shutil.rmtree(tmp_path / "cache")
+    with pytest.raises(PositionError, match="reads its files otherwise"):
+        make().resume(position)
 
 
 def test_a_small_weight_holds_over_many_changes_of_the_weights(lab):
