@@ -55,7 +55,7 @@ def code_identity(collator: Collator, encoder: type | None) -> str | None:
     """A digest of the user's code that has a say in what a store holds, if any has."""
     code: list[Any] = [encoder]
     if "collator" in (store_identity(collator) or {}):
-        options = changed_fields(collator) if dataclasses.is_dataclass(collator) else {}
+        options: dict[str, Any] = changed_fields(collator) if dataclasses.is_dataclass(collator) else {}
         code += [type(collator), {name: value for name, value in options.items() if name not in _OF_ROWS}]
     return code_digest(*code)
 

@@ -43,7 +43,7 @@ class Unread:
         if unread and self._needs.columns is None and (ids := example.get(f"{before}input_ids{after}")) is not None:
             count = as_array(ids, "input_ids").size
             mask = example.get(f"{before}attention_mask{after}")
-            real = count if mask is None else np.count_nonzero(as_array(mask, "attention_mask"))
+            real = count if mask is None else int(np.count_nonzero(as_array(mask, "attention_mask")))
             for key, value in unread.items():
                 if self._may_bound(str(key), value, count, real):
                     raise DataError(

@@ -49,19 +49,19 @@ def assert_packing_is_invisible(
             batch of tensors to its output or its logits.
     """
     collator, batch, rows = pipe.collator, pipe[step], pipe.examples(step)
-    layout, is_stock = layout_of(batch), forward is not None or _is_transformers(model)
-    key = layout.decoder_mask if is_stock and layout.decoder_mask else layout.segments
+    layout, of_transformers = layout_of(batch), forward is not None or _is_transformers(model)
+    key = layout.decoder_mask if of_transformers and layout.decoder_mask else layout.segments
     if key not in batch or collator.needs.wrapped:
         raise ConfigError(
             f"{collator.name} does not keep examples apart by segment ids here, so there is nothing to compare."
         )
-    if max(map(len, rows)) < (1 if is_stock else 2):
+    if max(map(len, rows)) < (1 if of_transformers else 2):
         raise ConfigError(f"no row of step {step} holds two examples, so the check could not fail. Pick another step.")
     indexes = [batch[name] for name in ("image_index", "video_index", "audio_index") if name in batch]
-    if is_stock and indexes and all((index < 0).all() for index in indexes):
+    if of_transformers and indexes and all((index < 0).all() for index in indexes):
         raise ConfigError(f"step {step} holds no media, so their check could not fail. Pick another step.")
     examples = [example for row in rows for example in row]
-    if is_stock:
+    if of_transformers:
         outputs, alone = _against_stock(model, forward, collator, batch, examples, key)
         advice = "the model's own mask and positions are used, and that it gets all of the media"
     else:

@@ -7,7 +7,7 @@ import numbers
 import os
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
 from oneshape.core.errors import ConfigError, suggest
@@ -127,9 +127,9 @@ def _describe(hint: Any) -> str:
     return _NAMES.get(hint, "a mapping of keys to values")
 
 
-@functools.lru_cache(256)
-def _hints(cls: Any) -> dict[str, Any]:
-    return typing.get_type_hints(cls, include_extras=True)
+_hints: Callable[[Any], dict[str, Any]] = functools.lru_cache(256)(
+    functools.partial(typing.get_type_hints, include_extras=True)
+)
 
 
 def _fields(cls: Any) -> dict[str, dataclasses.Field]:

@@ -118,7 +118,8 @@ def _wrapped(file: InputFile, options: ReadOptions, start: int = 0, above: str =
 
 def _entries(file: InputFile, options: ReadOptions, at: int) -> list[_Entry]:
     """The entries of the object that begins at an offset. None are given unless the file is one whole object."""
-    entries, state, start, head, outermost = [], np.zeros(3, np.int64), -1, b"", not at
+    entries: list[_Entry] = []
+    state, start, head, outermost = np.zeros(3, np.int64), -1, b"", not at
     with streams.open_text(file, options) as stream:
         _skip(stream, at)
         while (block := stream.read(2**20)) and (start >= 0 or block.lstrip().startswith(b"{")):

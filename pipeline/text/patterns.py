@@ -72,7 +72,8 @@ def _restated(pattern: str) -> str:
 
 def _class(pattern: str, at: int) -> tuple[str, int]:
     """The class of characters that begins here, and where it ends."""
-    signs, depth = [], 0
+    signs: list[str] = []
+    depth = 0
     while (depth or not signs) and (found := _IN_CLASS.match(pattern, at)):
         sign, at = found[0], found.end()
         if sign in ("--", "~~") or sign.startswith("[:"):

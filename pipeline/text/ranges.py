@@ -10,8 +10,8 @@ head is encoded only from a little before the last edge, so the work grows with 
 """
 
 import bisect
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 import tokenizers
@@ -88,7 +88,7 @@ def ranges_after(landmarks: list[Landmark], ids: np.ndarray) -> Ranges | None:
 def range_by_offsets(encoding: tokenizers.Encoding, text: str, start: int, stop: int) -> tuple[int, int]:
     """The tokens that these characters touch."""
     # `encoding.offsets` would make a tuple for every token. Some tokenizers give white space to no token.
-    tokens, offsets = range(len(encoding)), encoding.token_to_chars
+    tokens, offsets = range(len(encoding)), _offsets(encoding)
     first, after = _token_at(encoding, start), _token_at(encoding, stop)
     if first is None:
         first = bisect.bisect_right(tokens, start, key=lambda token: offsets(token)[1])
@@ -105,8 +105,14 @@ def _token_at(encoding: tokenizers.Encoding, place: int) -> int | None:
     """The first token that covers a character. The tokenizer's own search begins at the first token every time."""
     if place < _SHORT_SEARCH:
         return encoding.char_to_token(place)
-    token = bisect.bisect_right(range(len(encoding)), place, key=lambda token: encoding.token_to_chars(token)[1])
-    return token if token < len(encoding) and encoding.token_to_chars(token)[0] <= place else None
+    offsets = _offsets(encoding)
+    token = bisect.bisect_right(range(len(encoding)), place, key=lambda token: offsets(token)[1])
+    return token if token < len(encoding) and offsets(token)[0] <= place else None
+
+
+def _offsets(encoding: Any) -> Callable[[int], tuple[int, int]]:
+    """The characters of a token. Each has some, since these texts are encoded without added special tokens."""
+    return encoding.token_to_chars
 
 
 class _Head(NamedTuple):
