@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 
 from oneshape.collators.inputs import IGNORE
-from oneshape.collators.layouts import layout_of
+from oneshape.collators.layouts import SUBTREE_ENDS, layout_of
 from oneshape.collators.needs import CHATS, TEXT, Limit, LimitOrZero, MediaNeeds, Needs, ProcessorFacts
 from oneshape.collators.objectives.objective import SEED, Vocabulary, limits_before
 from oneshape.collators.writing import Writer, padded
@@ -180,6 +180,7 @@ class Collator(Writer, ABC):
             ),
             text_alone=not self.random,
             pairs="pair_mask" in arrays,
+            trees=SUBTREE_ENDS in arrays,
             target="target_tokens" in self.budget,
             columns=None if self.exact_needs else (),
             arrays=arrays,

@@ -13,6 +13,16 @@ MLM_MASK = "mlm_mask"
 """The array that is true at the tokens that `masked_lm` has chosen. It tells those labels from a causal model's."""
 SHIFTED = "shifted_labels"
 """The array, with a value for each row, whose presence says that `labels` stand at the logits that predict them."""
+SEQUENCE_IDS = "sequence_ids"
+"""In a batch of trees, the number of the sequence that a token was written for. Others may attend to it too."""
+SUBTREE_ENDS = "subtree_ends"
+"""In a batch of trees, the place after the last token that attends to each token."""
+ANSWER_MASK = "answer_mask"
+"""The array `[slots, max_answers]` that is true at a record's first slot, for each of its answers."""
+ANSWER_LABELS = "answer_labels"
+"""The labels of every answer, where `labels` leaves out the wrong ones."""
+RIGHT_ANSWER = "right_answer"
+"""The index of a record's right answer, or -1."""
 
 
 class Layout(NamedTuple):
@@ -26,6 +36,8 @@ class Layout(NamedTuple):
         encoder: The ids, positions and segments of an encoder, where the keys above are those of its decoder.
         masked: Whether a target is the token at its own place, and not the next one.
         marks: More keys that a batch of this layout has.
+        ends: Where sequences share their first tokens, the array that says what attends, which `segments` then does
+            not: a query q sees the key k if k <= q < ends[k].
     """
 
     ids: str = "input_ids"
@@ -39,6 +51,7 @@ class Layout(NamedTuple):
     encoder: tuple[str, ...] = ()
     masked: bool = False
     marks: tuple[str, ...] = ()
+    ends: str | None = None
 
     @property
     def telling(self) -> list[str]:
@@ -84,6 +97,7 @@ LAYOUTS = {
     "decoder": Layout(shifted=True, decoder_mask="decoder_attention_mask"),
     "masked": Layout(shifted=True, masked=True, marks=(MLM_MASK,)),
     "shifted": Layout(shifted=True, marks=(SHIFTED,)),
+    "tree": Layout(segments=SEQUENCE_IDS, marks=(SUBTREE_ENDS,), ends=SUBTREE_ENDS),
     "transformers": Layout(),
 }
 """A batch has the first of these that fits its keys."""
@@ -92,7 +106,7 @@ LAYOUTS = {
 def layout_of(keys: Container[str]) -> Layout:
     """The layout of a batch with these keys. One that has no targets goes by the name of its segment ids."""
     fitting = (layout for layout in LAYOUTS.values() if all(key in keys for key in layout.telling))
-    segmented = (layout for layout in reversed(LAYOUTS.values()) if layout.segments in keys)
+    segmented = (layout for layout in reversed(LAYOUTS.values()) if (layout.ends or layout.segments) in keys)
     return next(fitting, None) or next(segmented, LAYOUTS["transformers"])
 
 

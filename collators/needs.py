@@ -101,6 +101,7 @@ class Needs:
         limits: Its options that say how much a row holds, and so may change under `allow_changes: [length]`.
         text_alone: Whether a tokenizer with no processor can make its examples.
         pairs: Whether an example is two sequences that are compared.
+        trees: Whether the sequences of an example share their first tokens, so that a row has no `segment_ids`.
         target: Whether `labels` is a sequence of its own, for a decoder.
         wrapped: Whether a row is one segment between a BOS and an EOS, so that documents bring no BOS.
         cuttable: Whether an example is a run of `input_ids` that may be cut anywhere. Its size is then its length and
@@ -122,6 +123,7 @@ class Needs:
     limits: tuple[str, ...] = ()
     text_alone: bool = True
     pairs: bool = False
+    trees: bool = False
     target: bool = False
     wrapped: bool = False
     cuttable: bool = False

@@ -9,7 +9,7 @@ import numpy as np
 
 from oneshape.collators.base import Collator
 from oneshape.collators.inputs import IGNORE, cell_array, exactly, require
-from oneshape.collators.layouts import LAYOUTS, LOSS_WEIGHTS, MLM_MASK, SHIFTED, WEIGHT
+from oneshape.collators.layouts import LAYOUTS, LOSS_WEIGHTS, MLM_MASK, SHIFTED, SUBTREE_ENDS, WEIGHT
 from oneshape.collators.needs import Field, Limit, Needs
 from oneshape.collators.parts.part import ColumnPart, Fields
 from oneshape.collators.parts.pixel_format import float_dtype
@@ -24,7 +24,7 @@ from oneshape.core.spec import ArraySpec, Batch
 _DTYPES = ("bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64")
 _DTYPES += ("bfloat16", "float16", "float32", "float64")  # type: ignore[assignment]
 _RESERVED = {"row_mask", "example_mask", "pair_mask", "source_ids", "skipped", "attention_mask", "input_ids", "labels"}
-_RESERVED |= {"segment_ids", "decoder_segment_ids", "encoder_segment_ids", MLM_MASK, SHIFTED}
+_RESERVED |= {"segment_ids", "decoder_segment_ids", "encoder_segment_ids", MLM_MASK, SHIFTED, SUBTREE_ENDS}
 _RESERVED |= {layout.telling[-1] for layout in LAYOUTS.values()}
 _FLOAT = ArraySpec((), np.float32)
 
