@@ -3,7 +3,7 @@
 import dataclasses
 import typing
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any, ClassVar, Literal
@@ -122,6 +122,17 @@ class Collator(Writer, ABC):
         raise DataError(
             f"{self.name} cannot shorten an example that is over its budget. Raise the budget or use overflow: drop."
         )
+
+    def divide(self, example: Example, start: int, stop: int) -> Iterator[tuple[int, int, dict[str, int]]]:
+        """For a family that `gathers`: the sequences that begin in a range of tokens, in as few ranges as fit a row.
+
+        Each range comes with the size of its `piece`. What cannot be divided is a range of its own, whatever its size.
+        """
+        raise NotImplementedError
+
+    def piece(self, example: Example, start: int, stop: int) -> Example:
+        """A range from `divide`, or the head of one, as an example. It gets the tokens that it shared with others."""
+        raise NotImplementedError
 
     def spec(self, batch_size: int) -> dict[str, ArraySpec]:
         """The arrays of a batch of `batch_size` rows."""

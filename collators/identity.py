@@ -46,7 +46,10 @@ def store_identity(collator: Collator) -> dict[str, Any] | None:
     if needs.columns is not None or not (needs.cuttable or needs.columnar):
         return identity | {key: value for key, value in (("fields", fields), ("columns", needs.columns)) if value}
     if needs.cuttable:
-        return {"fields": fields, "loss_weights": "collator.loss_weights" in identity} if fields else None
+        found = {"fields": fields, "loss_weights": "collator.loss_weights" in identity} if fields else {}
+        return (
+            found | ({"share_prefixes": needs.trees, "max_answers": needs.max_answers} if needs.gathers else {}) or None
+        )
     own = {key: value for key, value in identity.items() if key.removeprefix("collator.") not in _OF_ROWS}
     return own | {"budget": sorted(collator.budget), "fields": fields, "target": needs.target}
 

@@ -12,6 +12,8 @@ from oneshape.core.options import Between
 
 TEXT = "oneshape.encoders.text:TextEncoder"
 CHATS = "oneshape.encoders.processor:ProcessorEncoder"
+SEQUENCES = "sequences"
+"""The key under which an example lists the examples of one record, for a family that `gathers` them."""
 
 Limit = Annotated[int, Between(1), "limit"]
 """The type of an option that says how much a row holds, and so may change under `allow_changes: [length]`."""
@@ -102,6 +104,10 @@ class Needs:
         text_alone: Whether a tokenizer with no processor can make its examples.
         pairs: Whether an example is two sequences that are compared.
         trees: Whether the sequences of an example share their first tokens, so that a row has no `segment_ids`.
+        shareable: Whether they do not, but `share_prefixes: true` goes with its other options.
+        gathers: If the examples of a record become one, the array of that with an entry for each. Such an example is
+            cut only where `divide` says, and by `piece`.
+        max_answers: If it compares the answers of a record, the most that one may have.
         target: Whether `labels` is a sequence of its own, for a decoder.
         wrapped: Whether a row is one segment between a BOS and an EOS, so that documents bring no BOS.
         cuttable: Whether an example is a run of `input_ids` that may be cut anywhere. Its size is then its length and
@@ -124,6 +130,9 @@ class Needs:
     text_alone: bool = True
     pairs: bool = False
     trees: bool = False
+    shareable: bool = False
+    gathers: str | None = None
+    max_answers: int | None = None
     target: bool = False
     wrapped: bool = False
     cuttable: bool = False

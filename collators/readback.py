@@ -1,5 +1,6 @@
 """Reads an example back for people: its token sequences, and pictures of its media as the model gets it."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -9,7 +10,8 @@ from oneshape.collators.base import Collator
 from oneshape.collators.inputs import IGNORE
 from oneshape.collators.layouts import Layout, layout_of
 from oneshape.collators.needs import MediaNeeds
-from oneshape.core.examples import Example
+from oneshape.collators.trees import unshared
+from oneshape.core.examples import Example, starts_of
 
 _PICTURES = ("images", "doclm_images", "pixel_values", "image_tensor_list")
 _POSITIONS = {"pixel_values": "image_position_ids", "pixel_values_videos": "video_position_ids"}
@@ -19,12 +21,18 @@ _SPECTRA = ("input_features", "audios")
 def sequences(collator: Collator, example: Example) -> Iterator[tuple[str, tuple[np.ndarray, np.ndarray]]]:
     """The token sequences of an example, each as ids and whether they are predicted, read from the arrays it fills."""
     needs = collator.needs
+    if needs.gathers and needs.gathers in example:
+        bounds = itertools.pairwise(starts_of(example[needs.gathers]).tolist())
+        for number, (start, stop) in enumerate(bounds, 1):
+            yield from ((str(number), found) for _, found in sequences(collator, collator.piece(example, start, stop)))
+        return
     if needs.cuttable and not needs.objective:
         loss = example.get("labels", example["input_ids"]) != IGNORE
         loss[0] &= needs.trains_first_token
         yield "", (example["input_ids"], loss)
         return
-    row = {key: array[0] for key, array in collator.fill([[example]]).items()}
+    batch = collator.fill([[example]])
+    row = {key: array[0] for key, array in (unshared(batch, values=()) if needs.trees else batch).items()}
     layout = layout_of(row)
     if needs.objective or layout.encoder:
         yield from _with_noise_or_target(row, layout)

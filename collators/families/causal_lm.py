@@ -12,8 +12,8 @@ from oneshape.collators.layouts import LOSS_WEIGHTS, WEIGHT
 from oneshape.collators.needs import Needs
 from oneshape.collators.objectives.fim import FillInTheMiddle, FimOptions, with_markers
 from oneshape.collators.objectives.objective import Vocabulary
-from oneshape.collators.parts.documents import Documents
 from oneshape.collators.parts.fields import token_weights
+from oneshape.collators.parts.sequences import Sequences
 from oneshape.collators.parts.token_kernels import shift_inputs_right, shift_labels_left
 from oneshape.collators.parts.tokens import write_tokens
 from oneshape.collators.writing import require_room
@@ -44,7 +44,7 @@ _PLANES = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class CausalLM(Documents):
+class CausalLM(Sequences):
     """Packs examples of `input_ids`, with optional `labels` and `attention_mask`. For `a b c` and `d e`:
 
         transformers   input_ids                a    b    c    d    e   pad
@@ -72,6 +72,11 @@ class CausalLM(Documents):
     def __post_init__(self) -> None:
         if self.wrap is True and self.example_fields:
             raise ConfigError("causal_lm: a wrapped row is one segment, with no place for example_fields. Unset one.")
+        if self._gathers and (self.wrap or self.fim or self.layout != "transformers"):
+            option = "share_prefixes" if self.share_prefixes else "max_answers"
+            why = f"layout: {self.layout} has no arrays for that"
+            why = "wrap makes a row one sequence" if self.wrap else "fim takes only documents" if self.fim else why
+            raise ConfigError(f"causal_lm: {option} keeps the sequences of a record together, but {why}. Unset one.")
         super().__post_init__()
         if self.wrap and (self.bos_id is None or self.eos_id is None):
             raise ConfigError("causal_lm.wrap needs a BOS and an EOS token. Set bos_id and eos_id.")
@@ -102,7 +107,7 @@ class CausalLM(Documents):
             key: ArraySpec((self.length,), np.int32, pad=pads.get(key, 0), sequence_axis=0)
             for key in _PLANES[self.layout]
         }
-        return arrays | self._carried.row_spec
+        return self._gathered_spec(arrays | self._carried.row_spec)
 
     @property
     def budget(self) -> dict[str, int]:
@@ -110,7 +115,8 @@ class CausalLM(Documents):
 
     @property
     def needs(self) -> Needs:
-        return replace(super().needs, wrapped=self.wrap)
+        shareable = not (self.share_prefixes or self.wrap or self.fim) and self.layout == "transformers"
+        return replace(super().needs, wrapped=self.wrap, shareable=shareable)
 
     @property
     def predicts_first_token(self) -> bool:
@@ -118,6 +124,9 @@ class CausalLM(Documents):
         return self.wrap or self.layout == "t5x"
 
     def fill_batch(self, rows: Rows, batch: Batch) -> Batch:
+        return self._fill_gathered(rows, self._fill) if self._gathers else self._fill(rows)
+
+    def _fill(self, rows: Rows) -> Batch:
         rows, layout = self._wrapped(rows) if self.wrap else rows, self.layout
         spare = 0 if layout == "transformers" else 2
         limits = (self.length, self.max_segments, self.pad_id)
