@@ -100,7 +100,7 @@ class Pipeline:
         options = build(RunOptions, {"batch_size": batch_size, **given, **steering}, "")
         table = LiveTable(examples, collator, sizes, decode)
         rules = Rules.choose(table, options, None)
-        if rules.overflow != "split":
+        if rules.overflow != "split" or table.needs.gathers:
             table.measure_oversize()
         return cls(Schedule([Source.of("examples", table, rules, {}, options.seed)], options))
 

@@ -20,6 +20,7 @@ from oneshape.core.options import Positive, convert
 from oneshape.core.spec import Batch
 from oneshape.fs.folder import fingerprint
 from oneshape.planning.permutation import derive
+from oneshape.planning.rest import rest_spans
 from oneshape.schedule.source import Rules
 from oneshape.tables.live import LiveTable
 
@@ -60,7 +61,7 @@ class _Packer:
         plan, cost, _ = rules.plan(table, None)
         for name in _COUNTS[1:]:
             counts[name] += cost.lost.get("tokens", 0) if name == "lost_tokens" else getattr(cost, name)
-        spans = plan.spans(np.arange(len(plan)), derive(self.seed, first))
+        spans = rest_spans(plan, np.arange(len(plan)), derive(self.seed, first))
         return list(table.read(spans, self.overflow == "truncate"))
 
     def _read(self, stream: Iterator[Any], counts: dict[str, int]) -> tuple[dict[int, Example], list[dict[str, int]]]:

@@ -9,7 +9,7 @@ import numpy as np
 from oneshape.config import PackingMode
 from oneshape.core.examples import starts_of
 from oneshape.planning.build import Planned, build_plan, plan_digest
-from oneshape.planning.overflow import OverflowRule
+from oneshape.planning.overflow import Counts, OverflowRule
 from oneshape.planning.plan import Plan, Spans
 
 _ARRAYS = ("stretch_examples", "stretch_starts", "stretch_stops")
@@ -48,7 +48,12 @@ def plan_stretches(left: Stretches, rule: OverflowRule, packing: PackingMode, sh
     sizes = np.ones((len(left.example), len(rule.budget)), np.int64)
     sizes[:, 0] = left.stop - left.start
     plan, counts, _ = build_plan(sizes, None, dataclasses.replace(rule, rule="split"), packing, shuffle, order=order)
-    plan.arrays |= dict(zip(_ARRAYS, left, strict=True))
+    return of_stretches(plan, counts, left)
+
+
+def of_stretches(plan: Plan, counts: Counts, stretches: Stretches) -> Planned:
+    """A plan whose examples stand for these stretches."""
+    plan.arrays |= dict(zip(_ARRAYS, stretches, strict=True))
     return Planned(plan, counts, plan_digest(plan))
 
 

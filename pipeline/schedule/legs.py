@@ -15,6 +15,7 @@ from oneshape.planning.build import Planned
 from oneshape.planning.rest import Stretches, plan_stretches, united, unseen
 from oneshape.schedule.position import Cursor, Leg, SourcePosition
 from oneshape.schedule.source import Source, whole_plan
+from oneshape.schedule.trees import left_of, plan_trees
 from oneshape.tables.table import SELECTING, Data, Table
 
 _NOTHING = Stretches(*np.empty((3, 0), np.int64))
@@ -136,6 +137,9 @@ def _rest(source: Source, seen: Stretches) -> Planned:
     """An example that is never cut is done once it has been seen, even if truncation would now keep more of it."""
     table, rules, members = source.table, source.rules, source.members()
     members = np.arange(len(table)) if members is None else members
+    if table.are_trees(members).any():
+        left = left_of(table, members, seen, rules.cuts)
+        return plan_trees(table, left, rules.overflow_rule(table), rules.packing, rules.shuffle)
     if not rules.cuts:
         return rules.plan(table, np.setdiff1d(members, seen.example))
     rule, lengths = rules.overflow_rule(table), np.zeros(len(table), np.int64)

@@ -17,6 +17,7 @@ from oneshape.planning.plan import Spans
 from oneshape.planning.rest import joined_spans, rest_spans
 from oneshape.prepare.plans import for_all_hosts
 from oneshape.schedule.position import Cursor
+from oneshape.schedule.trees import left_of, plan_trees
 from oneshape.tables.table import DECODING, Table
 
 _SPANS = 2**20
@@ -96,6 +97,16 @@ class Rules:
     def plan(self, table: Table, examples: np.ndarray | None, order: int = 0) -> Planned:
         """Plans these examples of the table, or all."""
         sizes, rule = table.sizes(list(table.collator.budget)), self.overflow_rule(table)
+        if table.needs.gathers and table.cuttable:
+            members = np.arange(len(table)) if examples is None else examples
+            trees = members[table.are_trees(members)]
+            if self.packing == "concat" and (len(trees) or not table.exact_sizes):
+                raise ConfigError(
+                    "packing: concat cuts anywhere, and so cannot take examples of several sequences, or unread ones "
+                    "that may be such. Use packing: whole, with overflow: split for long documents."
+                )
+            if (sizes[trees] > list(rule.budget.values())).any():
+                return plan_trees(table, left_of(table, members, None, self.cuts), rule, self.packing, self.shuffle)
         grouping = Grouping(table.sizes(["group"])[:, 0], self.grouped_batch_size) if self.grouped_batch_size else None
         return build_plan(
             sizes if examples is None else sizes[examples], examples, rule, self.packing, self.shuffle, grouping, order
@@ -171,9 +182,9 @@ class Source:
     def spans(self, rows: np.ndarray, key: int) -> Spans:
         """The contents of some rows. Row -1 is filler."""
         if self.rest is None and not self._shift:
-            return self.planned.plan.spans(rows, key)
+            return rest_spans(self.planned.plan, rows, key)
         early = (rows >= 0) & (rows < self._rest_stop)
-        later = self.planned.plan.spans(np.where(rows < self._rest_stop, -1, rows + self._shift), key)
+        later = rest_spans(self.planned.plan, np.where(rows < self._rest_stop, -1, rows + self._shift), key)
         if self.rest is None or not early.any():
             return later
         cursor = self.cursor

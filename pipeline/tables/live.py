@@ -50,6 +50,7 @@ class LiveTable(Table):
             raise ConfigError("the source has no end. Pass it before .repeat(), and set epochs=None.")
         self._source, self._decode = source, decode
         self._names = [*collator.budget, *(["group"] if collator.grouped else [])]
+        self._names += ["segments"] if self.needs.gathers and "segments" not in self._names else []
         self.exact_sizes = sizes is None
         if converted_from is not None:
             self.exact_sizes, self._converted, self._first = True, True, converted_from

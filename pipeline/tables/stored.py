@@ -69,7 +69,7 @@ class StoredTable(Table):
         return self._inside_frame(columns[0][:, None] if len(columns) == 1 else np.stack(columns, axis=1), names)
 
     def read(self, spans: Spans, truncate: bool) -> Rows:
-        if not self._converted:
+        if not self._converted or self._divides(spans):
             return self.examples(spans, truncate)
         examples = self._columns(self._filled, spans)
         if truncate and not self.cuttable:
@@ -86,6 +86,9 @@ class StoredTable(Table):
     def fetch(self, spans: Spans) -> Sequence[Any]:
         if self.store.payloads:
             self.store.prefetch(spans.example)
+        if (trees := self.are_trees(spans.example)).any():
+            # A part of a tree needs the tokens that it shares with the rest.
+            spans = spans._replace(start=spans.start * ~trees, stop=np.where(trees, WHOLE, spans.stop))
         places = zip(*(array.tolist() for array in self.store.locate(spans.example)), strict=True)
         return list(zip(self._columns(self.store.columns, spans).each, places, strict=True))
 
@@ -95,6 +98,8 @@ class StoredTable(Table):
         example, kept = self._decoder.example(columns, payload)
         if not (self.cuttable or (self._converted and self.needs.columns is not None)):
             example = self.collator.convert(example if self.needs.columns is None else {**kept, **example})
+        if self.needs.gathers in example:
+            example = self.cut(example, start, stop)
         if payload is not None and not self._converted:
             advice = "The media decodes to more than its header says; encode it again."
             self.require_planned_size(example, index, advice)
@@ -200,11 +205,23 @@ class StoredTable(Table):
         store = self.store
         if not self.cuttable:
             return store.all_numbers(f"size.{name}") if examples is None else store.numbers(f"size.{name}", examples)
+        if name == "segments" and (listed := self.needs.gathers) in store.columns:
+            return np.maximum(self._lengths(listed, examples), 1)
         if name != "tokens":
             return np.full(len(self if examples is None else examples), name == "segments", np.int64)
+        return self._lengths("input_ids", examples)
+
+    def _lengths(self, column: str, examples: np.ndarray | None) -> np.ndarray:
         if examples is None:
-            return store.all_numbers("ends.input_ids")
-        return store.spans("input_ids", *store.locate(examples))[1]
+            return self.store.all_numbers(f"ends.{column}")
+        return self.store.spans(column, *self.store.locate(examples))[1]
+
+    def _divides(self, spans: Spans) -> bool:
+        """Whether any span is a part of a tree."""
+        if self.needs.gathers not in self.store.columns:
+            return False
+        partial = spans.stop - spans.start < self._lengths("input_ids", spans.example)
+        return bool(self.are_trees(spans.example[partial]).any())
 
     def _columns(self, names: Sequence[str], spans: Spans) -> Examples:
         runs = self._framed(spans) if self._frame else None

@@ -149,6 +149,12 @@ class Table(ABC):
         """The largest `sizes` that fit a row. They are its budget, unless an objective changes the lengths."""
         return limits_before(self.needs.objective, self.collator.budget)
 
+    def are_trees(self, examples: np.ndarray) -> np.ndarray:
+        """Whether each holds several sequences, and so is cut only where its family divides it."""
+        if not (self.needs.gathers and self.cuttable):
+            return np.zeros(len(examples), bool)
+        return self.sizes(["segments"], examples)[:, 0] > 1
+
     def piece_lengths(self, spans: Spans) -> np.ndarray | None:
         """The tokens in each span of cuttable examples, if the table has them without reading."""
         if not self.exact_sizes:
@@ -215,6 +221,8 @@ class Table(ABC):
         """A piece of a converted example, if the family's examples are cut. Each piece has the example's own fields."""
         if not self.cuttable or (start == 0 and stop + self._frame >= len(example["input_ids"])):
             return example
+        if self.needs.gathers in example:
+            return self.collator.piece(example, start, stop)
         fields, example = self.needs.fields, dict(example)
         # In a stream an example has its seed before it is cut, and each piece needs its own.
         seed = example.pop(SEED, None) if self.needs.objective else None
