@@ -18,6 +18,8 @@ from oneshape.core.options import Positive, convert
 from oneshape.core.printable import one_line
 from oneshape.core.spec import Batch, spec_mismatch
 from oneshape.pipeline import Pipeline
+from oneshape.planning.plan import Spans
+from oneshape.schedule import trees
 from oneshape.schedule.legs import seen_in_legs
 from oneshape.schedule.schedule import Schedule
 from oneshape.schedule.timeline import MOST_ROWS
@@ -174,6 +176,9 @@ def _check_pass(run: Schedule, index: int, epoch: int) -> None:
     source, budget = run.sources[index], run.collator.budget
     table, limits = source.table, np.array(list(source.table.limits.values()))
     sizes = table.sizes(list(budget))
+    if table.are_trees(np.arange(len(table))).any():
+        _check_trees(run, index, epoch)
+        return
     if (members := source.members()) is not None:
         sizes[np.setdiff1d(np.arange(len(sizes)), members)] = 0
     over = np.flatnonzero((sizes > limits).any(axis=1))
@@ -197,14 +202,40 @@ def _check_pass(run: Schedule, index: int, epoch: int) -> None:
         if table.cuttable:
             taken[:, 0] = stop - spans.start
             taken = sizes_after(table.needs.objective, budget, taken)
-        for axis, (name, limit) in enumerate(budget.items()):
-            used = np.diff(starts_of(taken[:, axis])[spans.offsets])
-            if used.max() > limit:
-                raise _Failure(
-                    f"{source.name}: row {rows[used.argmax()]} has {used.max()} {name}, over the {limit} allowed"
-                )
+        _require_room(source.name, rows, spans, taken, budget)
     if balance.any():
         raise _Failure(f"{table.place(int(balance.nonzero()[0][0]))} does not appear exactly once in pass {epoch}")
+
+
+def _check_trees(run: Schedule, index: int, epoch: int) -> None:
+    """The same for a source with examples of several sequences, of which the overflow rule may leave out some."""
+    source, budget = run.sources[index], run.collator.budget
+    table, members, limits = source.table, source.members(), list(budget.values())
+    seen = seen_in_legs(source, run.options.seed) if source.rest and epoch == source.cursor.first_pass else None
+    left = trees.left_of(table, np.arange(len(table)) if members is None else members, seen, source.rules.cuts)
+    parts, lengths = trees.parts_of(table, left, source.truncates), table.sizes(["tokens"])[:, 0]
+    example, start, stop = parts.stretches
+    if len(over := np.flatnonzero((parts.sizes > limits).any(axis=1))) and not source.rules.cuts:
+        kept = trees.shortened_sizes(table, parts, over)[:, 0] if source.truncates else 0
+        stop[over] = np.minimum(stop[over], start[over] + kept)
+    balance = np.zeros(len(table), np.uint64)
+    np.add.at(balance, example, _mark(start) - _mark(stop))
+    for rows, spans in source.scan(source.rows_of(epoch), run.key(index)):
+        stop, taken = np.minimum(spans.stop, lengths[spans.example]), table.sizes(list(budget), spans.example)
+        np.add.at(balance, spans.example, _mark(stop) - _mark(spans.start))
+        for at in np.flatnonzero(stop - spans.start < taken[:, 0]):
+            (piece,) = table.pieces(Spans(np.arange(2), *(array[at : at + 1] for array in spans[1:])), False)
+            taken[at] = [run.collator.size(piece)[name] if piece else 0 for name in budget]
+        _require_room(source.name, rows, spans, taken, budget)
+    if balance.any():
+        raise _Failure(f"{table.place(int(balance.nonzero()[0][0]))} does not appear exactly once in pass {epoch}")
+
+
+def _require_room(source: str, rows: np.ndarray, spans: Spans, taken: np.ndarray, budget: dict[str, int]) -> None:
+    for axis, (name, limit) in enumerate(budget.items()):
+        used = np.diff(starts_of(taken[:, axis])[spans.offsets])
+        if used.max() > limit:
+            raise _Failure(f"{source}: row {rows[used.argmax()]} has {used.max()} {name}, over the {limit} allowed")
 
 
 def _mark(places: np.ndarray) -> np.ndarray:
