@@ -3,24 +3,25 @@
 import functools
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self, TypeVar
 
 import jax
 import numpy as np
 
-from oneshape.collators.base import Collator, to_tensors
-from oneshape.collators.inputs import as_array
-from oneshape.collators.layouts import layout_of
+from oneshape.collators.base import to_tensors
+from oneshape.collators.inputs import IGNORE, as_array
+from oneshape.collators.layouts import SEQUENCE_IDS, SUBTREE_ENDS, layout_of
 from oneshape.core.errors import ConfigError
-from oneshape.core.examples import Example
 from oneshape.core.options import NonNegative, convert
-from oneshape.core.spec import Batch
+from oneshape.core.spec import ArraySpec, Batch
 from oneshape.pipeline import Pipeline
 
 __all__ = ["Compilations", "assert_packing_is_invisible", "guard_compilations"]
 
 T = TypeVar("T")
+Fill = Callable[[list[list[Any]]], Batch]
+"""Makes a batch from the examples of each row."""
 
 
 def assert_packing_is_invisible(
@@ -37,6 +38,7 @@ def assert_packing_is_invisible(
     A transformers model is held against its stock forward pass, which gets an example's ids and media and nothing
     else. That catches wrong masks, wrong positions and media that are lost. Any other model is held against itself, on
     batches of the pipeline's shape with one example a row. That catches only what leaks from one example to another.
+    With `share_prefixes`, it is each sequence of a tree that is run alone.
 
     Args:
         model: A transformers model, bare or wrapped. Or a function from a batch of NumPy arrays to an output for each
@@ -48,13 +50,18 @@ def assert_packing_is_invisible(
         forward: How your loop runs a transformers model, if not by `packed_forward`: a function from the model and a
             batch of tensors to its output or its logits.
     """
-    collator, batch, rows = pipe.collator, pipe[step], pipe.examples(step)
+    collator, batch = pipe.collator, pipe[step]
+    rows: list[list[Any]] = pipe.examples(step)
     layout, is_stock = layout_of(batch), forward is not None or _is_transformers(model)
     key = layout.decoder_mask if is_stock and layout.decoder_mask else layout.segments
     if key not in batch or collator.needs.wrapped:
         raise ConfigError(
             f"{collator.name} does not keep examples apart by segment ids here, so there is nothing to compare."
         )
+    fill: Fill = collator.fill
+    if layout.ends:
+        fill = functools.partial(_paths, batch, pipe.spec)
+        rows = [[(row, number + 1) for number in range(numbers.max())] for row, numbers in enumerate(batch[key])]
     if max(map(len, rows)) < (1 if is_stock else 2):
         raise ConfigError(f"no row of step {step} holds two examples, so the check could not fail. Pick another step.")
     indexes = [batch[name] for name in ("image_index", "video_index", "audio_index") if name in batch]
@@ -62,15 +69,17 @@ def assert_packing_is_invisible(
         raise ConfigError(f"step {step} holds no media, so their check could not fail. Pick another step.")
     examples = [example for row in rows for example in row]
     if is_stock:
-        outputs, alone = _against_stock(model, forward, collator, batch, examples, key)
+        outputs, alone = _against_stock(model, forward, fill, batch, examples, key)
         advice = "the model's own mask and positions are used, and that it gets all of the media"
     else:
-        outputs, alone = _outputs(model, batch, key), _one_to_a_row(model, collator, batch, examples, key)
-        advice = f"attention is masked by {key}, that the model takes the batch's positions, and that dropout is off"
+        outputs, alone = _outputs(model, batch, key), _one_to_a_row(model, fill, batch, examples, key)
+        mask = "batch_mask" if layout.ends else key
+        advice = f"attention is masked by {mask}, that the model takes the batch's positions, and that dropout is off"
     for row, held in enumerate(rows):
         sides = _real(outputs[row], batch[key][row])
         for number in range(len(held)):
-            for side, expected in enumerate(next(alone)):
+            for side, whole in enumerate(next(alone)):
+                expected = whole[-(batch[key][row] == number + 1).sum() :] if layout.ends else whole
                 found, sides[side] = np.split(sides[side], [len(expected)])
                 if not np.allclose(found, expected, rtol, atol):
                     gaps = np.abs(found - expected).reshape(len(found), -1).max(axis=1)
@@ -147,21 +156,37 @@ def _is_transformers(model: Any) -> bool:
     return any(hasattr(type(module), "config_class") for module in (model.modules() if wraps else [model]))
 
 
+def _paths(batch: Batch, spec: Mapping[str, ArraySpec], rows: list[list[tuple[int, int]]]) -> Batch:
+    """A batch of trees with one whole sequence a row. Each is given as its row in `batch` and its number there."""
+    paths = {key: np.full((len(rows), *array.shape[1:]), spec[key].pad, array.dtype) for key, array in batch.items()}
+    for index, [(row, number)] in enumerate(filter(None, rows)):
+        last = np.flatnonzero(batch[SEQUENCE_IDS][row] == number)[-1]
+        places = np.flatnonzero(batch[SUBTREE_ENDS][row, : last + 1] > last)
+        for key, array in batch.items():
+            if spec[key].sequence_axis is None:
+                paths[key][index] = array[row]
+            else:
+                paths[key][index, : len(places)] = array[row, places]
+        paths["labels"][index, paths[SEQUENCE_IDS][index] != number] = IGNORE
+        paths[SEQUENCE_IDS][index, : len(places)], paths[SUBTREE_ENDS][index, : len(places)] = number, len(places)
+    return paths
+
+
 def _one_to_a_row(
-    model: Callable[[Batch], Any], collator: Collator, batch: Batch, examples: list[Example], key: str
+    model: Callable[[Batch], Any], fill: Fill, batch: Batch, examples: list[Any], key: str
 ) -> Iterator[list[np.ndarray]]:
     """A function's outputs for each example, from batches of the same shape."""
     count = len(batch[key])
     for start in range(0, len(examples), count):
-        rows: list[list[Example]] = [[example] for example in examples[start : start + count]]
+        rows = [[example] for example in examples[start : start + count]]
         unpacked = {name: np.zeros_like(array) for name, array in batch.items()}
-        unpacked |= collator.fill(rows + [[]] * (count - len(rows)))
+        unpacked |= fill(rows + [[]] * (count - len(rows)))
         outputs = _outputs(model, unpacked, key)
         yield from (_real(outputs[row], unpacked[key][row]) for row in range(len(rows)))
 
 
 def _against_stock(
-    model: Any, forward: Any, collator: Collator, batch: Batch, examples: list[Example], key: str
+    model: Any, forward: Any, fill: Fill, batch: Batch, examples: list[Any], key: str
 ) -> tuple[np.ndarray, Iterator[list[np.ndarray]]]:
     """A transformers model's outputs for the batch, and those of its stock forward pass for each example."""
     import torch
@@ -180,7 +205,7 @@ def _against_stock(
             packed = _outputs(
                 lambda arrays: token_outputs((forward or packed_forward)(model, tensors(arrays))), batch, key
             )
-            alone = [stock_outputs(model, tensors(collator.fill([[example]]))) for example in examples]
+            alone = [stock_outputs(model, tensors(fill([[example]]))) for example in examples]
     finally:
         for module, training in modes.items():
             module.training = training

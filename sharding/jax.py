@@ -5,8 +5,10 @@ from oneshape.sharding.packed.on_jax import JAX, normalize_pixels
 
 __all__ = [
     "JaxLoader",
+    "answer_log_probs",
     "attention_mask",
     "bagel_attention_mask",
+    "batch_mask",
     "check_hosts_agree",
     "count_loss_tokens",
     "example_log_probs",
@@ -20,11 +22,15 @@ __all__ = [
     "pool_examples",
     "prefix_mask",
     "seq2seq_masks",
+    "spread_examples",
+    "token_log_probs",
     "vision_attention_mask",
 ]
 
+answer_log_probs = JAX.answer_log_probs
 attention_mask = JAX.attention_mask
 bagel_attention_mask = JAX.bagel_attention_mask
+batch_mask = JAX.batch_mask
 count_loss_tokens = JAX.count_loss_tokens
 example_log_probs = JAX.example_log_probs
 example_sums = JAX.example_sums
@@ -36,4 +42,6 @@ pair_sums = JAX.pair_sums
 pool_examples = JAX.pool_examples
 prefix_mask = JAX.prefix_mask
 seq2seq_masks = JAX.seq2seq_masks
+spread_examples = JAX.spread_examples
+token_log_probs = JAX.token_log_probs
 vision_attention_mask = JAX.vision_attention_mask

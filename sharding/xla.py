@@ -12,6 +12,7 @@ from oneshape.sharding.packed.on_torch import (
     TORCH,
     attention_mask,
     bagel_attention_mask,
+    batch_mask,
     normalize_pixels,
     seq2seq_masks,
 )
@@ -24,8 +25,10 @@ __all__ = [
     "MarkFiller",
     "PackedTrainer",
     "XlaLoader",
+    "answer_log_probs",
     "attention_mask",
     "bagel_attention_mask",
+    "batch_mask",
     "check_hosts_agree",
     "count_loss_tokens",
     "encode_patches",
@@ -43,10 +46,13 @@ __all__ = [
     "prefix_mask",
     "register_model",
     "seq2seq_masks",
+    "spread_examples",
+    "token_log_probs",
     "vision_attention_mask",
     "whisper_inputs",
 ]
 
+answer_log_probs = TORCH.answer_log_probs
 count_loss_tokens = TORCH.count_loss_tokens
 example_log_probs = TORCH.example_log_probs
 example_sums = TORCH.example_sums
@@ -57,6 +63,8 @@ pair_log_probs = TORCH.pair_log_probs
 pair_sums = TORCH.pair_sums
 pool_examples = TORCH.pool_examples
 prefix_mask = TORCH.prefix_mask
+spread_examples = TORCH.spread_examples
+token_log_probs = TORCH.token_log_probs
 vision_attention_mask = TORCH.vision_attention_mask
 
 

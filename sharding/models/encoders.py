@@ -16,7 +16,7 @@ from oneshape.sharding.packed.on_torch import Tensors, attention_mask, seq2seq_m
 @register_model("bert", "albert", "distilbert", "electra", "modernbert")
 def bert_inputs(model: Any, batch: Tensors) -> Arguments:
     """Every token of an example sees all the others."""
-    ids, positions, segments = text_arrays(batch)
+    ids, positions, segments = text_arrays(model, batch)
     causal = bool(getattr(model.config, "is_decoder", False))
     if causal:
         refuse_masked(model, batch)
@@ -38,7 +38,7 @@ def bert_inputs(model: Any, batch: Tensors) -> Arguments:
 @register_model("roberta", "xlm-roberta", "camembert")
 def roberta_inputs(model: Any, batch: Tensors) -> Arguments:
     """These count positions from the pad id on, and pass over any token that has that id."""
-    (ids, _, segments), pad = text_arrays(batch), model.config.pad_token_id
+    (ids, _, segments), pad = text_arrays(model, batch), model.config.pad_token_id
     counted = (ids != pad) & (segments > 0)
     counts = (attention_mask(segments)[:, 0] & counted[:, None, :]).sum(-1)
     return bert_inputs(model, batch) | {"position_ids": counts * counted + pad}
@@ -48,7 +48,7 @@ def roberta_inputs(model: Any, batch: Tensors) -> Arguments:
 def t5_inputs(model: Any, batch: Tensors) -> Inputs:
     """Their positions are relative, so masks alone keep the examples apart."""
     if not any(vars(module).get("is_decoder") for module in model.modules()):
-        ids, _, segments = text_arrays(batch)
+        ids, _, segments = text_arrays(model, batch)
         return {"input_ids": ids, "attention_mask": attention_mask(segments, causal=False, dtype=mask_dtype(model))}
     if not layout_of(batch).encoder:
         raise ConfigError(

@@ -97,6 +97,7 @@ def _inputs(model: Any, batch: Tensors) -> Inputs:
     inputs = entry.inputs(model, normalize_pixels(batch))
     if type(model).__name__.endswith(_POOLING_HEADS):
         reason = "pools a whole row (its base_model has an output for each token)"
+        limits.refuse_trees(model, batch, reason)
         limits.require_unpacked(model, batch[layout_of(batch).segments], reason)
     return inputs
 

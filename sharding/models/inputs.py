@@ -1,6 +1,7 @@
 """What the models' functions share: a batch's ids, positions and masks, and media features at their placeholders."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,14 +10,19 @@ from oneshape.collators.layouts import layout_of
 from oneshape.core.errors import ConfigError, DataError
 from oneshape.sharding.models import limits
 from oneshape.sharding.models.registry import Arguments, Inputs, amended, under
-from oneshape.sharding.packed.on_torch import TORCH, Tensors, attention_mask, mask_as
+from oneshape.sharding.packed.on_torch import TORCH, Tensors, attention_mask, batch_mask, mask_as
 
 Mask = Callable[..., torch.Tensor]
 """Takes `window=`, and gives a bool mask."""
 
 
-def text_arrays(batch: Tensors) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """The ids, positions and segment ids of a batch in any layout."""
+def text_arrays(model: Any, batch: Tensors) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The ids, positions and segment ids of a batch in any layout, for a model whose mask is made of those."""
+    limits.refuse_trees(model, batch, "has a mask of its own kind")
+    return _arrays(batch)
+
+
+def _arrays(batch: Tensors) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     layout = layout_of(batch)
     if layout.encoder:
         raise ConfigError(
@@ -54,7 +60,7 @@ def text_inputs(model: Any, batch: Tensors, mask: Mask | None = None, *, mrope: 
     name = type(model).__name__
     if model.config.is_encoder_decoder:
         raise ConfigError(f"{name} has an encoder and a decoder, whose masks are not known. Use register_model.")
-    ids, positions, segments = text_arrays(batch)
+    ids, positions, segments = _arrays(batch) if mask is None else text_arrays(model, batch)
     if positions.ndim == 3 and not mrope:
         raise DataError(f"the batch has M-RoPE positions, which {name} is not known to take. Use the model's family.")
     limits.require_fixed_shape_serves(model, ids.shape[-1])
@@ -68,8 +74,10 @@ def text_inputs(model: Any, batch: Tensors, mask: Mask | None = None, *, mrope: 
     reason = limits.why_not_packed(model, ids.shape[-1])
     if mask is None and not causal:
         reason = "attends in both directions, under a mask that is not known (see register_model)"
+    if against_trees := reason or limits.why_no_trees(model, ids.shape[-1]):
+        limits.refuse_trees(model, batch, against_trees)
     if reason is None:
-        masks = layer_masks(model, mask or (lambda window: attention_mask(segments, window=window)), positions)
+        masks = layer_masks(model, mask or partial(batch_mask, batch), positions)
         return {"position_ids": positions, "attention_mask": masks} | inputs
     if mask is not None:
         raise ConfigError(f"{name} {reason}, so it cannot be given the mask that it needs. Use register_model.")

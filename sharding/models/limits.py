@@ -66,6 +66,23 @@ def why_not_packed(model: Any, length: int) -> str | None:
     return _BY_NAME.get(config.model_type)
 
 
+def why_no_trees(model: Any, length: int) -> str | None:
+    """What else would tell a token of a tree that other branches lie between it and its prefix."""
+    config = model.config.get_text_config()
+    if "local" in getattr(config, "attention_layers", ()) and length > config.window_size:
+        return f"measures its window of {config.window_size} tokens along the row"
+    return None
+
+
+def refuse_trees(model: Any, batch: Container[str], reason: str) -> None:
+    """Raises if the batch is of trees."""
+    if layout_of(batch).ends:
+        raise ConfigError(
+            f"{type(model).__name__} {reason}, so it cannot take sequences that share their first tokens. "
+            "Leave out the collator's share_prefixes."
+        )
+
+
 def require_fixed_shape_serves(model: Any, length: int) -> None:
     """Refuses a model for which an example depends on the padding or on the other rows, even if it is not packed."""
     config = model.config.get_text_config()

@@ -122,7 +122,7 @@ def _paligemma_alone(model: Any, example: Tensors) -> Arguments:
 @register_model("paligemma", reads=_TILES, alone=_paligemma_alone)
 def paligemma_inputs(model: Any, batch: Tensors) -> Inputs:
     """An example's images and prompt see each other, and positions count from 1."""
-    _, positions, segments = text_arrays(batch)
+    _, positions, segments = text_arrays(model, batch)
     arguments = text_inputs(model, batch, partial(TORCH.prefix_mask, segments, _prefix(batch, segments)))
     masks = arguments["attention_mask"]
 

@@ -54,6 +54,14 @@ class Framework(ABC):
         """The values where the condition holds."""
         return self.xp.where(condition, values, otherwise)
 
+    def preceding(self, values: Array, pad: float) -> Array:
+        """The values moved one place to the right, with `pad` in the first place."""
+        return self.xp.flip(self.following(self.xp.flip(self.whole_rows(values), (-1,)), pad), (-1,))
+
+    def is_cut(self, batch: Arrays, tokens: Array) -> bool:
+        """Whether the framework shows for certain that other devices hold the rest of these rows."""
+        return False
+
     def whole_rows(self, array: Array) -> Array:
         """The array with its last axis not split among devices."""
         return array

@@ -5,14 +5,16 @@ examples than slots has NaN, so that none is left out unseen.
 
 A label that is not shifted stands one place after the logits that predict it. Context parallelism cuts and reorders
 rows, so it is the positions that say which place that is.
+
+In a tree, each sequence is a segment that lacks the first tokens of its example. None of those is a target of its own.
 """
 
 import math
 from abc import abstractmethod
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from oneshape.collators.inputs import IGNORE
-from oneshape.collators.layouts import LOSS_WEIGHTS, layout_of, layout_with_targets
+from oneshape.collators.layouts import ANSWER_LABELS, ANSWER_MASK, LOSS_WEIGHTS, layout_of, layout_with_targets
 from oneshape.core.errors import DataError
 from oneshape.core.options import Positive, convert
 from oneshape.sharding.packed.framework import Array, Arrays, Framework
@@ -20,6 +22,20 @@ from oneshape.sharding.packed.framework import Array, Arrays, Framework
 Pooling = Literal["first", "last", "mean"]
 LAST = 2**30
 """Beyond any segment and any token. Padding is sorted as this segment, and a target that is lost is this token."""
+
+
+class Order(NamedTuple):
+    """What says which token follows which.
+
+    Attributes:
+        segments: LAST for padding.
+        positions: Within each example.
+        labelled: True at the targets, each of which needs the token before it.
+    """
+
+    segments: Array
+    positions: Array
+    labelled: Array
 
 
 class Losses(Framework):
@@ -47,7 +63,7 @@ class Losses(Framework):
         losses = self._token_losses(logits, targets)
         weights = targets != IGNORE if layout.weights is None or layout.binary else self.array(batch[layout.weights])
         if LOSS_WEIGHTS in batch:
-            losses = losses * self._at_logits(batch, LOSS_WEIGHTS, 0)
+            losses = losses * self._moved(batch, self.array(batch[LOSS_WEIGHTS]), 0)
         total = (losses * weights).sum()
         count = self._divisor(total, weights.sum(), batch, loss_tokens)
         return total / self.keep(count, count > 0, 1)
@@ -59,7 +75,7 @@ class Losses(Framework):
     def loss_targets(self, batch: Arrays) -> Array:
         """The token that each place's logits predict, or IGNORE."""
         layout = layout_with_targets(batch, self._without_labels)
-        targets = self._at_logits(batch, layout.targets, IGNORE)
+        targets = self._moved(batch, self.array(batch[layout.targets]), IGNORE)
         if self.is_at_hand(targets) and (targets == LAST).any():
             raise DataError(
                 "batch: found a label that does not follow the token before it, as in a piece of a row. Pass whole "
@@ -67,12 +83,47 @@ class Losses(Framework):
             )
         return targets if layout.weights is None else self.keep(targets, self.array(batch[layout.weights]) != 0, IGNORE)
 
+    def token_log_probs(self, logits: Array, batch: Arrays) -> Array:
+        """The log-probability of each loss token, as float32 `[B, L]`, and 0 elsewhere. No loss weight enters it.
+
+        Each stands at the place of its label, as the values of `token_fields` do.
+
+        Args:
+            logits: As for `packed_loss`.
+            batch: Of any family that has labels.
+        """
+        return self._moved(batch, -self._token_losses(logits, self.loss_targets(batch)), 0, back=True)
+
+    def spread_examples(self, values: Array, batch: Arrays) -> Array:
+        """Gives each token the value of its example, as float32 `[B, L]`. Padding gets 0.
+
+        Args:
+            values: `[B, slots]`, such as one of the `example_fields`. A value for each pair goes to both its sides.
+            batch: As the loader gave it. A shared token counts as one of the first sequence that has it.
+        """
+        values, segments = self.array(values, self.xp.float32), self._segment_ids(batch)
+        mask = batch.get("pair_mask", batch.get("example_mask"))
+        if "pair_mask" in batch and segments.ndim > values.ndim:
+            values = self.xp.stack([values, values], -2)
+        elif "pair_mask" in batch and values.shape == batch["pair_mask"].shape:
+            segments = (segments + 1) // 2
+        elif mask is not None and values.shape[-1:] != (slots := self._slots(batch, segments),):
+            raise DataError(f"values: found the shape {list(values.shape)}, expected {slots} slots for each row.")
+        if values.shape[:-1] != segments.shape[:-1]:
+            raise DataError(
+                f"values: found the shape {list(values.shape)}, expected {list(segments.shape[:-1])}, then the slots."
+            )
+        own = segments[..., None] == self.arange(values.shape[-1], values) + 1
+        spread = self.xp.where(own, values[..., None, :], 0).sum(-1)
+        return self.keep(spread, segments <= values.shape[-1], math.nan)
+
     def example_sums(self, values: Array, batch: Arrays, *, slots: int | None = None) -> Array:
         """Sums a value of each token over each example, as float32 `[B, slots]`.
 
         Args:
             values: `[B, L]`. With `seq2seq`, these are of the decoder's tokens.
-            batch: As the loader gave it.
+            batch: As the loader gave it. A shared token counts only for the first sequence that has it, which is the
+                only one in which it can have a loss.
             slots: The collator's `max_segments`. It is needed only where the batch has no `example_mask`.
         """
         values, (segments, slots) = self.array(values, self.xp.float32), self._segments(batch, slots)
@@ -95,6 +146,33 @@ class Losses(Framework):
         sums = self.example_sums(-self._token_losses(logits, targets), batch, slots=slots)
         return sums / self.example_sums(targets != IGNORE, batch, slots=slots).clip(min=1) if average else sums
 
+    def answer_log_probs(self, logits: Array, batch: Arrays, *, eos: bool = True, average: bool = False) -> Array:
+        """The log-probability of each answer in its record's order, as float32 `[B, slots, max_answers]`.
+
+        A record stands at its first slot. Where the batch's `answer_mask` is false, the result is minus infinity.
+
+        Args:
+            logits: As for `packed_loss`.
+            batch: Of `causal_lm` with `max_answers`.
+            eos: Whether to count an answer's last token, which is the EOS or the template's end of a turn.
+            average: Divide by the number of tokens that are counted.
+        """
+        if ANSWER_MASK not in batch or ANSWER_LABELS not in batch:
+            raise DataError(
+                f"batch: found the keys {sorted(batch)}, expected {ANSWER_MASK} and {ANSWER_LABELS}. Set the "
+                "collator's max_answers, and pass the whole batch."
+            )
+        layout, mask, labels = layout_of(batch), self.array(batch[ANSWER_MASK]), self.array(batch[ANSWER_LABELS])
+        (segments, count), slots = self._segments(batch, mask.shape[-2]), self.arange(mask.shape[-2], mask)
+        if not eos:
+            own = (segments[..., None] == slots + 1) & (labels != IGNORE)[..., None]
+            positions = self.array(batch[layout.positions])[..., None]
+            last = self.xp.amax(self.xp.where(own, positions, -1), -2)[..., None, :]
+            labels = self.keep(labels, ~(own & (positions == last)).any(-1), IGNORE)
+        sums = self.example_log_probs(logits, {**batch, layout.targets: labels}, average=average, slots=count)
+        chosen = (slots[:, None] + self.arange(mask.shape[-1], mask))[..., None] == slots
+        return self.keep(self.xp.where(chosen, sums[..., None, None, :], 0).sum(-1), mask, -math.inf)
+
     def pool_examples(
         self, states: Array, batch: Arrays, by: Pooling, *, slots: int | None = None, encoder: bool = False
     ) -> Array:
@@ -103,7 +181,8 @@ class Losses(Framework):
         Args:
             states: `[B, L, H]`, such as a model's last hidden state.
             batch: As the loader gave it.
-            by: `first` or `last` takes that token of an example, and `mean` averages all of them.
+            by: `first` or `last` takes that token of an example, and `mean` averages all of them. Shared tokens count
+                for every sequence that has them.
             slots: As for `example_sums`.
             encoder: With `seq2seq`, whether the states are the encoder's and not the decoder's.
         """
@@ -111,6 +190,12 @@ class Losses(Framework):
         states, segments = self.array(states), self.whole_rows(segments)
         _require_shape("states", states.shape[:-1], segments.shape, " before the last axis")
         chosen = segments[..., None, :] == self.arange(slots, states)[:, None] + 1
+        if key := layout_of(batch).ends:
+            # An earlier token is one of this sequence if its subtree holds the sequence's last token.
+            ends = self.whole_rows(self.array(batch[key]))[..., None, :]
+            last = self.xp.amin(self.xp.where(chosen, ends, LAST), -1)[..., None]
+            earlier = (segments[..., None, :] > 0) & (segments[..., None, :] <= self.arange(slots, states)[:, None])
+            chosen = chosen | (earlier & (ends >= last))
         if by != "mean":
             if (positions := self._positions(batch, segments, encoder)) is not None:
                 scores = self.whole_rows(positions if by == "last" else -positions)[..., None, :]
@@ -146,37 +231,51 @@ class Losses(Framework):
         known = self.xp.where(targets < logits.shape[-1], 1.0, math.nan)
         return self.cross_entropy(logits, targets) * known
 
-    def _at_logits(self, batch: Arrays, key: str, pad: float) -> Array:
-        """A value of each target, at the logits that predict it. Moving these costs far less than moving the logits."""
-        layout, values = layout_of(batch), self.array(batch[key])
+    def _moved(self, batch: Arrays, values: Array, pad: float, back: bool = False) -> Array:
+        """A value of each target, at the logits that predict it; or with `back`, the reverse.
+
+        Moving these costs far less than moving the logits.
+        """
+        layout = layout_of(batch)
         if layout.shifted:
             return values
         positions = self._positions(batch, values)
         if positions is None or layout.segments not in batch:
             self._require_whole_rows(batch, values, "has no positions")
-            return self.following(values, pad)
+            return (self.preceding if back else self.following)(values, pad)
         segments = self.array(batch[layout.segments], self.xp.int32)
-        return self._of_next_token(batch, self.keep(segments, segments > 0, LAST), positions, values, pad)
+        labelled = (self.array(batch[layout.targets]) != IGNORE) & (positions > 0)
+        order = Order(self.keep(segments, segments > 0, LAST), positions, labelled)
+        return self._of_neighbour(batch, order, values, pad, back)
 
-    def _of_next_token(self, batch: Arrays, segments: Array, positions: Array, values: Array, pad: float) -> Array:
-        """Each place gets the value of the next token, wherever in the row that is. LAST if a value has no place."""
-        segments, positions, values = map(self.whole_rows, (segments, positions, values))
-        places = self.xp.zeros_like(segments) + self.arange(segments.shape[-1], segments)
-        *ordered, origins, moved = self.sort(segments, positions, places, values)
-        moved = self.sort(origins, origins, self.following(moved, pad))[-1]
+    def _of_neighbour(self, batch: Arrays, order: Order, values: Array, pad: float, back: bool) -> Array:
+        """Each place gets the value of the next token, or the one before, wherever in the row that is.
+
+        If a target lacks the token before it, the row gets LAST, or with `back`, NaN.
+        """
+        segments, positions, labelled, values = map(self.whole_rows, (*order, values))
+        shift, places = self.preceding if back else self.following, self.arange(segments.shape[-1], segments)
+        *ordered, origins, moved = self.sort(
+            segments, positions, labelled, self.xp.zeros_like(segments) + places, values
+        )
+        moved = self.sort(origins, origins, shift(moved, pad))[-1]
         # Positions that do not count the tokens, such as M-RoPE's, cannot mend the order. They can only refute it.
-        wanted = (values != pad) & (positions > 0)
         elsewhere = (self.following(segments, LAST) != segments) | (self.following(positions, 0) < positions)
-        lost = (wanted[..., 0] | (self.following(wanted, False) & elsewhere).any(-1))[..., None]
-        adjacent = self.keep(self.following(values, pad), ~lost, LAST)
-        return self.xp.where(self._counts_tokens(*ordered)[..., None], moved, adjacent)
+        lost = labelled[..., 0] | (self.following(labelled, False) & elsewhere).any(-1) | bool(layout_of(batch).ends)
+        adjacent = self.keep(shift(values, pad), ~lost[..., None], math.nan if back else LAST)
+        return self.xp.where(self._counts_tokens(batch, Order(*ordered))[..., None], moved, adjacent)
 
-    def _counts_tokens(self, segments: Array, positions: Array) -> Array:
-        """For each row, whether the positions of each example are 0, 1, 2 and so on."""
-        after = self.following(segments, LAST)
-        expected = self.keep(positions + 1, after == segments)
-        steps = ((self.following(positions, 0) == expected) | (after == LAST)).all(-1)
-        return steps & ((positions[..., 0] == 0) | (segments[..., 0] == LAST))
+    def _counts_tokens(self, batch: Arrays, order: Order) -> Array:
+        """For each row, whether the positions of each example are 0, 1, 2 and so on.
+
+        In a tree they may start anew at any token that is no target.
+        """
+        (segments, positions, labelled), after = order, self.following(order.segments, LAST)
+        steps = (after == segments) & (self.following(positions, 0) == positions + 1)
+        if layout_of(batch).ends:
+            return (steps | ~self.following(labelled, False)).all(-1) & ~labelled[..., 0]
+        starts = (after != segments) & (self.following(positions, 0) == 0)
+        return (steps | starts | (after == LAST)).all(-1) & ((positions[..., 0] == 0) | (segments[..., 0] == LAST))
 
     def _positions(self, batch: Arrays, like: Array, encoder: bool = False) -> Array | None:
         """A position for each token, if the batch has one. Of M-RoPE's several, it is the first."""
@@ -196,22 +295,28 @@ class Losses(Framework):
         return segments
 
     def _segments(self, batch: Arrays, slots: int | None, encoder: bool = False) -> tuple[Array, int]:
-        """The array that numbers the examples along the logits, or along the encoder, and the most that a row has."""
+        """The segment ids of whole examples, and the most that a row has."""
+        segments = self._segment_ids(batch, encoder)
+        segments = self._of_whole_examples(batch, segments, self._positions(batch, segments, encoder))
+        return segments, self._slots(batch, segments) if slots is None else convert(Positive, slots, "slots")
+
+    def _segment_ids(self, batch: Arrays, encoder: bool = False) -> Array:
+        """The array that numbers the examples along the logits, or along the encoder."""
         layout = layout_of(batch)
         key = layout.encoder[2] if encoder and layout.encoder else layout.segments
         key = layout.decoder_mask if layout.decoder_mask and not encoder else key
         if key not in batch:
             raise DataError(f"batch: found the keys {sorted(batch)}, expected {key}. Pass the whole batch.")
-        segments, mask = self.array(batch[key], self.xp.int32), batch.get("pair_mask", batch.get("example_mask"))
-        segments = self._of_whole_examples(batch, segments, self._positions(batch, segments, encoder))
-        if slots is not None:
-            return segments, convert(Positive, slots, "slots")
+        return self.array(batch[key], self.xp.int32)
+
+    def _slots(self, batch: Arrays, segments: Array) -> int:
+        mask = batch.get("pair_mask", batch.get("example_mask"))
         if mask is None:
             raise DataError(
                 "batch: found no example_mask, so the most examples in a row are not known. Set the collator's "
                 "max_segments, and either give it example_fields or pass that number as slots."
             )
-        return segments, mask.shape[-1] * (2 if "pair_mask" in batch and segments.ndim == mask.ndim else 1)
+        return mask.shape[-1] * (2 if "pair_mask" in batch and segments.ndim == mask.ndim else 1)
 
 
 def _require_shape(name: str, found: Any, expected: Any, more: str = "") -> None:

@@ -1,5 +1,7 @@
 """A model's inputs: attention masks, in which true means "may attend", and the features of media among the text."""
 
+from typing import NamedTuple
+
 from oneshape.collators.families.bagel_plan import CAUSAL, NOISE, require_mask_keys
 from oneshape.collators.layouts import layout_of
 from oneshape.core.errors import ConfigError, DataError
@@ -7,8 +9,61 @@ from oneshape.core.options import Positive, convert
 from oneshape.sharding.packed.framework import Array, Arrays, Framework
 
 
+class Attention(NamedTuple):
+    """The one description of attention, from which every mask is made. Its arrays have a value for each token.
+
+    Attributes:
+        groups: A query sees only the keys that have its own value here.
+        ends: A query sees only the keys whose end lies beyond its place in the row.
+        depths: What a window measures. By default it is the place in the row.
+        causal: Whether a query sees no key that comes after it.
+    """
+
+    groups: Array | None = None
+    ends: Array | None = None
+    depths: Array | None = None
+    causal: bool = True
+
+
 class Masks(Framework):
     """Each public method is a function of `oneshape.sharding.jax` and of `oneshape.sharding.xla`."""
+
+    def batch_mask(self, batch: Arrays, *, window: int | None = None) -> Array:
+        """The bool mask `[..., 1, L, L]` of a batch in any layout, with or without shared prefixes. For one tree:
+
+            input_ids      p r a r b       1 . . . .
+            subtree_ends   5 3 3 5 5       1 1 . . .
+                                           1 1 1 . .
+                                           1 . . 1 .
+                                           1 . . 1 1
+
+        It is causal, except for `masked_lm` and `bagel`. Models whose images or prompts see ahead need
+        `image_block_mask` or `prefix_mask`.
+
+        Args:
+            batch: With whole rows, in the order in which the loader gave them.
+            window: For sliding-window attention: hide tokens that are this far away in their own sequence, or more.
+        """
+        layout = layout_of(batch)
+        if layout.encoder:
+            raise DataError("batch: found an encoder and a decoder, which have three masks. Call seq2seq_masks.")
+        if "attention_modes" in batch:
+            if window is not None:
+                raise ConfigError(f"window: found {window}, but the mask of bagel has none. Leave it out.")
+            return self.bagel_attention_mask(batch)
+        keys = [layout.ends, layout.positions] if layout.ends else [layout.decoder_mask or layout.segments]
+        if not all(key in batch for key in keys):
+            raise DataError(f"batch: found the keys {sorted(batch)}, expected {keys}. Pass the whole batch.")
+        first, *others = (self.array(batch[key], self.xp.int32) for key in keys)
+        places = self.arange(first.shape[-1], first)
+        if self.is_cut(batch, first) or (layout.ends and self.is_at_hand(first) and _is_misplaced(first, places)):
+            raise DataError(
+                "batch: found rows that are cut into pieces or reordered, expected them as the loader gave them. "
+                "Make the mask first, and then cut or reorder it with the rows."
+            )
+        if layout.ends:
+            return self._mask(Attention(ends=first, depths=others[0]), window)
+        return self._mask(Attention(first, causal=not layout.masked), window)
 
     def attention_mask(self, segment_ids: Array, *, causal: bool = True, window: int | None = None) -> Array:
         """The bool mask `[..., 1, L, L]` that keeps each token within its own example. True means "may attend".
@@ -30,13 +85,7 @@ class Masks(Framework):
             raise DataError(
                 f"segment_ids: found {ids.dtype}{list(ids.shape)}, expected integers of shape [rows, length]."
             )
-        mask, places = self._same(ids), self.arange(ids.shape[-1], ids)
-        behind = places[:, None] - places
-        if causal:
-            mask = mask & (behind >= 0)
-        if window is not None:
-            mask = mask & (abs(behind) < convert(Positive, window, "window"))
-        return mask
+        return self._mask(Attention(ids, causal=causal), window)
 
     def image_block_mask(self, segment_ids: Array, image_index: Array, *, window: int | None = None) -> Array:
         """Gemma's bool mask `[..., 1, L, L]`, in which a run of image tokens sees all of itself. For `a <i> <i> b`:
@@ -150,6 +199,21 @@ class Masks(Framework):
         gathered = self.take(self.array(features.reshape(*rows, -1, width), embeddings.dtype), index.clip(min=0))
         return self.xp.where(index[..., None] >= 0, gathered, embeddings)
 
+    def _mask(self, attention: Attention, window: int | None) -> Array:
+        tokens = attention.groups if attention.ends is None else attention.ends
+        places = self.arange(tokens.shape[-1], tokens)
+        if attention.ends is None:
+            mask = self._same(tokens)
+        else:
+            mask = places[:, None] < self.whole_rows(tokens)[..., None, None, :]
+        if attention.causal:
+            mask = mask & (places[:, None] >= places)
+        if window is not None:
+            depths = places if attention.depths is None else attention.depths
+            behind = depths[..., None, :, None] - self.whole_rows(depths)[..., None, None, :]
+            mask = mask & (abs(behind) < convert(Positive, window, "window"))
+        return mask
+
     def _same(self, values: Array) -> Array:
         """True between any two tokens that have the same value."""
         values = self.array(values)
@@ -158,3 +222,8 @@ class Masks(Framework):
     def _among(self, segment_ids: Array, chosen: Array) -> Array:
         """True between any two chosen tokens of one example."""
         return self._same(segment_ids) & chosen[..., None, :, None] & chosen[..., None, None, :]
+
+
+def _is_misplaced(ends: Array, places: Array) -> bool:
+    """Whether some subtree ends before its own first token, or beyond the row."""
+    return bool(((ends <= places) | (ends > len(places))).any())

@@ -13,7 +13,7 @@ from oneshape.collators.inputs import IGNORE
 from oneshape.collators.pixels import normalized
 from oneshape.core.errors import ConfigError
 from oneshape.sharding.packed.framework import Array, Arrays
-from oneshape.sharding.packed.losses import LAST, Losses
+from oneshape.sharding.packed.losses import LAST, Losses, Order
 from oneshape.sharding.packed.masks import Masks
 
 
@@ -63,33 +63,38 @@ class _OnJax(Masks, Losses):
             return array
         return jax.sharding.reshard(array, NamedSharding(sharding.mesh, PartitionSpec(*entries[:-1], None)))
 
+    def is_cut(self, batch: Arrays, tokens: Array) -> bool:
+        return "row_mask" in batch and any(map(_is_tracked, _context_axes(batch, tokens)))
+
     def _divisor(self, total: Array, own: Array, batch: Arrays, loss_tokens: Any) -> Array:
         if loss_tokens is not None:
             return jnp.asarray(loss_tokens, jnp.float32)
         count, axes = own.astype(jnp.float32), _axes_of(own)
         return lax.pmean(count, axes) if axes else count
 
-    def _of_next_token(self, batch: Arrays, segments: Array, positions: Array, values: Array, pad: float) -> Array:
-        local, axes = super()._of_next_token, _context_axes(batch, values)
+    def _of_neighbour(self, batch: Arrays, order: Order, values: Array, pad: float, back: bool) -> Array:
+        local, axes = super()._of_neighbour, _context_axes(batch, order.segments)
         if not axes:
-            return local(batch, segments, positions, values, pad)
+            return local(batch, order, values, pad, back)
 
-        def joined(left: tuple[str, ...], segments: Array, positions: Array, values: Array) -> Array:
+        def joined(left: tuple[str, ...], order: Order, values: Array) -> Array:
             """Gathers the pieces of the rows along each axis in turn, and gives back this device's piece."""
             if not left:
-                return local(batch, segments, positions, values, pad)
+                return local(batch, order, values, pad, back)
             axis, length = left[0], values.shape[-1]
             # Along an axis of the data, or of copies, several devices hold a row's first token.
-            firsts = lax.psum(((segments == 1) & (positions == 0)).any(-1).astype(jnp.int32), axis)
+            firsts = lax.psum(((order.segments == 1) & (order.positions == 0)).any(-1).astype(jnp.int32), axis)
             ours = jnp.arange(lax.axis_size(axis) * length) // length == lax.axis_index(axis)
             ours |= lax.pmax(firsts.max(), axes) < 2
             gather = partial(lax.all_gather, axis_name=axis, axis=values.ndim - 1, tiled=True)
-            whole = jnp.where(ours, gather(segments), LAST), gather(positions), jnp.where(ours, gather(values), pad)
-            return lax.dynamic_slice_in_dim(joined(left[1:], *whole), lax.axis_index(axis) * length, length, -1)
+            segments, positions, labelled = map(gather, order)
+            whole = Order(jnp.where(ours, segments, LAST), positions, ours & labelled)
+            moved = joined(left[1:], whole, jnp.where(ours, gather(values), pad))
+            return lax.dynamic_slice_in_dim(moved, lax.axis_index(axis) * length, length, -1)
 
         # Whole rows, as under plain data parallelism, are spared the gathering.
-        are_whole = lax.pmin(self._counts_tokens(segments, positions).all().astype(jnp.int32), axes) > 0
-        return lax.cond(are_whole, partial(joined, ()), partial(joined, axes), segments, positions, values)
+        are_whole = lax.pmin(self._counts_tokens(batch, order).all().astype(jnp.int32), axes) > 0
+        return lax.cond(are_whole, partial(joined, ()), partial(joined, axes), order, values)
 
     def _require_whole_rows(self, batch: Arrays, tokens: Array, reason: str) -> None:
         if axes := _context_axes(batch, tokens):
@@ -100,7 +105,7 @@ class _OnJax(Masks, Losses):
 
     def _of_whole_examples(self, batch: Arrays, segments: Array, positions: Array | None) -> Array:
         axes = _context_axes(batch, segments)
-        if axes and (positions is None or ("row_mask" in batch and _is_tracked(axes[0]))):
+        if axes and (positions is None or self.is_cut(batch, segments)):
             self._require_whole_rows(batch, segments, "is to give a value for each example")
         if not axes or positions is None:
             return segments

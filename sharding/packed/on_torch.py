@@ -92,6 +92,15 @@ def attention_mask(
     return mask_as(TORCH.attention_mask(segment_ids, causal=causal, window=window), dtype)
 
 
+def batch_mask(batch: Tensors, *, window: int | None = None, dtype: torch.dtype = torch.bool) -> torch.Tensor:
+    """The `[B, 1, L, L]` mask of a batch in any layout, with or without shared prefixes.
+
+    It is causal, except for `masked_lm` and `bagel`. `window` and `dtype` are as for `attention_mask`, and in a tree
+    the window is measured along each sequence.
+    """
+    return mask_as(TORCH.batch_mask(batch, window=window), dtype)
+
+
 def bagel_attention_mask(batch: Tensors, *, dtype: torch.dtype = torch.bool) -> torch.Tensor:
     """The `[B, 1, L, L]` mask of a `bagel` batch, in a `dtype` as for `attention_mask`."""
     return mask_as(TORCH.bagel_attention_mask(batch), dtype)

@@ -7,6 +7,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
+from random_trees import tree_pipeline
 from stock_models import build, data, loss_alone, pipeline, stock_inputs
 from torch.nn import functional
 from vision_rows import draw, tiny
@@ -135,6 +136,25 @@ def pairs(folder):
         trainer(folder, model, Pipeline.from_source(weighted, tiny("preference", loss_weights=True), batch_size=2))
 
 
+def trees(folder):
+    model, (pipe, sequences) = build("llama"), tree_pipeline(6, 2)
+    assert_takes_the_step(trainer(folder, model, pipe), loss_alone(model, sequences))
+
+    model, reference, examples = build("llama"), build("llama"), []
+    reference.lm_head.weight.data *= 0.5
+    for count in range(2, 8):
+        prompt, answers = list(range(1, count)), {"chosen_": [20, count], "rejected_": [20, 30, 31][: count % 3 + 1]}
+        examples.append({f"{side}input_ids": prompt + ids for side, ids in answers.items()})
+        examples[-1] |= {f"{side}labels": [-100] * len(prompt) + ids for side, ids in answers.items()}
+    sharing = collators.get("preference", length=32, max_pairs=3, share_prefixes=True)
+    packed = trainer(
+        folder, model, Pipeline.from_source(examples, sharing, batch_size=2), ref_model=reference, beta=BETA
+    )
+    assert_takes_the_step(
+        packed, -functional.logsigmoid(margins(model, examples, log_probs(reference, examples))).mean()
+    )
+
+
 def refusals(folder):
     from transformers import Trainer
     from trl import DPOTrainer, SFTTrainer
@@ -218,7 +238,7 @@ def run(check, folder):
 
 
 @pytest.mark.parametrize(
-    "check", [loader, epochs, media, loss_weights, objectives, experts, pairs, refusals, unpacked_validation]
+    "check", [loader, epochs, media, loss_weights, objectives, experts, pairs, trees, refusals, unpacked_validation]
 )
 def test_without_torch_xla(check, laptop, tmp_path):
     laptop.submit(run, check, tmp_path).result()

@@ -1,10 +1,12 @@
 """Tiny models for Tunix on the CPU."""
 
+import dataclasses
 import socket
 
 import jax
 import numpy as np
 from flax import nnx
+from tunix.models.gemma import model as gemma2
 from tunix.models.gemma3 import model as gemma3
 from tunix.models.llama3 import model as llama3
 from tunix.models.qwen3 import model as qwen3
@@ -22,9 +24,15 @@ MODELS = {
     "llama3": (llama3.Llama3, llama3.ModelConfig(**_USUAL)),
     "qwen3": (qwen3.Qwen3, qwen3.ModelConfig(**_USUAL)),
     "qwen3p5": (qwen3p5.Qwen3p5, qwen3p5.ModelConfig(**_USUAL, **_LINEAR, dtype="float32", param_dtype="float32")),
+    "gemma2": (
+        gemma2.Gemma,
+        dataclasses.replace(
+            gemma2.ModelConfig.gemma2_2b(), num_layers=2, num_embed=272, sliding_window_size=4, **_SIZES
+        ),
+    ),
     "gemma3": (
         gemma3.Gemma3,
-        gemma3.ModelConfig(num_layers=1, num_embed=272, sliding_window_size=8, param_dtype="float32", **_SIZES),
+        gemma3.ModelConfig(num_layers=1, num_embed=272, sliding_window_size=4, param_dtype="float32", **_SIZES),
     ),
 }
 
@@ -33,9 +41,9 @@ def make_mesh():
     return jax.sharding.Mesh(np.array(jax.devices()).reshape(-1, 1), ("fsdp", "tp"))
 
 
-def make_model(name="llama3", mesh=None, seed=0):
+def make_model(name="llama3", mesh=None, seed=0, **options):
     """With weights that are large enough for every token to matter to the loss."""
-    kind, config = MODELS[name]
+    kind, config = MODELS[name][0], dataclasses.replace(MODELS[name][1], **options)
     with jax.set_mesh(make_mesh()):
         model = nnx.eval_shape(lambda: kind(config, rngs=nnx.Rngs(0)))
     random, state = np.random.default_rng(seed), nnx.state(model, nnx.Param)

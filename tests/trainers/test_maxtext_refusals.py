@@ -19,6 +19,7 @@ CONTRADICTIONS = [
     ({"collator": {"max_segments": 3}}, {"max_segments_per_seq": 2}, "max_segments_per_seq=2 .* is 3"),
     ({"collator": {"name": "preference"}}, {}, "collator.name: found preference"),
     ({"collator": {"loss_weights": True}}, {}, "found loss_weights in its batches"),
+    ({"collator": {"share_prefixes": True}}, {}, "share_prefixes: MaxText masks its attention by segment ids alone"),
     ({"epochs": None}, {"num_epoch": 1}, "num_epoch=1 .* epochs is null"),
     ({"seed": 1}, {"data_shuffle_seed": 2}, "data_shuffle_seed=2 .* seed is 1"),
     ({"packing": "whole"}, {"packing": False}, "packing=False .* packing is whole"),

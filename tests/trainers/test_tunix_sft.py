@@ -5,6 +5,7 @@ import numpy as np
 import optax
 import pytest
 import tunix
+from random_trees import tree_pipeline
 from trainer_data import documents, ids_config, write
 from tunix.sft import peft_trainer, utils
 from tunix_support import MODELS, history, make_mesh, make_model, pipeline
@@ -46,6 +47,44 @@ def test_packed_rows_have_the_loss_and_gradient_of_padded_examples(name, tmp_pat
     train(ours, pipeline(answers_config(tmp_path, documents(12)), **ROWS | {"batch_size": 5}))
     for metric in ("loss", "grad_norm"):
         assert history(ours, metric) == pytest.approx(history(stock, metric), rel=1e-4)
+
+
+@pytest.mark.parametrize("name", [name for name in MODELS if name != "qwen3p5"])
+def test_trees_have_the_loss_and_gradient_of_their_sequences(name):
+    stock, ours, (pipe, sequences) = trainer_of(name), trainer_of(name), tree_pipeline(8, 6)
+    mask = np.array([each["labels"] + [-100] * (32 - len(each["labels"])) for each in sequences]) >= 0
+    stock.train([padded([each["input_ids"] for each in sequences]) | {"input_mask": mask}])
+    train(ours, pipe)
+    for metric in ("loss", "grad_norm"):
+        assert history(ours, metric) == pytest.approx(history(stock, metric), rel=1e-5)
+
+
+def segmented_loss(model, input_tokens, input_mask, positions, attention_mask, segment_ids=None):
+    return jax.numpy.zeros(())
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: trainer_of("qwen3p5"), "Qwen3p5 has recurrent layers"),
+        (
+            lambda: tunix.PeftTrainer(
+                make_model("qwen3", use_flash_attention=True), optax.sgd(1), tunix.TrainingConfig(eval_every_n_steps=1)
+            ),
+            "flash",
+        ),
+        (lambda: trainer_of().with_loss_fn(segmented_loss), "loss takes segment_ids"),
+        (
+            lambda: tunix.DPOTrainer(
+                make_model(), make_model(), optax.sgd(1), tunix.DPOTrainingConfig(eval_every_n_steps=1)
+            ),
+            "DPO runs each side",
+        ),
+    ],
+)
+def test_what_cannot_take_a_tree_is_refused(make, message):
+    with pytest.raises(oneshape.ConfigError, match=message):
+        train(make(), tree_pipeline(2)[0])
 
 
 def test_an_update_that_the_data_does_not_fill_is_applied_and_evaluation_sees_each_example_once(tmp_path):

@@ -75,6 +75,11 @@ class Data:
         self._loaded = load_config(config, batch_size=1, collator={})
         self._keys = config if isinstance(config, Mapping) else yaml.safe_load(Path(config).read_bytes())
         self._options = load_config(config, batch_size=1).collator if "collator" in self._keys else {}
+        if self._options.get("share_prefixes"):
+            raise ConfigError(
+                "collator.share_prefixes: MaxText masks its attention by segment ids alone, which cannot describe "
+                "shared tokens. Leave it out."
+            )
         if self._options.get("name", "causal_lm") != "causal_lm" and "layout" not in self._options:
             raise ConfigError(f"collator.name: found {self._options['name']}, but {_TEXT_ONLY}. Use causal_lm.")
 

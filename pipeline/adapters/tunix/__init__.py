@@ -5,7 +5,7 @@ import inspect
 import logging
 import math
 from collections.abc import Callable, Collection, Generator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from functools import partial, wraps
 from typing import Any
 
@@ -15,11 +15,13 @@ import numpy as np
 from jax.sharding import PartitionSpec
 
 from oneshape.adapters.seams import TUNIX
+from oneshape.adapters.tunix.attention import require_takes_trees, takes_segments, windows_by_position
 from oneshape.adapters.tunix.prompts import Prompts, in_parts
 from oneshape.collators.inputs import IGNORE
+from oneshape.collators.layouts import ANSWER_LABELS, ANSWER_MASK, RIGHT_ANSWER, SEQUENCE_IDS, SUBTREE_ENDS
 from oneshape.core.errors import ConfigError, PositionError
 from oneshape.pipeline import Pipeline
-from oneshape.sharding.jax import JaxLoader, attention_mask, check_hosts_agree
+from oneshape.sharding.jax import JaxLoader, batch_mask, check_hosts_agree
 
 __all__ = ["train"]
 
@@ -29,7 +31,8 @@ _KEY = "oneshape"
 """Where a checkpoint's custom metadata has the position."""
 _LOSSES = ("loss_fn", "eval_loss_fn")
 _TOKENS = {"input_ids", "labels", "position_ids", "segment_ids"}
-_NO_LOSS = {"row_mask", "source_ids", "example_mask"}
+_TREES = {"input_ids", "labels", "position_ids", SEQUENCE_IDS, SUBTREE_ENDS}
+_NO_LOSS = {"row_mask", "source_ids", "example_mask", ANSWER_MASK, ANSWER_LABELS, RIGHT_ANSWER}
 
 
 def train(trainer: Any, pipe: Pipeline, validation: Pipeline | None = None, **options: Any) -> None:
@@ -53,10 +56,12 @@ def train(trainer: Any, pipe: Pipeline, validation: Pipeline | None = None, **op
     if isinstance(trainer, TUNIX.module("tunix.rl.rl_learner").RLLearner):
         _train_on_prompts(trainer, pipe, validation, options)
         return
+    windows: AbstractContextManager[None] = nullcontext()
     if isinstance(trainer, TUNIX.module("tunix.sft.dpo.dpo_trainer").DPOTrainer):
         changes = _for_pairs(trainer, pipes)
     elif isinstance(trainer, TUNIX.module("tunix.sft.peft_trainer").PeftTrainer):
         changes = _for_packed_rows(trainer, pipes)
+        windows = windows_by_position(trainer.model, trees=any(SUBTREE_ENDS in each.spec for each in pipes))
     else:
         found = type(trainer).__name__
         raise ConfigError(f"trainer: found a {found}, expected Tunix's PeftTrainer, DPOTrainer or GRPOLearner.")
@@ -71,7 +76,7 @@ def train(trainer: Any, pipe: Pipeline, validation: Pipeline | None = None, **op
     def state(step: int) -> dict[str, Any]:
         return {"position": pipe.position(min((step - first) * together, len(pipe)))}
 
-    with ExitStack() as stack:
+    with windows, ExitStack() as stack:
         hooks = stack.enter_context(closing(_Hooks(trainer, pipe, validation, together)))
         for name, value in (changes | {"data_hooks": hooks}).items():
             stack.enter_context(TUNIX.replaced(trainer, name, value))
@@ -171,23 +176,32 @@ def _for_packed_rows(trainer: Any, pipes: Sequence[Pipeline]) -> dict[str, Any]:
     if getattr(trainer.gen_model_input_fn, "__module__", None) != peft.__name__:
         raise ConfigError("the trainer has a gen_model_input_fn, but oneshape makes the model's input. Leave it out.")
     stock = TUNIX.require(peft, "_default_loss_fn")
-    segmented = "segment_ids" in inspect.signature(trainer.model.__call__).parameters
+    segmented = takes_segments(trainer.model)
     loss = partial(_packed_loss, stock, segmented) if trainer.loss_fn is stock else trainer.loss_fn
-    taken = inspect.signature(loss).parameters.keys()
+    taken = inspect.signature(loss).parameters
     for pipe in pipes:
-        _require_arrays(pipe, _TOKENS, taken, "causal_lm, in its default layout")
-    if segmented and "segment_ids" not in taken:
-        raise ConfigError(
-            f"the trainer's loss has no parameter segment_ids. Add it, and pass it to {type(trainer.model).__name__}, "
-            "whose flash attention and recurrent layers ignore the attention mask and would mix a row's examples."
-        )
+        trees = SUBTREE_ENDS in pipe.spec
+        _require_arrays(pipe, _TREES if trees else _TOKENS, taken, "causal_lm, in its default layout")
+        if trees:
+            require_takes_trees(trainer.model)
+        if trees and "segment_ids" in taken and loss is trainer.loss_fn:
+            raise ConfigError(
+                "the trainer's loss takes segment_ids, which a batch with share_prefixes does not have. Leave that "
+                "parameter out, and give the model the attention_mask."
+            )
+        if not trees and segmented and "segment_ids" not in taken:
+            raise ConfigError(
+                "the trainer's loss has no parameter segment_ids. Add it, and pass it to "
+                f"{type(trainer.model).__name__}, whose flash attention and recurrent layers ignore the attention mask "
+                "and would mix a row's examples."
+            )
 
     def model_input(batch: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
         return {key: batch[key] for key in taken if key in batch} | {
             "input_tokens": batch["input_ids"],
             "input_mask": batch["labels"] != IGNORE,
             "positions": batch["position_ids"],
-            "attention_mask": attention_mask(batch["segment_ids"])[:, 0],
+            "attention_mask": batch_mask(batch)[:, 0],
         }
 
     return {"gen_model_input_fn": model_input} | ({} if loss is trainer.loss_fn else dict.fromkeys(_LOSSES, loss))
@@ -197,6 +211,11 @@ def _for_pairs(trainer: Any, pipes: Sequence[Pipeline]) -> dict[str, Any]:
     """A `DPOTrainer`'s new attributes: a loss that leaves out the filler of a last batch."""
     for pipe in pipes:
         budget = pipe.collator.budget
+        if SUBTREE_ENDS in pipe.spec:
+            raise ConfigError(
+                "collator: found share_prefixes, but Tunix's DPO runs each side of a pair in a row of its own. "
+                "Use padded_pairs."
+            )
         if "prompt_tokens" not in budget or "pair_mask" not in pipe.spec:
             raise ConfigError(f"collator: found {pipe.collator.name}, but this trainer needs padded_pairs.")
         _require_arrays(pipe, {*_TOKENS, "pair_mask"}, (), "padded_pairs")
@@ -237,7 +256,7 @@ def _packed_loss(
     input_mask: jax.Array,
     positions: jax.Array,
     attention_mask: jax.Array,
-    segment_ids: jax.Array,
+    segment_ids: jax.Array | None = None,
     loss_weights: jax.Array | None = None,
 ) -> Any:
     """Tunix's loss. As in `packed_loss`, weights multiply each token's loss and leave the divisor as it is."""
