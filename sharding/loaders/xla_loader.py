@@ -26,8 +26,7 @@ from oneshape.sharding.loaders.replicas import (
     require_agreement,
 )
 from oneshape.sharding.loaders.torch_feed import TorchFeed, require_split
-from oneshape.sharding.loaders.transfer import Tensors, to_device
-from oneshape.sharding.loaders.xla_placement import Axes, Spmd, host_rows, replica_rows, widen
+from oneshape.sharding.loaders.xla_placement import Axes, Spmd, Tensors, host_rows, replica_rows, to_device, widen
 
 
 class XlaLoader:
