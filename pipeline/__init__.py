@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from oneshape.core.errors import ConfigError, DataError, OneshapeError, PositionError, StoreError
     from oneshape.pipeline import Pipeline
     from oneshape.planning.pack import pack
+    from oneshape.rollouts import pack_rollouts
 
 __all__ = [
     "Collate",
@@ -29,6 +30,7 @@ __all__ = [
     "StoreError",
     "collators",
     "pack",
+    "pack_rollouts",
 ]
 
 logging.getLogger("oneshape").addFilter(printable_record)
@@ -40,6 +42,7 @@ _HOMES = {
     "batches.grain_parts": ("Collate", "ReadRows", "StepSource"),
     "pipeline": ("Pipeline",),
     "planning.pack": ("pack",),
+    "rollouts": ("pack_rollouts",),
     "adapters.stream": ("PackIterDataset", "PackOperation"),
 }
 
