@@ -3,7 +3,7 @@
 import dataclasses
 import typing
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any, ClassVar, Literal
@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 
 from oneshape.collators.inputs import IGNORE
-from oneshape.collators.layouts import layout_of
+from oneshape.collators.layouts import SUBTREE_ENDS, layout_of
 from oneshape.collators.needs import CHATS, TEXT, Limit, LimitOrZero, MediaNeeds, Needs, ProcessorFacts
 from oneshape.collators.objectives.objective import SEED, Vocabulary, limits_before
 from oneshape.collators.writing import Writer, padded
@@ -123,6 +123,17 @@ class Collator(Writer, ABC):
             f"{self.name} cannot shorten an example that is over its budget. Raise the budget or use overflow: drop."
         )
 
+    def divide(self, example: Example, start: int, stop: int) -> Iterator[tuple[int, int, dict[str, int]]]:
+        """For a family that `gathers`: the sequences that begin in a range of tokens, in as few ranges as fit a row.
+
+        Each range comes with the size of its `piece`. What cannot be divided is a range of its own, whatever its size.
+        """
+        raise NotImplementedError
+
+    def piece(self, example: Example, start: int, stop: int) -> Example:
+        """A range from `divide`, or the head of one, as an example. It gets the tokens that it shared with others."""
+        raise NotImplementedError
+
     def spec(self, batch_size: int) -> dict[str, ArraySpec]:
         """The arrays of a batch of `batch_size` rows."""
         arrays = {**self.row_spec, "row_mask": ArraySpec((), bool)}
@@ -180,6 +191,7 @@ class Collator(Writer, ABC):
             ),
             text_alone=not self.random,
             pairs="pair_mask" in arrays,
+            trees=SUBTREE_ENDS in arrays,
             target="target_tokens" in self.budget,
             columns=None if self.exact_needs else (),
             arrays=arrays,
