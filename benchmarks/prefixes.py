@@ -17,7 +17,10 @@ import oneshape
 PROMPTS, GROUP = 64, 8
 # The median tokens of a prompt and of a completion, the tokens of a row, and the rows of a batch.
 ROLLOUTS = {"short": (60, 100, 2048, 8), "long prompts": (1000, 200, 8192, 4), "long completions": (150, 1500, 8192, 8)}
-EPOCHS = {"Pairs, with prompts of 100 tokens and answers of 100": (100, 100, 2), "Groups of 8, 200 and 40": (200, 40, 8)}
+EPOCHS = {
+    "Pairs, with prompts of 100 tokens and answers of 100": (100, 100, 2),
+    "Groups of 8, 200 and 40": (200, 40, 8),
+}
 VOCABULARY, LENGTH, ROWS = 1024, 1024, 2
 
 
@@ -89,9 +92,10 @@ def epoch(prompt: int, completion: int, group: int) -> list[str]:
         for p, each in zip(prompts, groups, strict=True)
     ]
     if group == 2:
-        family, plain = "preference", [
-            {"prompt_ids": p, "chosen_ids": a, "rejected_ids": b} for p, (a, b) in zip(prompts, groups, strict=True)
-        ]
+        family, plain = (
+            "preference",
+            [{"prompt_ids": p, "chosen_ids": a, "rejected_ids": b} for p, (a, b) in zip(prompts, groups, strict=True)],
+        )
         sources = plain, plain
     else:
         family = "causal_lm"

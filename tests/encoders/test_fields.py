@@ -4,7 +4,6 @@ import csv
 import datetime
 import decimal
 import json
-import logging
 import pickle
 import shutil
 from dataclasses import dataclass
