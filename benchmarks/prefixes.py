@@ -16,7 +16,11 @@ import oneshape
 
 PROMPTS, GROUP = 64, 8
 # The median tokens of a prompt and of a completion, the tokens of a row, and the rows of a batch.
-ROLLOUTS = {"short": (60, 100, 2048, 8), "long prompts": (1000, 200, 8192, 4), "long completions": (150, 1500, 8192, 8)}
+ROLLOUTS = {
+    "short": (60, 100, 2048, 8),
+    "long prompts": (1000, 200, 8192, 4),
+    "long completions": (150, 1500, 8192, 8),
+}
 EPOCHS = {
     "Pairs, with prompts of 100 tokens and answers of 100": (100, 100, 2),
     "Groups of 8, 200 and 40": (200, 40, 8),

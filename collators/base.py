@@ -20,6 +20,8 @@ from oneshape.core.examples import Example, Examples, Rows
 from oneshape.core.options import Positive, TokenId, check_fields, convert
 from oneshape.core.spec import ArraySpec, Batch
 
+MediaLayout = Literal["any", "none", "own", "tiles", "grids", "positions"]
+
 
 class Collator(Writer, ABC):
     """Turns the examples of a row into arrays of one shape.
@@ -32,7 +34,7 @@ class Collator(Writer, ABC):
     name: ClassVar[str] = "custom"
     random: ClassVar[bool] = False
     """Whether `write` draws random numbers. A pipeline then gives each example a `seed` for its place and epoch."""
-    media_layout: ClassVar[Literal["any", "none", "own", "tiles", "grids", "positions"]] = "any"
+    media_layout: ClassVar[MediaLayout] = "any"
     """The `ProcessorFacts.layout` that it takes. With `none` it takes only text, and with `own` no processor's."""
     several_tokenizers: ClassVar[bool] = False
     """Whether its model may have several text encoders. `pad_id` is then a list."""

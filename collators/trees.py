@@ -12,6 +12,7 @@ their tree. It keeps the token before its first loss, so each label still follow
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from typing import Any
 
 import numba
 import numpy as np
@@ -23,6 +24,11 @@ from oneshape.core.spec import ArraySpec, Batch
 
 _OF_TARGETS = {"labels": IGNORE, ANSWER_LABELS: IGNORE, LOSS_WEIGHTS: 0}
 """The arrays whose value at a token belongs to one sequence alone, each with the value that the others have there."""
+
+
+def sharing(collator: Any) -> Any:
+    """A collator that is `shareable`, with its prefixes shared."""
+    return replace(collator, share_prefixes=True)
 
 
 def shared_lengths(sequences: Examples, first: np.ndarray, values: Iterable[str] = ()) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Batches of one shape for reinforcement learning, where the prompts and their completions are new at each step."""
 
 import functools
+import itertools
 import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -23,7 +24,7 @@ _RESERVED = {"attention_mask", "pair_mask", *(layout.segments for layout in LAYO
 
 @dataclass(frozen=True)
 class _Given:
-    """How the caller holds `count` prompts or completions: in turn, or in `groups` of these sizes, one for each prompt."""
+    """How the caller holds `count` prompts or completions: in turn, or in `groups` of these sizes, one a prompt."""
 
     count: int
     groups: np.ndarray | None = None
@@ -89,7 +90,8 @@ class _Sequences:
     """The ids of the prompts or of the completions, and which of the caller's tokens are `real`, if not all."""
 
     def __init__(self, given: _Given, ids: Any, mask: Any, lengths: Any, pad_id: int | None) -> None:
-        self.given, self.real, name = given, None, f"{given.noun}s"
+        self.given, name = given, f"{given.noun}s"
+        self.real: np.ndarray | None = None
         self.shape, self.ids = getattr(ids, "shape", None), given.ragged(ids, name)
         self.widths, values = self.ids.lengths, self.ids.values
         if values.ndim > 1 or (values.size and values.dtype.kind not in "iu"):
@@ -411,5 +413,4 @@ def _locate(lengths: np.ndarray, index: Any) -> tuple[int, int]:
 
 
 def _split(values: Any, lengths: np.ndarray) -> list[Any]:
-    starts = starts_of(lengths).tolist()
-    return [values[start:stop] for start, stop in zip(starts[:-1], starts[1:], strict=True)]
+    return [values[start:stop] for start, stop in itertools.pairwise(starts_of(lengths).tolist())]

@@ -179,7 +179,7 @@ class Pairs(InColumns, WithFields):
             pairs = [self.sides(example) for example in examples.items]
             sides = [Examples.of([pair[index] for pair in pairs]) for index in (0, 1)]
         for index, side in enumerate(sides if examples.whole else ()):
-            side.whole = lambda index=index: [self.sides(example)[index] for example in examples.each]  # type: ignore[misc]
+            side.whole = lambda index=index: [self.sides(example)[index] for example in examples.each]
         return sides
 
     def _fill_sides(self, sides: Sequence[Examples], offsets: np.ndarray, batch: Batch) -> Batch:

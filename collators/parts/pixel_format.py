@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 
-from oneshape.collators.base import Collator
+from oneshape.collators.base import Collator, MediaLayout
 from oneshape.collators.needs import Needs, ProcessorFacts
 from oneshape.collators.pixels import SUFFIXES, Channels, Normalization
 from oneshape.core.errors import ConfigError, DataError
@@ -26,7 +26,7 @@ class PixelOptions(Collator):
         image_std: Likewise.
     """
 
-    media_layout = "tiles"
+    media_layout: ClassVar[MediaLayout] = "tiles"
     _usual_normalization: ClassVar[Normalization | None] = None
 
     pixel_dtype: PixelDtype = "float32"

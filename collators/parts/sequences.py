@@ -40,6 +40,7 @@ class Sequences(Documents):
         share_prefixes: Write the tokens with which a record's sequences begin only once.
         max_answers: Keep a record's sequences in one row, as answers to be compared, and give the arrays that say
             where they are. If the record has a `right_answer`, only that one has `labels`; with -1, none has.
+            `max_segments` is then `length // 8` by default.
     """
 
     cuttable = True
@@ -49,11 +50,13 @@ class Sequences(Documents):
     max_answers: Positive | None = None
 
     def __post_init__(self) -> None:
+        if self.max_answers and self.max_segments is None:
+            object.__setattr__(self, "max_segments", max(self.max_answers, self.length // 8))
         super().__post_init__()
         if self.max_answers and (self.max_segments or 0) < self.max_answers:
             raise ConfigError(
                 f"{self.name}: max_answers needs a slot for each answer in a row, but max_segments is "
-                f"{self.max_segments or 'not set'}. Set it to {self.max_answers} or more."
+                f"{self.max_segments}. Set it to {self.max_answers} or more."
             )
         if self._gathers and (taken := self._carried.columns.keys() & {SEQUENCES, *_ADDED}):
             raise ConfigError(f"{self.name}: the field {taken.pop()!r} has a name that is in use already. Rename it.")

@@ -82,7 +82,8 @@ class _Dumper(yaml.SafeDumper):
 
     def choose_scalar_style(self) -> str:
         # In any other style, some of Unicode's line breaks come back as spaces.
-        return super().choose_scalar_style() if self.event.value.isprintable() else '"'
+        event: Any = self.event
+        return super().choose_scalar_style() if event.value.isprintable() else '"'
 
 
 def _pin(assembler: Assembler, path: str, target: str) -> None:
@@ -116,7 +117,7 @@ def _pin(assembler: Assembler, path: str, target: str) -> None:
     values["cache"] = moved(config.cache, always=True)
     values["sources"] = list(map(pinned, values["sources"], config.sources_of("train")))
     if config.validation and config.validation.sources:
-        own = list(map(partial(pinned, trained=False), values["validation"]["sources"], config.validation.sources))  # type: ignore[arg-type]
+        own = list(map(partial(pinned, trained=False), values["validation"]["sources"], config.validation.sources))
         values["validation"] = values["validation"] | {"sources": own}
     for stage in values["mix"]["schedule"] if config.mix.schedule else ():
         stage["weights"] = {shown(name): weight for name, weight in stage["weights"].items()}

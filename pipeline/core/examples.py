@@ -83,7 +83,7 @@ class Examples:
             return picked([part.each for part in parts])
 
         if any(part.items is not None for part in parts):
-            return cls(len(order), items=picked([part._held() for part in parts]), whole=whole)
+            return cls(len(order), items=picked([part.held() for part in parts]), whole=whole)
         columns: dict[str, Column] = {}
         for key in dict.fromkeys(key for part in parts for key in part.columns):
             found: list[Any] = [part.columns.get(key) for part in parts]
@@ -102,9 +102,10 @@ class Examples:
     @cached_property
     def each(self) -> Sequence[Any]:
         """A mapping for each example."""
-        return self.whole() if self.whole else self._held()
+        return self.whole() if self.whole else self.held()
 
-    def _held(self) -> Sequence[Any]:
+    def held(self) -> Sequence[Any]:
+        """A mapping for each example, with no more than it takes to fill a batch."""
         if self.items is not None:
             return self.items
         items: list[dict[str, Any]] = [{} for _ in range(self.count)]

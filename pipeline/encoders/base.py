@@ -63,6 +63,10 @@ class Draft(NamedTuple):
     """How its record was read; see `records.notes`."""
     prompt: int | None = None
     """A hash like `key` that all answers to one prompt share, and by which the holdout goes. By default, `key`."""
+    answer: int | None = None
+    """Its place among the answers of a record that lists several."""
+    right: int | None = None
+    """If those are choices, the place of the right one, or -1."""
 
 
 Drafts = Draft | list[Draft]

@@ -15,8 +15,9 @@ from oneshape.config import SourceConfig
 from oneshape.config.roles import COLUMN_ROLES, KEYS, KNOWN_COLUMNS
 from oneshape.core.errors import ConfigError, DataError
 from oneshape.core.examples import Column, Example, Ragged
-from oneshape.encoders.base import Draft, Record
+from oneshape.encoders.base import Draft, Record, attempt
 from oneshape.records import payload
+from oneshape.records.answers import listed
 from oneshape.records.cells import as_structure, is_blank, is_harmless, key_name, opened, plain_name, unwrapped
 from oneshape.records.marks import is_mark
 from oneshape.records.notes import COLUMN, KEY, MISSING, UNREAD, EmptyError
@@ -87,7 +88,8 @@ class CarriedColumns:
         """The labels that weights of 0 change. `places` gets each column of other weights than 0 and 1."""
         if WEIGHT in self._weights and word_of(cell_of(record, WEIGHT)) in ("0", "0.0", "false"):
             raise EmptyError("the weight 0")
-        arrays, changed = draft.example if draft.converted and draft.example else draft.columns, {}
+        arrays = draft.example if draft.converted and draft.example else draft.columns
+        changed: dict[str, np.ndarray] = {}
         sides = [name.removesuffix("input_ids") for name in arrays if name.endswith("input_ids")] or [""]
         for name, side in product(sorted(self._weights), sides):
             if name not in (WEIGHT, side + LOSS_WEIGHTS) or is_blank(cell := cell_of(record, name)):
@@ -127,6 +129,15 @@ class CarriedColumns:
                 own = found.get(name)
                 found[name] = weights if own is None else weights * cell_array(own, name, weights.shape)
         return found
+
+    def for_answers(self, record: Record, count: int) -> list[Record]:
+        """The record once for each of its answers. A field of one number may have a list, with a value for each."""
+        single = {
+            plain_name(name) for name, field in self._needs.fields.items() if not (field.per_token or field.shape)
+        }
+        cells = {key: attempt(listed, cell, key) for key, cell in record.items() if plain_name(key) in single}
+        lists = {key: items for key, items in cells.items() if isinstance(items, list) and len(items) == count}
+        return [{**record, **{key: items[index] for key, items in lists.items()}} for index in range(count)]
 
     def kept(self, record: Record) -> dict[str, Any]:
         """The columns that stay as they are."""

@@ -11,12 +11,14 @@ from oneshape.collators.inputs import IGNORE
 from oneshape.core.errors import ConfigError, DataError, located
 from oneshape.encoders.base import Context, Encoder, Record
 from oneshape.encoders.joins import Joins
-from oneshape.records.content import Chat, Completion, Content, Document, Pair, TokenIds, content_key, text_of
+from oneshape.records.answers import SEVERAL
+from oneshape.records.content import Answers, Chat, Completion, Content, Document, Pair, TokenIds, content_key, text_of
 from oneshape.records.conversation import Conversation, texts_of
 from oneshape.records.marks import PIECES, has_loss
 from oneshape.records.notes import Notes
 from oneshape.records.reader import read_content
 from oneshape.records.record_types import Match, Recogniser
+from oneshape.records.unused import UnreadError
 from oneshape.text.builtin import BuiltinTokenizer
 from oneshape.text.chat import ChatFormat
 from oneshape.text.codec import Rendered, make_codec
@@ -61,12 +63,13 @@ class ChatEncoder(Encoder):
             source.columns,
             prompts=source.generation_prompt,
             pairs=self.needs.pairs,
+            compares=bool(self.needs.max_answers),
             prefer_ids=self._codec is None,
             reasons=bool(self._format and source.as_chat is not False and self._format.mentions("think", "reasoning")),
         )
 
     def _template_hash(self, more: Any = "") -> str | None:
-        return self._format and xxhash.xxh3_64_hexdigest(f"{self._format.identity}{more}".encode())
+        return xxhash.xxh3_64_hexdigest(f"{self._format.identity}{more}".encode()) if self._format else None
 
     def _content(self, record: Record, match: Match, notes: Notes, join: str | None) -> Content:
         """What the record holds: a pair if and only if the family takes pairs. `as_chat` overrules `join`."""
@@ -80,6 +83,8 @@ class ChatEncoder(Encoder):
                 f"found a chosen and a rejected answer, but {self._family} takes one sequence. Use the collator "
                 "preference; or train on one side, with columns: {completion: chosen} or {messages: chosen}."
             )
+        if match.type in SEVERAL and (self.takes_files or (match.type == "choices" and not self.needs.max_answers)):
+            raise UnreadError({match.columns[match.type]: (f"the {match.type} in {match.columns[match.type]!r}", "")})
         as_chat, prompts = self.source.as_chat, self.source.generation_prompt
         join = join if as_chat is None else None if as_chat else ""
         return read_content(record, match, notes, as_chat=as_chat, join=join, target=self.needs.target, prompts=prompts)
@@ -89,7 +94,7 @@ class ChatEncoder(Encoder):
         key = content_key(content, text := text_of(content))
         return key, self._spelled.escaped(content, text, notes, templated=templated) if self._spelled else content
 
-    def _render(self, chat: Chat, notes: Notes) -> list[Rendered]:
+    def _render(self, chat: Chat, notes: Notes, compared: bool = False) -> list[Rendered]:
         """A chat through the template: the sequences that train its answers, or the one that ends before an answer."""
         if self._format is None:
             raise ConfigError(
@@ -98,8 +103,8 @@ class ChatEncoder(Encoder):
                 "plain."
             )
         if not self.source.generation_prompt:
-            if len(sequences := self._format.sequences(*chat, notes)) > 1 and (self.needs.pairs or self.needs.labelled):
-                whole = "a side of a pair" if self.needs.pairs else "a chat with example_fields"
+            if len(sequences := self._format.sequences(*chat, notes)) > 1 and (compared or self.needs.labelled):
+                whole = "an answer that is compared with others" if compared else "a chat with example_fields"
                 raise DataError(
                     "found several answers that the chat template writes in another way once more follows, but "
                     f"{whole} is one sequence. Give each answer a record of its own; or set loss_on: last; or to "
@@ -123,7 +128,7 @@ class ChatEncoder(Encoder):
                     raise DataError(
                         "found loss marks on parts of an answer, but a pair compares whole answers. Remove the marks."
                     )
-                rendered += self._render(side, notes)
+                rendered += self._render(side, notes, compared=True)
         shorter, longer = sorted((each.text[: each.spans[0][0]] for each in rendered), key=len)
         if not longer.startswith(shorter):
             raise DataError(
@@ -147,8 +152,8 @@ def prompt_length(chat: Chat) -> int:
 
 def prompt_key(content: Content) -> int | None:
     """The hash that all answers to one prompt share, or None if there is no prompt. It leaves media out."""
-    if isinstance(content, Pair):
-        content = content.chosen
+    if isinstance(content, Pair | Answers):
+        content = content.each[0] if isinstance(content, Answers) else content.chosen
     if isinstance(content, Document):
         return None
     if isinstance(content, TokenIds):

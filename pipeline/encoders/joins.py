@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Mapping
 
 from oneshape.encoders.base import Record
+from oneshape.records.answers import SEVERAL, listed
 from oneshape.records.cells import plain_name, unwrapped
 from oneshape.records.reader import PROMPTED
 from oneshape.records.record_types import Match
@@ -83,4 +84,9 @@ def _strings(record: Record, match: Match) -> tuple[str, list[str]]:
             texts[role] = "" if isinstance(cell, list | tuple | dict) else str(cell)
     prompt, extra = texts.pop("prompt", ""), texts.pop("input", "")
     prompt = texts.pop("instruction", prompt)
-    return f"{prompt}\n{extra}" if prompt and extra.strip() else prompt or extra, list(texts.values())
+    answers = list(texts.values())
+    if match.type in SEVERAL:
+        items = listed(record[match.columns[match.type]], match.type)
+        cells = (unwrapped(item.get("text") if isinstance(item, dict) else item, match.type) for item in items)
+        answers = [cell for cell in cells if isinstance(cell, str)]
+    return f"{prompt}\n{extra}" if prompt and extra.strip() else prompt or extra, answers

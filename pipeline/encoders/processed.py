@@ -63,8 +63,8 @@ class ProcessedEncoder(Encoder):
         notes = {TYPE + "processed example", *(COLUMN + key for key in unused)}
         if length:
             notes |= beside_ids({key: unused[key] for key in unused if not _OF_PROCESSORS.search(key)}, (), length)
-        key, prompt = payload.key_of(arrays), _prompt_key(stored)
-        return Draft({}, stored, converted, "processed", key, converted=True, notes=notes, prompt=prompt)
+        hashed, prompt = payload.key_of(arrays), _prompt_key(stored)
+        return Draft({}, stored, converted, "processed", hashed, converted=True, notes=notes, prompt=prompt)
 
     def _unused(self, fields: dict[str, Any], converted: Example) -> list[str]:
         """The columns that the collator does not look at: it converts the record whatever they hold."""

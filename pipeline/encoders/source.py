@@ -4,7 +4,7 @@ import pkgutil
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +12,8 @@ import xxhash
 
 from oneshape.collators.base import Collator
 from oneshape.collators.inputs import IGNORE
-from oneshape.collators.needs import Needs
+from oneshape.collators.layouts import RIGHT_ANSWER
+from oneshape.collators.needs import SEQUENCES, Needs
 from oneshape.config import Config, SourceConfig
 from oneshape.config.media import ProcessorOptions
 from oneshape.core.errors import ConfigError, DataError
@@ -46,6 +47,7 @@ class _Finished(NamedTuple):
     columns: dict[str, np.ndarray]
     payload: bytes | None
     sizes: dict[str, int]
+    example: Example
 
 
 @dataclass(frozen=True)
@@ -114,9 +116,18 @@ class SourceEncoder:
         )
         return [each for each in paths if each]
 
-    def encode(self, records: Sequence[Record], path: str, trial: Trial | None = None) -> Results:
-        """The examples of these records of the file at `path`. With a `trial`, text may take the fast engine."""
-        return self._documents(records, path, trial) or self._one_by_one(records, path, trial)
+    def encode(
+        self, records: Sequence[Record], path: str, trial: Trial | None = None, numbers: Sequence[int] = ()
+    ) -> Results:
+        """The examples of these records of the file at `path`.
+
+        Args:
+            records: As the source's `transform` gave them.
+            path: For messages, and for the files that they name.
+            trial: With one, text may take the fast engine.
+            numbers: The place of each in the file. Those that the `transform` made of one record have the same.
+        """
+        return self._documents(records, path, trial) or self._one_by_one(records, path, trial, numbers)
 
     def _documents(self, records: Sequence[Record], path: str, trial: Trial | None = None) -> Results | None:
         """The same, if all are plain documents of which nothing but the text is stored.
@@ -160,7 +171,9 @@ class SourceEncoder:
             return None
         return Results(_encoded_documents(keys, ids, dict(sorted((+notes).items()))), origins, {})
 
-    def _one_by_one(self, records: Sequence[Record], path: str, trial: Trial | None = None) -> Results:
+    def _one_by_one(
+        self, records: Sequence[Record], path: str, trial: Trial | None = None, numbers: Sequence[int] = ()
+    ) -> Results:
         raw = [not self.takes_files or self._is_raw(self._carried.with_paths(record)) for record in records]
         contents = [self._carried.content(record) for record, is_raw in zip(records, raw, strict=True) if is_raw]
         engine = [trial] if type(self._raw) is TextEncoder else []
@@ -181,6 +194,8 @@ class SourceEncoder:
                 notes += self._carried.notes(record)
                 done += finished
                 origins += [index] * len(finished)
+        if self._needs.trees and not self._needs.max_answers and len(set(numbers)) < len(numbers):
+            done, origins = self._with_siblings(done, origins, numbers)
         counts = self._carried.untaken(Counter(notes))
         names = sorted((note for note in counts if note.startswith((COLUMN, KEY))), key=lambda n: (-counts[n], n))
         counts = {note: counts[note] for note in sorted(counts.keys() - names[_MOST_NAMES:])}
@@ -196,11 +211,52 @@ class SourceEncoder:
         return DataError(f"{error} To start from media files, set the configuration's `{self._lacks}`.")
 
     def _finish_all(self, record: Record, drafts: Drafts) -> list[_Finished]:
-        if not isinstance(drafts, list):
-            return [self._finish(record, drafts)]
+        drafts = drafts if isinstance(drafts, list) else [drafts]
         if not drafts:
             raise EmptyError(NO_CONTENT)
-        return [self._finish(record, draft) for draft in drafts]
+        needs, last = self._needs, drafts[-1].answer
+        if last is None:
+            done = [self._finish(record, draft) for draft in drafts]
+        else:
+            each = self._carried.for_answers(record, last + 1)
+            done = [self._finish(each[draft.answer or 0], draft) for draft in drafts]
+        gathers = last is not None if needs.max_answers else needs.gathers and len(done) > 1
+        return [self._gathered(done)] if gathers else done
+
+    def _gathered(self, sequences: list[_Finished]) -> _Finished:
+        """The one example that holds them all."""
+        first = sequences[0]
+        example = self._collator.convert(
+            {SEQUENCES: [each.example for each in sequences], RIGHT_ANSWER: first.draft.right}
+        )
+        own = self._as_stored(example)
+        hashed, sizes = example_hash({"columns": own, "payload": None}), _loss_tokens(own)
+        own |= {KEPT: first.columns[KEPT]} if KEPT in first.columns else {}
+        return _Finished(first.draft, hashed, own, None, sizes, {SEQUENCES: [each.example for each in sequences]})
+
+    def _with_siblings(
+        self, done: list[_Finished], origins: list[int], numbers: Sequence[int]
+    ) -> tuple[list[_Finished], list[int]]:
+        """Makes one tree of what a `transform` made of one record, as far as its prompt and its fields are the same."""
+        whole = [KEPT, *(name for name, field in self._needs.fields.items() if not field.per_token)]
+
+        def kin(pair: tuple[_Finished, int]) -> Any:
+            (draft, _, columns, *_), origin = pair
+            values = [columns[name].tobytes() for name in whole if name in columns]
+            return (numbers[origin], draft.prompt, values) if draft.prompt else object()
+
+        trees, firsts = [], []
+        for _, group in groupby(zip(done, origins, strict=True), kin):
+            siblings, own = zip(*group, strict=True)
+            each = [one._replace(example=e) for one in siblings for e in one.example.get(SEQUENCES, [one.example])]
+            trees.append(self._gathered(each) if len(siblings) > 1 else siblings[0])
+            firsts.append(own[0])
+        return trees, firsts
+
+    def _as_stored(self, example: Example) -> dict[str, np.ndarray]:
+        """The columns of a converted example of a columnar family."""
+        own = {key: np.asarray(example[key], np.int32) for key in self._needs.tokens if key in example}
+        return own | {key: as_words(example[key], field) for key, field in self._needs.fields.items() if key in example}
 
     def _finish(self, record: Record, draft: Draft) -> _Finished:
         """Has the collator check and measure a draft, with the record's fields, and says what is stored of it."""
@@ -223,18 +279,22 @@ class SourceEncoder:
         # Positions hold a digest of these hashes, which therefore must not depend on how a version stores an example.
         hashed = example_hash({"columns": own | ({KEPT: kept_words(seen)} if seen else {}), "payload": data})
         if needs.columnar:
-            own = {key: np.asarray(example[key], np.int32) for key in needs.tokens if key in example}
-            own |= {key: as_words(example[key], field) for key, field in needs.fields.items() if key in example}
+            own = self._as_stored(example)
             # The rest of what a family's own code made is for its own `write`.
             made = draft.payload if draft.converted else {} if needs.columns is None else example
             rest = {key: made[key] for key in made if key not in own and (draft.converted or key not in kept)}
             data = payload.pack([False, rest]) if rest or draft.converted else None
-        if not needs.cuttable:
-            sizes = collator.size(example) | {"loss_tokens": collator.loss_tokens(example)}
-        else:
-            # Lengths say the rest, so one store serves every layout too.
-            sizes = {"loss_tokens": int(np.count_nonzero(own["labels"][1:] != IGNORE))} if "labels" in own else {}
-        return _Finished(draft, hashed, own | ({KEPT: kept_words(kept)} if kept else {}), data, sizes)
+        sizes = (
+            _loss_tokens(own)
+            if needs.cuttable
+            else collator.size(example) | {"loss_tokens": collator.loss_tokens(example)}
+        )
+        return _Finished(draft, hashed, own | ({KEPT: kept_words(kept)} if kept else {}), data, sizes, example)
+
+
+def _loss_tokens(columns: Example) -> dict[str, int]:
+    """All that is stored of a cuttable example's sizes. Lengths say the rest, so one store serves every layout."""
+    return {"loss_tokens": int(np.count_nonzero(columns["labels"][1:] != IGNORE))} if "labels" in columns else {}
 
 
 def encoder_class(needs: Needs) -> type[Encoder]:

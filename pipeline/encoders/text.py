@@ -15,14 +15,14 @@ from oneshape.encoders.base import Context, Draft, Drafts, Record, attempt
 from oneshape.encoders.chats import ChatEncoder, prompt_key
 from oneshape.encoders.joins import CONTINUATION, QUESTION, TAKEN_AS, continues
 from oneshape.records.cells import is_blank
-from oneshape.records.content import Chat, Completion, Document, Pair, TokenIds
+from oneshape.records.content import Answers, Chat, Completion, Document, Pair, TokenIds
 from oneshape.records.conversation import MEDIA_KEYS, media_of, texts_of
 from oneshape.records.notes import COLUMN, Notes
 from oneshape.records.record_types import Match
 from oneshape.text.codec import Rendered
 from oneshape.text.engine import Trial
 from oneshape.text.ranges import Ranges
-from oneshape.text.sequences import SIDES, Columns, Framing, labelled, paired, weighted
+from oneshape.text.sequences import SIDES, Columns, Framing, from_one_prompt, labelled, paired, weighted
 
 
 class _Work(NamedTuple):
@@ -34,6 +34,7 @@ class _Work(NamedTuple):
     targets: tuple[str, ...] = ()
     rendered: tuple[Rendered, ...] = ()
     example: Example | None = None
+    answer: int | None = None
 
 
 class _Planned(NamedTuple):
@@ -43,6 +44,8 @@ class _Planned(NamedTuple):
     prompt: int | None
     works: list[_Work]
     notes: Notes
+    right: int | None = None
+    compared: bool = False
 
 
 class TextEncoder(ChatEncoder):
@@ -120,8 +123,15 @@ class TextEncoder(ChatEncoder):
             raise ConfigError(
                 f"{path} holds text, but no tokenizer is set. Set `tokenizer`, as to bytes or a hub name."
             )
-        works = self._plan_chat(content, notes) if isinstance(content, Chat) else [self._plan(content, notes)]
-        return _Planned(key, prompt, works, notes)
+        if not isinstance(content, Answers):
+            return _Planned(key, prompt, self._works(content, notes), notes)
+        compared = bool(self.needs.max_answers)
+        each = enumerate(self._works(answer, notes, compared) for answer in content.each)
+        works = [work._replace(answer=index) for index, own in each for work in own]
+        return _Planned(key, prompt, works, notes, content.right, compared)
+
+    def _works(self, content: Any, notes: Notes, compared: bool = False) -> list[_Work]:
+        return self._plan_chat(content, notes, compared) if isinstance(content, Chat) else [self._plan(content, notes)]
 
     def _plan(self, content: Any, notes: Notes) -> _Work:
         if isinstance(content, TokenIds):
@@ -148,9 +158,9 @@ class TextEncoder(ChatEncoder):
             return _Work("completion", self._document, texts=(_joined(content).text,))
         return _Work("completion", lambda side: labelled(*self._completed(*side)), rendered=(_joined(content),))
 
-    def _plan_chat(self, chat: Chat, notes: Notes) -> list[_Work]:
+    def _plan_chat(self, chat: Chat, notes: Notes, compared: bool) -> list[_Work]:
         self._require_text(chat)
-        sequences = self._render(chat, notes)
+        sequences = self._render(chat, notes, compared)
         if self.source.generation_prompt:
             return [_Work("prompt", self._unlabelled, texts=(sequences[0].text,))]
         return [_Work("chat", lambda side: labelled(*side), rendered=(each,)) for each in sequences]
@@ -225,12 +235,17 @@ class TextEncoder(ChatEncoder):
 
 
 def _drafts(record: _Planned, tokenized: Iterable[list[Any]]) -> Drafts:
-    key, prompt, works, notes = record
+    key, prompt, works, notes, right, compared = record
     drafts = []
     for work, own in zip(works, tokenized, strict=True):
         weights = [each.weights for each in work.rendered]
         found = weighted(SIDES if len(weights) == 2 else [""], own, weights) if any(weights) else {}
-        drafts.append(Draft(work.finish(*own), None, work.example, work.kind, key, False, found, notes, prompt))
+        columns = work.finish(*own)
+        drafts.append(
+            Draft(columns, None, work.example, work.kind, key, False, found, notes, prompt, work.answer, right)
+        )
+    if compared:
+        from_one_prompt([draft.columns for draft in drafts])
     return drafts[0] if len(drafts) == 1 else drafts
 
 

@@ -177,7 +177,7 @@ def _read_all(paths: list[str], options: StorageOptions) -> dict[str, str]:
     def digest_of(path: str) -> str:
         try:
             with storage.open_file(path, options) as file:
-                return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+                return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[call-overload]
         except OSError as error:
             raise storage.unreadable(path, error, options) from None
 

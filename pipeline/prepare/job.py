@@ -134,7 +134,8 @@ class ShardJob:
                     last = records[-1].number
                     sound = [record for record in records if isinstance(record.value, dict)]
                     values: list[Any] = [value for _, value in sound]
-                    encoded, origins, errors = self.encoder.encode(values, path, trial if self.use_engine else None)
+                    numbers, engine = [number for number, _ in sound], trial if self.use_engine else None
+                    encoded, origins, errors = self.encoder.encode(values, path, engine, numbers)
                     outcome.refusal, outcome.mismatch = outcome.refusal or trial.refusal, trial.mismatch
                     if outcome.mismatch:
                         return None
@@ -150,10 +151,10 @@ class ShardJob:
                             return None
                     if in_place and values:
                         _require_as_read(values, encoded)
-                    shard.add(file, [sound[index].number for index in origins], encoded)
+                    shard.add(file, [numbers[index] for index in origins], encoded)
             if outcome.error:
                 return None
-            description = shard.finish() | {"end": [task.chunks[-1][0], last]}
+            description: dict[str, Any] = shard.finish() | {"end": [task.chunks[-1][0], last]}
         notes = description["notes"]
         if joins := {note: notes.pop(note) for note in sorted(notes) if note.startswith(JOIN)}:
             description["joins"] = joins
@@ -168,13 +169,15 @@ def _require_as_read(records: list[dict[str, Any]], encoded: Encoded) -> None:
 
 def _batches(records: Iterable[Record], most: int) -> Iterator[list[Record]]:
     """Batches that are large enough for the tokenizer's threads, and small in memory even if records are huge."""
-    batch, weight = [], 0
+    batch: list[Record] = []
+    weight = 0
     for record in records:
-        batch.append(record)
-        weight += _weight(record.value)
-        if len(batch) == most or weight > _BATCH_WEIGHT:
+        # What a transform has made of one record stays together.
+        if (len(batch) >= most or weight > _BATCH_WEIGHT) and record.number != batch[-1].number:
             yield batch
             batch, weight = [], 0
+        batch.append(record)
+        weight += _weight(record.value)
     if batch:
         yield batch
 

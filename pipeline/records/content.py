@@ -1,4 +1,4 @@
-"""The five forms of a record's content, which owe nothing to the file format or the tokenizer."""
+"""The forms of a record's content, which owe nothing to the file format or the tokenizer."""
 
 import json
 from typing import Any, NamedTuple
@@ -45,7 +45,18 @@ class Pair(NamedTuple):
     rejected: Chat | Completion
 
 
-Content = Document | TokenIds | Completion | Chat | Pair
+class Answers(NamedTuple):
+    """Several answers, each with the prompt that they share.
+
+    Attributes:
+        right: Of choices, the index of the right one, or -1 if that is not known. None where all are to be learned.
+    """
+
+    each: tuple[Chat | Completion, ...]
+    right: int | None = None
+
+
+Content = Document | TokenIds | Completion | Chat | Pair | Answers
 
 
 def text_of(content: Content) -> str:

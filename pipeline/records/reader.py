@@ -10,6 +10,7 @@ from oneshape.collators.inputs import IGNORE, token_fields, token_ids
 from oneshape.config.roles import COLUMN_ROLES, MEDIA_ROLES
 from oneshape.core.errors import DataError
 from oneshape.records import unused
+from oneshape.records.answers import SEVERAL, listed, read_choices
 from oneshape.records.cells import (
     as_list,
     as_object,
@@ -20,7 +21,7 @@ from oneshape.records.cells import (
     unwrapped,
     without_nulls,
 )
-from oneshape.records.content import Chat, Completion, Content, Document, Pair, TokenIds
+from oneshape.records.content import Answers, Chat, Completion, Content, Document, Pair, TokenIds
 from oneshape.records.conversation import Conversation, Message, read_messages, texts_of
 from oneshape.records.marks import has_loss, with_marks
 from oneshape.records.notes import COLUMN, NO_CONTENT, TYPE, EmptyError, Notes, note_keys
@@ -28,7 +29,7 @@ from oneshape.records.record_types import OF_CHATS, Match, is_empty
 from oneshape.records.tools import read_tools, remove_padding
 
 Said = str | list[Message]
-PROMPTED = ("alpaca", "completion", "pair")
+PROMPTED = ("alpaca", "completion", "pair", *SEVERAL)
 _NAMES = {"completion": "prompt and completion", "alpaca": "Alpaca", "tokens": "token ids", "token_pair": "pair of ids"}
 _JOINS = {None: " in the chat template", "\n": " joined by a line break", "": " joined as they stand"}
 _PROMPTS = ("messages", "instruction", "prompt", "input")
@@ -84,6 +85,8 @@ def read_content(
             notes.update(COLUMN + column for column in own)
             watched = {key: role for key, role in (match.watched | own).items() if not prompts or role != "completion"}
             notes |= unused.beside_content({**record, **reader.beside}, watched, match, content)
+        if isinstance(content, Answers):
+            notes |= unused.beside_answers(record, match.watched, len(content.each))
         name = "text" if isinstance(content, Document) else name + (_JOINS[reader.join] * (match.type in PROMPTED))
     notes.add(TYPE + name)
     return content
@@ -137,12 +140,26 @@ class _Reader:
         if self._match.type == "messages":
             return self._chat()
         prompt = self._prompt()
+        if self._match.type in SEVERAL:
+            return self._several(prompt)
         answer = self._answer("completion", prompt) if "completion" in self.fields else None
         (content,) = self._answered(prompt, [answer])
         if isinstance(content, Chat) and isinstance(prompt, str) and answer is not None:
             # The answers in `history` are the earlier turns of a chat, not part of a prompt.
             return Chat(content.conversation)
         return content
+
+    def _several(self, prompt: Said | None) -> Answers:
+        said: list[Any]
+        if self._match.type == "choices":
+            said, right = read_choices(self.fields)
+        else:
+            said, right = listed(self.fields["completions"], "completions"), None
+            read = (self._read if isinstance(each, list | dict) else as_text for each in said)
+            said = [way(each, "completions") for way, each in zip(read, said, strict=True)]
+        if not said:
+            raise EmptyError("no answer")
+        return Answers(tuple(self._answered(prompt, said)), right)
 
     def _chat(self) -> Chat | Document:
         fields = self.fields

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from oneshape.collators.inputs import DOCUMENT_BOUNDS, TOKEN_MASKS
 from oneshape.config.roles import COLUMN_ROLES, KEYS, MEDIA_ROLES, PAIR_IDS, SETTINGS, SPLIT_PAIR_IDS
 from oneshape.core.errors import ConfigError, DataError, suggest
+from oneshape.records.answers import OF_RIGHT, SEVERAL
 from oneshape.records.cells import is_blank, is_harmless, key_name, plain_name
 from oneshape.records.marks import is_mark
 from oneshape.records.notes import COLUMN, NO_CONTENT, EmptyError
@@ -52,6 +53,7 @@ OF_CHATS = ("system", "history", "tools", "documents", "reasoning")
 """The roles that only a chat has a place for."""
 _CONTEXT = (*OF_CHATS[:-1], "chat_template_kwargs", *MEDIA_ROLES)
 _OF_ANSWERS = ("reasoning", "label", *_CONTEXT)
+_ASKING = ("prompt", "instruction")
 # The more structured types come first.
 _TYPES = (
     RecordType("pair", ("chosen", "rejected"), ("prompt", "instruction", "input", "messages", *_CONTEXT)),
@@ -59,6 +61,8 @@ _TYPES = (
     RecordType("alpaca", ("instruction", "completion"), ("input", *_OF_ANSWERS)),
     RecordType("completion", ("prompt", "completion"), ("input", *_OF_ANSWERS)),
     RecordType("completion", ("input", "completion"), _OF_ANSWERS),
+    *(RecordType("completions", (role, "completions"), ("input", *_CONTEXT)) for role in _ASKING),
+    *(RecordType("choices", (role, "choices"), ("input", *OF_RIGHT, *_CONTEXT)) for role in _ASKING),
     _TEXT := RecordType("text", ("text",), MEDIA_ROLES),
     RecordType("tokens", ("input_ids",), ("labels", "attention_mask", *TOKEN_MASKS, *DOCUMENT_BOUNDS, *MEDIA_ROLES)),
     RecordType("token_pair", PAIR_IDS[:2], (*PAIR_IDS[2:], *MEDIA_ROLES)),
@@ -85,12 +89,20 @@ class Recogniser:
         columns: The source's `columns`.
         prompts: Whether a prompt needs no completion.
         pairs: Whether the family takes pairs.
+        compares: Whether it compares the answers of a record.
         prefer_ids: Whether token ids win over the text beside them, as they do when there is no tokenizer.
         reasons: Whether the chat template has a place for reasoning.
     """
 
     def __init__(
-        self, columns: Mapping[str, str | None], *, prompts: bool, pairs: bool, prefer_ids: bool, reasons: bool
+        self,
+        columns: Mapping[str, str | None],
+        *,
+        prompts: bool,
+        pairs: bool,
+        prefer_ids: bool,
+        reasons: bool,
+        compares: bool = False,
     ) -> None:
         self._reasons = reasons and not prompts
         self._left_out = {plain_name(key) for key, column in columns.items() if column is None}
@@ -99,6 +111,7 @@ class Recogniser:
         self._named = dict.fromkeys(self._left_out & {*COLUMN_ROLES.values()}) | dict(given)
         self._prompts, wanted = prompts, {role for role, _ in given}
         types = [_TYPES[0], *(_OWN_CHOSEN if pairs else ()), *_TYPES[1:]]
+        types.sort(key=lambda each: compares and each.name != "choices")
         types += [_ANSWERED] if {*_ANSWERED.required} <= wanted else []
         self._types = [
             _without_completion(each) if prompts else each
@@ -142,7 +155,9 @@ class Recogniser:
         types = self._fitting(candidates, record)
         kind = next((t for t in types if any(candidates[role][0] not in blank for role in t.required)), types[0])
         roles = (*kind.required, *kind.optional, *(["completion"] if kind.name == "messages" else []))
-        columns = {role: candidates[role][0] for role in roles if role in candidates and role != "label"}
+        columns = {role: candidates[role][0] for role in roles if role in candidates}
+        if kind.name != "choices":
+            columns.pop("label", None)
         if self._prompts and kind.name == "messages":
             columns.pop("completion", None)
         others = [key for key in present if key not in columns.values()]
@@ -217,9 +232,9 @@ class Recogniser:
             return None
         if kind.name == "text":
             return role if role in _IDS or role == "completion" or name in _MESSAGE_SHAPE else None
-        if role == "label" or (self._prompts and role in ("completion", "reasoning")):
+        if role == "label" or (self._prompts and role in ("completion", "completions", "reasoning")):
             return None if self._prompts or kind.name.startswith("token") else ""
-        return "" if role in _OF_IDS or name == "contents" else role
+        return "" if role in (*_OF_IDS, "right_answer") or name == "contents" else role
 
 
 def is_empty(record: Mapping[str, Any], match: Match) -> bool:
@@ -262,5 +277,6 @@ def _without_completion(kind: RecordType) -> RecordType:
 
 
 def _usual(types: Sequence[RecordType]) -> str:
-    common = [t for t in types if t.name != "token_pair" and t.required[0] != "input" and t not in _OWN_CHOSEN]
+    rare = ("token_pair", *SEVERAL)
+    common = [t for t in types if t.name not in rare and t.required[0] != "input" and t not in _OWN_CHOSEN]
     return "; or ".join(" and ".join(each.required) for each in common or types)

@@ -39,8 +39,11 @@ class UnreadError(DataError):
     """
 
     def __init__(self, places: dict[str, tuple[str, str]]) -> None:
-        super().__init__(places)
+        super().__init__()
         self.places = places
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return UnreadError, (self.places,)
 
     def add(self, other: "UnreadError") -> None:
         """Takes in those of a later record, up to as many as a message can list."""
@@ -53,6 +56,9 @@ class UnreadError(DataError):
         uses = {
             f"columns: {{{', '.join(f'{role}: {name}' for role, name in roles.items())}}}": bool(roles),
             "the collator's loss_weights: true": any(name.lower().endswith(("weight", "weights")) for name in names),
+            "the collator's max_answers, to score the choices or to learn the right one": any(
+                COLUMN_ROLES.get(plain_name(name)) == "choices" for name in names
+            ),
             "a chat template that writes it": any(re.match(r"messages\.(?!weight$)", name) for name in names),
             "transform: module:function to write it into the record": True,
         }
@@ -136,6 +142,11 @@ def beside_content(cells: Mapping[str, Any], watched: Mapping[str, str], match: 
         usable = (role in match.roles or role.endswith("ids")) and match.columns.get(role) != column
         notes.add(f"{UNREAD}{column}\t{role * usable}")
     return notes
+
+
+def beside_answers(record: Mapping[str, Any], watched: Mapping[str, str], count: int) -> Notes:
+    """What is unread beside several answers: a number for each, such as a reward or a verdict."""
+    return {UNREAD + column for column in watched if _is_list(cell := record[column]) and _numbers(cell).size == count}
 
 
 def beside_text(record: Mapping[str, Any], watched: Mapping[str, str], text: str) -> Notes:

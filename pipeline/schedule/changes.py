@@ -97,7 +97,7 @@ def successors(lost: Mapping[int, SourcePosition], others: Mapping[int, Source])
     another tokenizer. It must not pass for a new source.
     """
     known: dict[Hashable, int] = {}
-    for place, source in reversed(others.items()):
+    for place, source in reversed([*others.items()]):
         names = [source.name, source.short_name, *source.name.split(", ")]
         known |= dict.fromkeys([*names, *map(_ending, names), source.table.inputs], place)
     tokenizers = {str(source.table.encoding.get("tokenizer")): place for place, source in others.items()}

@@ -96,7 +96,9 @@ class _Resumption:
         }
         taken = set(self.places.values())
         heirs = changes.successors(lost, {at: each for at, each in enumerate(self.listed) if at not in taken})
-        new_keys = np.sort(np.concatenate([keys for _, keys in self._new_examples().values()] if heirs else [[]]))
+        new_keys = np.sort(
+            np.concatenate([keys for _, keys in self._new_examples().values()] if heirs else [np.empty(0)])
+        )
         found = []
         for index, entry in enumerate(self.entries):
             if index in self.places:

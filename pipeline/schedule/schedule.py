@@ -149,7 +149,7 @@ class Schedule:
                 )
                 for source, count, owed, quota in itertools.compress(counts, in_use)
             ),
-            origin=self.start and self.start.origin,
+            origin=self.start.origin if self.start else None,
             skipped=tuple(skip for skip in self.skipped if skip.step < step),
             removed=self.start.removed if self.start else (),
             waiting=tuple(s.table.data.digest for s, used in zip(self.sources, in_use, strict=True) if not used),
@@ -269,7 +269,8 @@ class Schedule:
 
     def _with_cursors(self, carried: Mapping[int, Source]) -> tuple[Source, ...]:
         """A source that has no cursor yet begins its first pass, in the first slot that is free."""
-        taken = {each.cursor.slot for each in (*carried.values(), *(self.start.removed if self.start else ()))}
+        taken = {source.cursor.slot for source in carried.values()}
+        taken |= {entry.cursor.slot for entry in (self.start.removed if self.start else ())}
         free = (slot for slot in itertools.count() if slot not in taken)
         fresh = Cursor(limits=limits_of(self.collator), lead=-self.origin.epoch)
         return tuple(

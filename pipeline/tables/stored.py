@@ -128,6 +128,9 @@ class StoredTable(Table):
             members = members[~np.isin(self.keys()[members], np.concatenate(held_out))]
         return members
 
+    def origins(self, examples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return self.store.origins(examples)
+
     def keys(self) -> np.ndarray:
         return self.store.all_numbers("key")
 
@@ -146,9 +149,9 @@ class StoredTable(Table):
         ends = self.store.locate(within)[0]
         # Kept columns are hashed only for a family that reads them, and a weight only if the record gave one.
         ways = itertools.product(dict.fromkeys([tuple(self._filled), tuple(columns)]), {False, WEIGHT in columns})
-        for way, shard in itertools.product(ways, np.unique(ends).tolist()):
+        for (names, drop_ones), shard in itertools.product(ways, np.unique(ends).tolist()):
             digest, own = _digest(shards[:shard]), within[ends == shard].tolist()
-            hashes = self._hashes(*way, range(digest.examples, own[-1]))
+            hashes = self._hashes(names, drop_ones, range(digest.examples, own[-1]))
             for count in own:
                 yield Data.of(digest := digest.extend(list(itertools.islice(hashes, count - digest.examples))))
 
@@ -210,7 +213,7 @@ class StoredTable(Table):
         store = self.store
         if not self.cuttable:
             return store.all_numbers(f"size.{name}") if examples is None else store.numbers(f"size.{name}", examples)
-        if name == "segments" and (listed := self.needs.gathers) in store.columns:
+        if name == "segments" and (listed := self.needs.gathers or "") in store.columns:
             return np.maximum(self._lengths(listed, examples), 1)
         if name != "tokens":
             return np.full(len(self if examples is None else examples), name == "segments", np.int64)

@@ -117,6 +117,10 @@ class Table(ABC):
         """What the source was called for which its store was made, if that is known."""
         return ""
 
+    def origins(self, examples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The number of each example's file, and of its record there."""
+        return np.zeros_like(examples), examples
+
     def keys(self) -> np.ndarray:
         """The hash of each example's record. Only a store has them."""
         return np.empty(0, np.int64)

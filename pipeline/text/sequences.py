@@ -1,6 +1,6 @@
 """Puts special tokens around ids, and gives them their labels."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -82,6 +82,15 @@ def paired(chosen: tuple[np.ndarray, Ranges], rejected: tuple[np.ndarray, Ranges
         own = labelled(ids, [(boundary, ranges[0][1]), *ranges[1:]])
         columns |= {f"{side}_{name}": array for name, array in own.items()}
     return columns
+
+
+def from_one_prompt(answers: Sequence[Mapping[str, np.ndarray]]) -> None:
+    """Has the labels of these answers begin at one place, as those of a pair do, so that their scores compare."""
+    if all("labels" in each for each in answers):
+        firsts = [int(np.argmax(each["labels"] != IGNORE)) for each in answers]
+        boundary = min(*firsts, *(shared_length(answers[0]["input_ids"], each["input_ids"]) for each in answers))
+        for each, first in zip(answers, firsts, strict=True):
+            each["labels"][boundary:first] = each["input_ids"][boundary:first]
 
 
 def weighted(

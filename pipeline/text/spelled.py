@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 
 from oneshape.core.errors import DataError
-from oneshape.records.content import Chat, Completion, Document, Pair
+from oneshape.records.content import Answers, Chat, Completion, Document, Pair
 from oneshape.records.conversation import texts_of
 from oneshape.records.notes import COUNTED, Notes
 from oneshape.text.codec import BREAK, Codec, Rendered
@@ -123,6 +123,8 @@ class SpelledTokens:
     def _content(self, content: Any, notes: Notes) -> Any:
         if isinstance(content, Pair):
             return Pair(*(self._content(side, notes) for side in content))
+        if isinstance(content, Answers):
+            return content._replace(each=tuple(self._content(each, notes) for each in content.each))
         if isinstance(content, Document):
             return Document(self._content(content.text, notes))
         if isinstance(content, str):
@@ -279,8 +281,8 @@ def _any_of(tokens: Iterable[str]) -> re.Pattern[str]:
 
 def _has_parts(content: Any) -> bool:
     """Whether a token could be spelled by the end of one part of a message and the start of the next."""
-    if isinstance(content, Pair):
-        return any(map(_has_parts, content))
+    if isinstance(content, Pair | Answers):
+        return any(map(_has_parts, content.each if isinstance(content, Answers) else content))
     return isinstance(content, Chat) and any(type(each["content"]) is list for each in content.conversation.messages)
 
 

@@ -21,10 +21,12 @@ from oneshape.schedule.report import Report, StageReport
 from oneshape.schedule.schedule import Schedule
 from oneshape.schedule.source import Source
 from oneshape.tools.page import page
+from oneshape.tools.sharing import rows_saved
 
 _SAMPLE = 100_000
 """A larger source is judged by this many of its examples."""
 
+_WORTH_SHARING = 0.05
 _OUTLIERS = 0.01
 _FILL_MARGIN = 0.01
 _COUNTS = ("segments", "pairs")
@@ -50,10 +52,15 @@ class Alternative:
 
 @dataclass(frozen=True)
 class Inspection:
-    """What `inspect` found. Print it to read it."""
+    """What `inspect` found. Print it to read it.
+
+    Attributes:
+        rows_saved_by_sharing: The rows that `share_prefixes` would save in a pass over all sources, by a sample.
+    """
 
     report: Report
     alternatives: list[Alternative]
+    rows_saved_by_sharing: int
     _pipe: Pipeline = field(repr=False)
     _samples: list[np.ndarray] = field(repr=False)
 
@@ -76,6 +83,7 @@ class Inspection:
             "fill_bound": {
                 name: sum(s.share * s.fill[name] * s.rows / s.lower_bound for s in sources) for name in budget
             },
+            "rows_saved_by_sharing": self.rows_saved_by_sharing,
             "alternatives": list(map(dataclasses.asdict, self.alternatives)),
         }
         return json.loads(json.dumps(facts))
@@ -127,6 +135,9 @@ class Inspection:
         read += [[s.name, f"{s.copies:,} copies of validation examples are left out"] for s in sources if s.copies]
         if read:
             tables["How the records were read"] = [["source", "finding"], *read]
+        if (saved := self.rows_saved_by_sharing) > _WORTH_SHARING * (rows := sum(source.rows for source in sources)):
+            finding = f"would save {saved:,} of the {rows:,} rows of a pass ({saved / rows:.0%})"
+            tables["Shared prefixes"] = [["option", "finding"], ["share_prefixes: true", finding]]
         if self.alternatives:
             names = [name for name in self.alternatives[0].fill if any(one.fill[name] for one in self.alternatives)]
             sampled = f", from {_SAMPLE:,} examples a source" if any(s.examples > _SAMPLE for s in sources) else ""
@@ -138,14 +149,16 @@ class Inspection:
 
 
 def inspect(pipe: Pipeline, *, budgets: Mapping[str, Sequence[int]] | None = None) -> Inspection:
-    """Shapes, steps, fill, shares and losses, and what other budgets would give. It reads sizes, and no example.
+    """Shapes, steps, fill, shares and losses, and what other budgets would give. It reads sizes, and few examples.
 
     Args:
         pipe: The pipeline.
         budgets: The limits to compare, as `{"tokens": [1024, 4096]}`. By default, halves and doubles of each budget.
     """
     samples = [_sample_sizes(source) for source in pipe._schedule.sources]
-    return Inspection(pipe.report(), _compare(pipe._schedule, samples, budgets), pipe, samples)
+    return Inspection(
+        pipe.report(), _compare(pipe._schedule, samples, budgets), rows_saved(pipe._schedule), pipe, samples
+    )
 
 
 def _amounts(amounts: Mapping[str, int]) -> str:

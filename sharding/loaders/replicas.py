@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from datetime import timedelta
 from functools import cache
+from typing import Any
 
 import torch
 
@@ -77,7 +78,8 @@ def compare_replicas(facts: agreement.Facts, device: torch.device, share: str | 
     # The process that serves the store may have ended or have made no loader, and torch_xla's dummy serves nothing.
     with suppress(RuntimeError):
         with _CONNECTING:
-            store = torch.distributed.group.WORLD.get_group_store() if has_process_group() else _store_of_xla()
+            world = torch.distributed.group.WORLD if has_process_group() else None
+            store = world.get_group_store() if world else _store_of_xla()
         kind = "rank" if has_process_group() else "replica"
         agreement.compare_on(_Board(store), rank, range(count), facts, kind, share)
 
@@ -94,7 +96,7 @@ def _store_of_xla() -> torch.distributed.Store:
 
 
 class _Board:
-    def __init__(self, store: torch.distributed.Store) -> None:
+    def __init__(self, store: Any) -> None:
         # torchrun keeps its store when it restarts a job.
         self._store, self._root = store, f"oneshape/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
 

@@ -200,7 +200,7 @@ class Masks(Framework):
         return self.xp.where(index[..., None] >= 0, gathered, embeddings)
 
     def _mask(self, attention: Attention, window: int | None) -> Array:
-        tokens = attention.groups if attention.ends is None else attention.ends
+        tokens: Array = attention.groups if attention.ends is None else attention.ends
         places = self.arange(tokens.shape[-1], tokens)
         if attention.ends is None:
             mask = self._same(tokens)
