@@ -1,7 +1,7 @@
 """VideoAlign: two videos for one prompt, compared on several aspects, to train a Qwen2-VL reward model."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 from oneshape.collators.families.grids import PatchOptions, Qwen2VL, QwenTokenIds
 from oneshape.collators.inputs import as_array
 from oneshape.collators.layouts import LOSS_WEIGHTS
-from oneshape.collators.needs import Limit, Needs
+from oneshape.collators.needs import Limit, Needs, prepared
 from oneshape.collators.parts import Composite, Pairs, Part, Values
 from oneshape.collators.parts.part import Fields
 from oneshape.collators.parts.tokens import token_spans
@@ -108,7 +108,8 @@ class VideoAlign(QwenTokenIds, PatchOptions, Pairs):
 
     @property
     def needs(self) -> Needs:
-        return replace(super().needs, encoder="oneshape.encoders.families.videoalign:VideoAlignEncoder")
+        encoder = "oneshape.encoders.families.videoalign:VideoAlignEncoder"
+        return prepared(super().needs, encoder, reward_token_ids=self.reward_token_ids)
 
     def convert(self, example: Example) -> Example:
         converted = super().convert(_flattened(example) if isinstance(example, Mapping) else example)

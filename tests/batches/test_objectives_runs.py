@@ -217,7 +217,7 @@ def test_fim_finds_a_tokenizers_own_markers_which_change_nothing_without_it(tmp_
 
     tokenizer = AutoTokenizer.from_pretrained("openai-community/gpt2")
     tokenizer.add_tokens(["<fim_prefix>", "<fim_middle>", "<fim_suffix>"], special_tokens=True)
-    keys = {"records": [{"text": "one two three four"}], "tokenizer": tokenizer, "epochs": 20}
+    keys = {"records": [{"text": "one two three four"}], "tokenizer": tokenizer, "epochs": 20, "epoch_end": "pad"}
     pipe = stored(tmp_path, "fim", collator={"length": 8, "fim": {"rate": 1}}, **keys)
     texts = collections.Counter(tokenizer.decode(batch["input_ids"][0]) for batch in pipe)
     for text in texts:

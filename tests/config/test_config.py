@@ -69,7 +69,7 @@ def test_the_command_line_prints_one_message(tmp_path, capsys, text, message):
 
 
 def test_prepare_prints_the_report_and_every_skipped_record(tmp_path, capsys):
-    write_jsonl(tmp_path / "data" / "a.jsonl", [{"input_ids": [-1]}, *numbered([4, 4, 9]), {"input_ids": []}])
+    write_jsonl(tmp_path / "data" / "a.jsonl", [{"input_ids": [-1]}, *numbered([4, 4, 9]), {"input_ids": [0.5]}])
     (tmp_path / "c.yaml").write_text(YAML + "on_error: skip\noverflow: drop\n")
     assert main(["prepare", str(tmp_path / "c.yaml")]) == 0
     out = capsys.readouterr().out

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from template_support import tokenizer_for
 
 from oneshape import DataError, Pipeline, tools
 from oneshape.collators.trees import unshared
@@ -146,16 +147,16 @@ def reasoning_chats(count):
     return [{"messages": [each for at in range(1 + n % 4) for each in turn(n, at)], "id": n} for n in range(count)]
 
 
-@pytest.mark.parametrize("length", [512, 200], ids=["whole", "divided"])
+@pytest.mark.parametrize("length", [1024, 400], ids=["whole", "divided"])
 def test_the_turns_of_a_chat_are_one_tree_which_resumes(length):
-    chats, keys = reasoning_chats(12), {"tokenizer": "Qwen/Qwen3-0.6B", "source": {"keep_columns": ["id"]}}
+    chats, keys = reasoning_chats(12), {"tokenizer": tokenizer_for("qwen3"), "source": {"keep_columns": ["id"]}}
     apart, pipe = (pipeline(chats, length=length, share_prefixes=share, **keys) for share in (False, True))
     assert sorted(sequences(pipe)) == sorted(sequences(apart))
     assert (apart.report().sources[0].examples, pipe.report().sources[0].examples) == (30, 12)
     assert tokens(pipe) < 0.85 * tokens(apart)
     assert sum(map(pipe.loss_tokens, range(len(pipe)))) == sum(map(apart.loss_tokens, range(len(apart))))
     assert {each["id"] for step in range(len(pipe)) for row in pipe.examples(step) for each in row} == {*range(12)}
-    longer = pipeline(chats, length=300, share_prefixes=True, keys={"allow_changes": ["length"]}, **keys)
+    longer = pipeline(chats, length=500, share_prefixes=True, keys={"allow_changes": ["length"]}, **keys)
     assert sorted(sequences([pipe[0]]) + sequences(longer.resume(pipe.position(1)))) == sorted(sequences(apart))
     assert tools.verify(pipe) and "I add" in str(tools.show(pipe))
 

@@ -66,7 +66,8 @@ def alone(batch):
 
 @pytest.mark.parametrize(("case", "attention"), [*((case, None) for case in CASES), ("spans", "eager")])
 def test_the_loss_and_each_log_probability_are_the_stock_models_on_each_example_alone(case, attention):
-    model, pipe = build(CASES[case][0], attention), pipeline(case)
+    # In float32, rounding can put an input of T5's ReLU on either side of 0, which changes the gradients.
+    model, pipe = build(CASES[case][0], attention).double(), pipeline(case)
     (batch,) = pipe
     assert batch["example_mask"].sum(1).max() > 1 and not batch["row_mask"].all()
     sums, counts = torch.zeros(4, 4), np.zeros((4, 4))
@@ -75,7 +76,7 @@ def test_the_loss_and_each_log_probability_are_the_stock_models_on_each_example_
         sums[slot] = model(**inputs).loss * counts[slot] if counts[slot] else 0
     logits = xla.packed_forward(model, to_tensors(batch)).logits
     assert_same_training(model, xla.packed_loss(logits, to_tensors(batch)), sums.sum() / pipe.loss_tokens(0))
-    logits, sums = logits.detach().numpy(), sums.detach().numpy()
+    logits, sums = logits.detach().float().numpy(), sums.detach().numpy()
     assert call("jax", "packed_loss", logits, batch) == pytest.approx(sums.sum() / counts.sum(), rel=1e-5)
     for framework in ("jax", "torch"):
         np.testing.assert_allclose(call(framework, "example_log_probs", logits, batch), -sums, rtol=1e-4)

@@ -73,7 +73,7 @@ def test_attention_that_ignores_the_mask_is_refused():
 def test_a_step_on_xla_compiles_once():
     import torch_xla
 
-    model, (pipe, sequences) = build("mistral", sliding_window=3, num_hidden_layers=1), tree_pipeline(12, 2)
+    model, (pipe, sequences) = build("mistral", sliding_window=3, num_hidden_layers=1), tree_pipeline(20, 2)
     expected, count, total, compilations = loss_alone(model, sequences).item(), 0, 0, []
     model.to(torch_xla.device())
     for batch in (loader := xla.XlaLoader(pipe)):

@@ -43,7 +43,7 @@ class VideoAlignEncoder(ProcessorEncoder):
         super().__init__(context)
         if self.source.special_tokens == "auto":
             # The prompt spells the reward tokens, whose names are the user's.
-            rewards = getattr(context.collator, "reward_token_ids", ())
+            rewards = self.needs.media.preparation["reward_token_ids"]
             self._spelled = SpelledTokens(context.tokenizer, self._codec, meant=rewards)
 
     @cached_property
