@@ -1,7 +1,7 @@
 """Describes a collator in JSON, for the fingerprints of stores and positions."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import orjson
@@ -37,6 +37,18 @@ def with_limits(collator: Collator, limits: Mapping[str, Any]) -> Collator:
     # A limit that is not named gets its default.
     kept = {field.name for field in dataclasses.fields(collator) if field.init}.difference(collator.needs.limits)
     return type(collator)(**{name: getattr(collator, name) for name in kept}, **limits)
+
+
+def without_fields(collator: Collator, names: Collection[str]) -> Collator:
+    """The same collator, without the options that give it these fields. A pair's sides share one."""
+    sides = [each.split("input_ids") for each in collator.needs.tokens if "input_ids" in each]
+    gone = {*names, *(name.removeprefix(before).removesuffix(after) for name in names for before, after in sides)}
+    changes: dict[str, Any] = {}
+    for option in ("example_fields", "token_fields", "pair_fields"):
+        if gone.intersection(given := getattr(collator, option, ())):
+            kept = [key for key in given if key not in gone]
+            changes[option] = {key: given[key] for key in kept} if isinstance(given, dict) else tuple(kept)
+    return dataclasses.replace(collator, **changes) if changes else collator  # type: ignore[type-var]
 
 
 def store_identity(collator: Collator) -> dict[str, Any] | None:

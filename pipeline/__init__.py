@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from oneshape.core.errors import ConfigError, DataError, OneshapeError, PositionError, StoreError
     from oneshape.pipeline import Pipeline
     from oneshape.planning.pack import pack
+    from oneshape.results import ResultWriter
     from oneshape.rollouts import pack_rollouts
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "Pipeline",
     "PositionError",
     "ReadRows",
+    "ResultWriter",
     "StepSource",
     "StoreError",
     "collators",
@@ -42,6 +44,7 @@ _HOMES = {
     "batches.grain_parts": ("Collate", "ReadRows", "StepSource"),
     "pipeline": ("Pipeline",),
     "planning.pack": ("pack",),
+    "results": ("ResultWriter",),
     "rollouts": ("pack_rollouts",),
     "adapters.stream": ("PackIterDataset", "PackOperation"),
 }

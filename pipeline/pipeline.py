@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from oneshape import migrate
-from oneshape.batches.filling import batch_spec, count_loss_tokens, fill_step, read_examples
+from oneshape.batches.filling import Named, batch_spec, count_loss_tokens, fill_step, named_examples
 from oneshape.batches.lookahead import Lookahead
 from oneshape.collators.base import Collator
 from oneshape.config import Overflow, PackingMode, RunOptions, load_config
-from oneshape.config.steering import Change, EpochEnd
+from oneshape.config.steering import Change, EpochEnd, Weight
 from oneshape.core.errors import ConfigError
 from oneshape.core.examples import Example
 from oneshape.core.options import NonNegative, Positive, build, convert
@@ -138,12 +138,12 @@ class Pipeline:
         steps = "endless" if self._schedule.timeline.endless else len(self)
         return f"Pipeline({self.collator.name}, steps={steps}, rows={len(self._places)} of {self.batch_size})"
 
-    def examples(self, step: int) -> list[list[Example]]:
-        """The examples in each row of a batch, with what the arrays leave out, such as paths and `keep_columns`."""
-        return [
-            [example for example in row if example is not None]
-            for row in read_examples(self._schedule, self._plan(step))
-        ]
+    def examples(self, step: int) -> list[list[Named]]:
+        """The examples in each row of a batch, with what the arrays leave out, such as paths and `keep_columns`.
+
+        Each is a dict that also has the attribute `name`: its source, its file and its record.
+        """
+        return [[example for example in row if example] for row in named_examples(self._schedule, self._plan(step))]
 
     def shard(self, index: int, count: int) -> "Pipeline":
         """The same steps, with block `index` of `count` equal blocks of each batch's rows."""
@@ -191,6 +191,19 @@ class Pipeline:
         schedule = resumed(self._schedule, migrate.position(position, self._schedule))
         return Pipeline(schedule, self._places, self._tokenizer)
 
+    def with_weights(self, weights: Mapping[str, float], *, step: int = 0, only: bool = False) -> "Pipeline":
+        """The same run with other weights from a step on, until the configuration's next stage. Positions carry them.
+
+        Args:
+            weights: By the names of sources. The mixture's `temperature` does not apply to them.
+            step: Of this pipeline.
+            only: Whether the sources that are not named get the weight 0, or keep theirs.
+        """
+        weights = convert(dict[str, Weight], {name: _number(each) for name, each in dict(weights).items()}, "weights")
+        if (step := convert(NonNegative, step, "step")) > len(self):
+            raise ConfigError(f"step: found {step:,}, but the pipeline has {len(self):,} steps. Name an earlier one.")
+        return Pipeline(self._schedule.reweighted(step, weights, only), self._places, self._tokenizer)
+
     def report(self) -> Report:
         """Steps, fill, each source's share, and what was cut, dropped or skipped."""
         return report_of(self._schedule)
@@ -230,3 +243,8 @@ class Pipeline:
     def _counted(self) -> Schedule:
         """The schedule in which loss tokens are counted."""
         return self._schedule.for_all_hosts() if len(self._places) < self.batch_size else self._schedule
+
+
+def _number(value: Any) -> Any:
+    """A scalar of NumPy, JAX or torch as Python's."""
+    return value.item() if getattr(value, "ndim", None) == 0 else value

@@ -11,6 +11,7 @@ __all__ = [
     "batch_mask",
     "check_hosts_agree",
     "count_loss_tokens",
+    "distillation_loss",
     "example_log_probs",
     "example_sums",
     "image_block_mask",
@@ -24,6 +25,7 @@ __all__ = [
     "seq2seq_masks",
     "spread_examples",
     "token_log_probs",
+    "top_logits",
     "vision_attention_mask",
 ]
 
@@ -32,6 +34,7 @@ attention_mask = JAX.attention_mask
 bagel_attention_mask = JAX.bagel_attention_mask
 batch_mask = JAX.batch_mask
 count_loss_tokens = JAX.count_loss_tokens
+distillation_loss = JAX.distillation_loss
 example_log_probs = JAX.example_log_probs
 example_sums = JAX.example_sums
 image_block_mask = JAX.image_block_mask
@@ -44,4 +47,5 @@ prefix_mask = JAX.prefix_mask
 seq2seq_masks = JAX.seq2seq_masks
 spread_examples = JAX.spread_examples
 token_log_probs = JAX.token_log_probs
+top_logits = JAX.top_logits
 vision_attention_mask = JAX.vision_attention_mask

@@ -31,6 +31,7 @@ __all__ = [
     "batch_mask",
     "check_hosts_agree",
     "count_loss_tokens",
+    "distillation_loss",
     "encode_patches",
     "example_log_probs",
     "example_sums",
@@ -48,12 +49,14 @@ __all__ = [
     "seq2seq_masks",
     "spread_examples",
     "token_log_probs",
+    "top_logits",
     "vision_attention_mask",
     "whisper_inputs",
 ]
 
 answer_log_probs = TORCH.answer_log_probs
 count_loss_tokens = TORCH.count_loss_tokens
+distillation_loss = TORCH.distillation_loss
 example_log_probs = TORCH.example_log_probs
 example_sums = TORCH.example_sums
 image_block_mask = TORCH.image_block_mask
@@ -65,6 +68,7 @@ pool_examples = TORCH.pool_examples
 prefix_mask = TORCH.prefix_mask
 spread_examples = TORCH.spread_examples
 token_log_probs = TORCH.token_log_probs
+top_logits = TORCH.top_logits
 vision_attention_mask = TORCH.vision_attention_mask
 
 

@@ -12,8 +12,9 @@ from oneshape.collators import Collator
 ROOT = Path(__file__).parent.parent
 FOLDERS = ("collators", "sharding", "pipeline")
 # In the order in which data flows. Each may import only those before it.
-LAYERS = """core collators fs config readers records text media store planning encoders prepare selection tables schedule
-    migrate batches sharding assemble pipeline rollouts results adapters testing tools demo cli __main__""".split()  # noqa: SIM905
+LAYERS = """core collators fs config readers records text media store planning encoders prepare selection tables
+    schedule migrate batches sharding assemble pipeline rollouts results adapters testing tools demo cli
+    __main__""".split()  # noqa: SIM905
 
 
 def imports_of(folder):

@@ -1,6 +1,7 @@
 """From a step's planned rows to its examples, and from those to its batch."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -8,11 +9,44 @@ from oneshape.batches.noise import noise_key, noised_loss_tokens, read_seeded
 from oneshape.core.examples import Example, Examples, Rows, starts_of
 from oneshape.core.spec import ArraySpec, Batch
 from oneshape.planning.permutation import derive
+from oneshape.planning.plan import Spans
 from oneshape.schedule.schedule import PlannedStep, Schedule, SourceRows
+from oneshape.selection.names import Name
 
 SKIPPED = "skipped"
 """The key that counts each row's masked examples, in a pipeline that masks failures."""
 SOURCE_IDS = "source_ids"
+
+
+class Named(dict[str, Any]):
+    """An example, or a piece of one, that knows where it comes from. It is empty if it failed and is masked.
+
+    Attributes:
+        name: Its source, its file and its record.
+        start: The token of the example at which the piece begins.
+    """
+
+    name: Name
+    start: int
+    _source: int
+    _number: int
+    _stop: int
+
+
+def named_examples(schedule: Schedule, planned: PlannedStep) -> list[list[Named]]:
+    """The examples of each row, with all that they keep."""
+    rows: list[list[Named]] = [[] for _ in range(planned.row_count)]
+    for part in planned.parts:
+        source, spans, counts = schedule.sources[part.source], part.spans, np.diff(part.spans.offsets)
+        # Each span is read as a row of its own, so that no example can be paired with another's record.
+        alone = part._replace(rows=np.repeat(part.rows, counts), spans=Spans(np.arange(counts.sum() + 1), *spans[1:]))
+        found, names = _read_part(schedule, alone, True), source.table.names(source.name, spans.example)
+        for span, row in enumerate(np.repeat(np.arange(len(counts)), counts).tolist()):
+            for each in (Named(example or {}) for example in found[span]):
+                each.name, each._source = names[span], part.source
+                each._number, each.start, each._stop = (int(array[span]) for array in spans[1:])
+                rows[row].append(each)
+    return rows
 
 
 def fill_step(schedule: Schedule, planned: PlannedStep) -> Batch:

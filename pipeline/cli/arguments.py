@@ -59,7 +59,11 @@ def make_parser() -> argparse.ArgumentParser:
     which.add_argument("--record", metavar="FILE:N", help="the steps in which line or record N of a file appears")
     show.add_argument("--position", metavar="FILE", help="go on from a position saved as JSON; alone, the next batch")
     show.add_argument("--rows", type=int, nargs="+", metavar="N", help="only these rows of the batch")
+    show.add_argument("--names", metavar="FILE", help="append the examples' names to a .jsonl file, for `exclude`")
     show.add_argument("--full", action="store_true", help="do not shorten long texts")
+
+    contamination = command("contamination", "list the examples that share words with a benchmark of `decontaminate`")
+    contamination.add_argument("config", help="a YAML configuration")
 
     verify = on_a_split("verify", "check the store, the shape, coverage, the hosts' shards and resume")
     verify.add_argument("--hosts", type=int, metavar="N", help="default: up to 4, whatever divides the batch")

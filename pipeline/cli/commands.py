@@ -12,6 +12,7 @@ from oneshape import tools
 from oneshape.assemble import Assembler
 from oneshape.config import SplitSource, load_config
 from oneshape.core.errors import ConfigError, DataError, OversizeError
+from oneshape.core.printable import one_line
 from oneshape.fs.bucket import folder_at
 from oneshape.pipeline import Pipeline
 from oneshape.schedule.source import Source
@@ -64,6 +65,8 @@ def show(arguments: argparse.Namespace) -> None:
     """Prints a batch, or the places of a record."""
     if (arguments.step, arguments.position, arguments.record) == (None, None, None):
         raise ConfigError("show: expected --step, --record or --position. Give one, as --step 0.")
+    if arguments.names and arguments.record:
+        raise ConfigError("--names lists the examples of a step. Give it with --step or --position, not --record.")
     file, _, number = ("0" if arguments.record is None else arguments.record).rpartition(":")
     if not number.isdecimal():
         raise ConfigError(f"--record: found {arguments.record!r}, expected a file and a number, as train.jsonl:17.")
@@ -78,7 +81,29 @@ def show(arguments: argparse.Namespace) -> None:
             print("The run skips this record, has passed it, or ends before it reaches it.")
         return
     batch = tools.show(pipe, arguments.step, rows=arguments.rows)
+    if arguments.names:
+        batch.write_names(arguments.names)
     print(batch.text(full=arguments.full, colour=sys.stdout.isatty() and not os.environ.get("NO_COLOR")))
+
+
+def contamination(arguments: argparse.Namespace) -> None:
+    """Prints each example that `decontaminate` leaves out, with the words that it shares."""
+    assembler = Assembler(load_config(arguments.config))
+    if (search := assembler.decontamination) is None:
+        raise ConfigError(f"{arguments.config} has no key decontaminate. List the benchmarks' files there.")
+    here = os.path.join(os.getcwd(), "")
+    for source in assembler.config.sources_of("train"):
+        table = assembler.table(source)
+        for example, place, text in search.matches(table.store, table.needs, source.label):
+            places = (one_line(each.removeprefix(here)) for each in (table.place(example), place))
+            print(
+                "{} shares words with {}:".format(*places), f"  {one_line(' '.join(text.split()[:20])[:240])}", sep="\n"
+            )
+        for name, count in search.of(table.store, table.needs, source.label)[1].items():
+            print(one_line(f"{source.label}: {count:,} examples share words with {name}."))
+    for name, count in search.unfindable().items():
+        if count:
+            print(one_line(f"{name}: {count:,} records are too short, or too like the others, to be looked for."))
 
 
 def _read_position(path: str) -> Any:
@@ -128,11 +153,11 @@ def _lenient(path: str, split: str, refusal: OversizeError) -> Pipeline:
 
 
 class _DroppingAssembler(Assembler):
-    def _source(self, part: SplitSource, split: str) -> Source:
+    def _source(self, part: SplitSource, *others: Any) -> Source:
         try:
-            return super()._source(part, split)
+            return super()._source(part, *others)
         except OversizeError:
-            return super()._source(part._replace(source=dataclasses.replace(part.source, overflow="drop")), split)
+            return super()._source(part._replace(source=dataclasses.replace(part.source, overflow="drop")), *others)
 
 
 def _budget(text: str) -> tuple[str, list[int]]:

@@ -96,7 +96,7 @@ def _pin(assembler: Assembler, path: str, target: str) -> None:
         if isinstance(given, list):
             return [moved(each, always) for each in given]
         if isinstance(given, dict):
-            return given | {key: moved(given[key]) for key in ("name", "chat_template") if key in given}
+            return given | {key: moved(given[key], always) for key in ("name", "chat_template", "path") if key in given}
         if not isinstance(given, str) or is_url(given) or given.startswith(("/", "~")) or home == config.base:
             return given
         old = os.path.join(config.base, given)
@@ -104,16 +104,19 @@ def _pin(assembler: Assembler, path: str, target: str) -> None:
 
     def pinned(given: Any, source: SourceConfig, trained: bool = True) -> dict[str, Any]:
         keys = dict(given) if isinstance(given, dict) else {"path": given}
+        keys |= {key: moved(keys[key], always=True) for key in ("exclude", "attach") if key in keys}
         keys["name"], store = source.label, assembler.table(source, trained).store
         if store.in_place:
             print(f"{source.label} is read in place, so it still needs its files.")
         if store.in_place or store.folder.known_as:
             return keys | {"path": moved(keys["path"], always=True)}
-        origin.record(store.folder, source.label, store.files)
+        origin.record(store.folder, source.label, store.files, config.base)
         inner = os.path.join(values["cache"], "stores", store.folder.name)
-        return {key: keys[key] for key in keys if key not in _SPENT} | {"path": inner}
+        spent = {*_SPENT} - ({"storage_options"} if source.listed_paths else set())
+        return {key: keys[key] for key in keys if key not in spent} | {"path": inner}
 
     values |= {key: moved(values[key]) for key in ("tokenizer", "processor") if key in values}
+    values |= {"decontaminate": moved(values["decontaminate"], always=True)} if config.decontaminate else {}
     values["cache"] = moved(config.cache, always=True)
     values["sources"] = list(map(pinned, values["sources"], config.sources_of("train")))
     if config.validation and config.validation.sources:

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 import yaml
 
-from oneshape.config.files import ReadOptions
+from oneshape.config.files import Lists, ReadOptions, as_lists
 from oneshape.config.media import MediaOptions, ProcessorOptions
 from oneshape.config.steering import Change, EpochEnd, MixConfig, SkipConfig, Stages, TokenCount, Weight
 from oneshape.config.steering import StageConfig as StageConfig
@@ -36,6 +36,8 @@ NOT_STORED = (
     "packing",
     "take",
     "max_passes",
+    "exclude",
+    "attach",
 )
 """The keys of a source that have no bearing on what its examples are."""
 
@@ -49,13 +51,30 @@ class SourceConfig(ReadOptions, EncodeOptions, MediaOptions):
     weight: Weight | None = None
     take: Positive | Probability | None = None
     """A whole number is a count of examples, and any other a share."""
-    max_passes: Positive | None = None
+    max_passes: Positive | Weight | None = None
     packing: PackingMode | None = None
     overflow: Overflow | None = None
     on_error: OnError | None = None
     keep_columns: tuple[str, ...] = ()
     transform: str | None = None
     """A function of yours, as module:function, which gets each record first."""
+    exclude: Lists = ()
+    """Files that list the examples to leave out, by their file and record or by a kept column."""
+    attach: Lists = ()
+    """Files that give the examples further columns, for the collator's fields and for `where`."""
+
+    def __post_init__(self) -> None:
+        ReadOptions.__post_init__(self)
+        EncodeOptions.__post_init__(self)
+        for key in ("exclude", "attach"):
+            object.__setattr__(self, key, as_lists(getattr(self, key)))
+        if self.max_passes == 0:
+            raise ConfigError("max_passes: found 0, expected more. To leave the source out, give it the weight 0.")
+
+    @property
+    def listed_paths(self) -> list[str]:
+        """Those of `exclude` and `attach`."""
+        return [each.path for each in (*as_lists(self.exclude), *as_lists(self.attach))]
 
     @property
     def paths(self) -> tuple[str, ...]:
@@ -130,6 +149,10 @@ class Config(RunOptions):
     processor: ProcessorOptions | str | Any = None
     validation: ValidationConfig | None = None
     mix: MixConfig = field(default_factory=MixConfig)
+    deduplicate: bool = False
+    """Keep only the first of the training examples that have the same tokens and loss, over all sources."""
+    decontaminate: Lists = ()
+    """Benchmarks. A training example that shares a long run of words with one of their records is left out."""
     on_error: OnError = "stop"
     source_ids: bool = False
     cache: str = ".oneshape"
@@ -164,6 +187,10 @@ class Config(RunOptions):
     def sources_of(self, split: str) -> list[SourceConfig]:
         """The sources that `train`, `validation` or `validation/NAME` reads."""
         return [part.source for part in self.parts_of(split)]
+
+    def all_sources(self) -> list[SourceConfig]:
+        """Those of training, and validation's own."""
+        return [*_spelled_out(self.sources), *_spelled_out(self.validation.sources if self.validation else ())]
 
     def parts_of(self, split: str) -> list[SplitSource]:
         """What a split reads. Validation has the holdouts of the training sources first, and then its own sources."""

@@ -46,7 +46,7 @@ class ReadOptions:
     revision: str | None = None
     """These two pick from a Hugging Face dataset. `subset` is what `load_dataset` calls `name`."""
     where: dict[str, Any] = field(default_factory=dict)
-    """Keeps only the records whose columns have a value, one of a list of values, or one within `{min, max}`."""
+    """Keeps only the records whose columns have a value, one of a list, one within `{min, max}`, or `{not: ...}`."""
     engine: Literal["auto", "reference"] = "auto"
     """`reference` leaves all text to the tokenizer itself. The ids are the same either way."""
     in_place: bool = False
@@ -68,3 +68,20 @@ class ReadOptions:
                 raise ConfigError(
                     f"encoding: found {self.encoding!r}, expected one of Python's text encodings, such as cp1252."
                 ) from None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ListConfig(ReadOptions):
+    """The long form of a path under `exclude`, `attach` or `decontaminate`, with the keys that say how it is read."""
+
+    path: str
+    document: Literal["file", "line", "paragraph"] = "line"
+
+
+Lists = str | ListConfig | tuple[str | ListConfig, ...]
+
+
+def as_lists(given: Lists) -> tuple[ListConfig, ...]:
+    """Each path in its long form."""
+    listed = given if isinstance(given, tuple) else [given]
+    return tuple(ListConfig(path=each) if isinstance(each, str) else each for each in listed)

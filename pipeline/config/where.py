@@ -16,13 +16,15 @@ from oneshape.core.errors import ConfigError, DataError
 
 Where = Mapping[str, Any]
 ABSENT = object()
+LENGTH = "len(tokens)"
+"""The name under which `where` tests an example's length."""
 
 # YAML reads `lang: no` as false, which must still find the text "no".
 _TRUTH = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 
 
 def checked(where: Where) -> dict[str, Any]:
-    """The conditions as JSON holds them: each is a list of values, or bounds."""
+    """The conditions as JSON holds them: each is a list of values, or bounds, or either under `not`."""
     return {name: _condition(given, f"where.{name}") for name, given in where.items()}
 
 
@@ -36,7 +38,9 @@ def cell_of(record: Mapping[str, Any], name: str) -> Any:
 
 def keeps(where: Where, record: Mapping[str, Any]) -> bool:
     """Whether a record meets every condition."""
-    return all(_meets(condition, _text(cell_of(record, name), name), name) for name, condition in where.items())
+    return all(
+        _meets(condition, text_of(cell_of(record, name), f"where.{name}"), name) for name, condition in where.items()
+    )
 
 
 def exclusive(first: Where, second: Where) -> bool:
@@ -45,12 +49,16 @@ def exclusive(first: Where, second: Where) -> bool:
 
 
 def _condition(given: Any, place: str) -> Any:
+    if isinstance(given, Mapping) and list(given) == ["not"]:
+        return {"not": _condition(given["not"], f"{place}.not")}
     if isinstance(given, Mapping):
         bounds = {key: _plain(value, place) for key, value in given.items()}
         dates = all(isinstance(bound, str) and len(bound) == 10 and _date(bound) for bound in bounds.values())
         numbers = all(type(bound) in (int, float) for bound in bounds.values())
         if not bounds or bounds.keys() - {"min", "max"} or not (dates or numbers):
-            raise ConfigError(f"{place}: found {given!r}, expected min, max or both, as numbers or as dates.")
+            raise ConfigError(
+                f"{place}: found {given!r}, expected min, max or both, as numbers or as dates; or `not` alone."
+            )
         if len(bounds) == 2 and bounds["min"] > bounds["max"]:
             raise ConfigError(f"{place}: min is above max, so no record could be kept. Swap them.")
         return bounds
@@ -72,13 +80,13 @@ def _plain(value: Any, place: str) -> Any:
     )
 
 
-def _text(cell: Any, name: str) -> str:
+def text_of(cell: Any, name: str) -> str:
     """A cell as text, which is empty if it holds nothing."""
     if isinstance(cell, list | np.ndarray) and len(cell) <= 1:
         # tf.Example holds every value in a list.
         cell = cell[0] if len(cell) else None
     if isinstance(cell, list | np.ndarray | dict):
-        raise DataError(f"where.{name}: found {reprlib.repr(cell)}, expected a single value. Name another column.")
+        raise DataError(f"{name}: found {reprlib.repr(cell)}, expected a single value. Name another column.")
     if cell is None or cell is ABSENT or cell != cell:
         return ""
     if isinstance(cell, bytes):
@@ -89,6 +97,8 @@ def _text(cell: Any, name: str) -> str:
 def _meets(condition: Any, text: str, name: str) -> bool:
     if isinstance(condition, list):
         return any(_equals(value, text) for value in condition)
+    if "not" in condition:
+        return not _meets(condition["not"], text, name)
     dates = isinstance(next(iter(condition.values())), str)
     if text.strip().lower() in ("", "nan"):
         return False
@@ -122,8 +132,10 @@ def _apart(first: Any, second: Any) -> bool:
     if isinstance(first, list) or isinstance(second, list):
         pairs = [(a, b) for a, b in ((first, second), (second, first)) if isinstance(a, list)]
         with suppress(DataError):
-            return not any(_meets(other, _text(value, ""), "") for values, other in pairs for value in values)
+            return not any(_meets(other, text_of(value, ""), "") for values, other in pairs for value in values)
         return True
+    if "not" in first or "not" in second:
+        return first == {"not": second} or second == {"not": first}
     with suppress(TypeError):
         return any(a["max"] < b["min"] for a, b in ((first, second), (second, first)) if "max" in a and "min" in b)
     return True

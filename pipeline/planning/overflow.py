@@ -40,6 +40,7 @@ class Counts:
     truncated: int = 0
     dropped: int = 0
     copies: int = 0
+    left_out: dict[str, int] = field(default_factory=dict)
     used: dict[str, int] = field(default_factory=dict)
     lost: dict[str, int] = field(default_factory=dict)
 

@@ -7,8 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from oneshape.core.errors import ConfigError, OneshapeError, StoreError
-from oneshape.prepare.job import Outcome, ShardJob, Task
-from oneshape.prepare.workers import WORKER_ENVIRONMENT, Pool
+from oneshape.prepare.workers import WORKER_ENVIRONMENT, Job, Pool
 
 try:
     import ray
@@ -21,7 +20,7 @@ _LEAST_WIDTH = 16
 
 
 @contextmanager
-def ray_workers(job: ShardJob, input_bytes: int, address: str) -> Iterator[Pool]:
+def ray_workers(job: Job, input_bytes: int, address: str) -> Iterator[Pool]:
     """The cluster at `address`. Its nodes need oneshape, and must see the inputs and the cache where this one does."""
     try:
         ray.init(address, logging_level=logging.ERROR)
@@ -48,10 +47,10 @@ def ray_workers(job: ShardJob, input_bytes: int, address: str) -> Iterator[Pool]
         ray.shutdown()
 
 
-_jobs: dict[Any, ShardJob] = {}
+_jobs: dict[Any, Job] = {}
 
 
-def encode_shard(shared: list[Any], task: Task) -> Outcome:
+def encode_shard(shared: list[Any], task: Any) -> Any:
     """Runs on a node."""
     if shared[0] not in _jobs:
         os.environ.update(WORKER_ENVIRONMENT)

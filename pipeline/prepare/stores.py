@@ -102,7 +102,7 @@ def prepare_store(
         _require_unchanged(path for path in paths if now.get(path) != signatures[path])
 
     def write() -> dict[str, Any]:
-        origin.record(folder, storage.shown(source.label), files)
+        origin.record(folder, storage.shown(source.label), files, base)
         try:
             manifest = write_shards(
                 job, files, signatures, label=source.label, workers=workers, target=target, work=work

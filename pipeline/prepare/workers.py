@@ -10,13 +10,14 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import AbstractContextManager, contextmanager, suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import cloudpickle
 import loky
 
 from oneshape.core.errors import StoreError
-from oneshape.prepare.job import Outcome, ShardJob, Task
+from oneshape.fs.folder import Folder
+from oneshape.prepare.job import Outcome, Task
 from oneshape.store.shard import temporary_bytes
 
 _WORTH_PROCESSES = 8 * 2**20
@@ -32,20 +33,30 @@ WORKER_ENVIRONMENT = {
 """A worker keeps to one core, and leaves the accelerators alone."""
 
 
+class Job(Protocol):
+    """What is the same for all tasks, such as a `ShardJob`. It is sent to each process once."""
+
+    @property
+    def folder(self) -> Folder:
+        """What every process must see."""
+
+    def __call__(self, task: Any, /) -> Any: ...
+
+
 class Pool(NamedTuple):
     """Somewhere that tasks run: `submit` starts one, and up to `width` are started ahead, on so many `hosts`."""
 
-    submit: Callable[[Task], Future[Outcome]]
+    submit: Callable[[Any], Future[Any]]
     width: int
     hosts: int = 1
 
 
-Workers = Callable[[ShardJob, int], AbstractContextManager[Pool]]
+Workers = Callable[[Job, int], AbstractContextManager[Pool]]
 """Opens a pool for a job and its bytes of input."""
 
 
 @contextmanager
-def local_workers(job: ShardJob, input_bytes: int, count: int | None = None) -> Iterator[Pool]:
+def local_workers(job: Job, input_bytes: int, count: int | None = None) -> Iterator[Pool]:
     """`count` processes, by default one a core. With one, the work is done in this process."""
     count = count or (loky.cpu_count() if input_bytes > _WORTH_PROCESSES else 1)
     if count == 1:
@@ -66,8 +77,8 @@ def local_workers(job: ShardJob, input_bytes: int, count: int | None = None) -> 
         processes.shutdown(kill_workers=True)
 
 
-def _done(result: Outcome) -> Future[Outcome]:
-    future: Future[Outcome] = Future()
+def _done(result: Any) -> Future[Any]:
+    future: Future[Any] = Future()
     future.set_result(result)
     return future
 
@@ -106,20 +117,20 @@ def in_order(pool: Pool, tasks: Iterable[Task], guess: int = 1) -> Iterator[tupl
         yield size, future.result()
 
 
-_job: ShardJob
+_job: Job
 
 
 class _Start(NamedTuple):
     """Unpickling this readies a worker."""
 
-    job: ShardJob
+    job: Job
     parent: int
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _start, (self.job, self.parent)
 
 
-def _start(job: ShardJob, parent: int) -> None:
+def _start(job: Job, parent: int) -> None:
     def follow_parent() -> None:
         while os.getppid() == parent:
             time.sleep(0.2)
@@ -131,5 +142,5 @@ def _start(job: ShardJob, parent: int) -> None:
     threading.Thread(target=follow_parent, daemon=True).start()
 
 
-def _run(task: Task) -> Outcome:
+def _run(task: Any) -> Any:
     return _job(task)

@@ -152,7 +152,8 @@ class _Reader:
     def _several(self, prompt: Said | None) -> Answers:
         said: list[Any]
         if self._match.type == "choices":
-            said, right = read_choices(self.fields)
+            texts, right = read_choices(self.fields)
+            said = [*texts]
         else:
             said, right = listed(self.fields["completions"], "completions"), None
             read = (self._read if isinstance(each, list | dict) else as_text for each in said)

@@ -198,6 +198,11 @@ def has_prose(cell: Any) -> bool:
     return any(map(is_prose, _texts(cell, _PROSE)))
 
 
+def strings_of(cell: Any) -> Iterator[str]:
+    """The strings at any depth of a value, but for roles, types and ids."""
+    return _texts(cell, _STRINGS)
+
+
 def is_prose(text: str) -> bool:
     """Whether a text is more than a name, a label or an address: six words, a sentence of three, or a long string."""
     if len(words := text.split(maxsplit=40)) < 3 and text.isascii():

@@ -14,6 +14,8 @@ from oneshape.prepare.stores import READING
 from oneshape.schedule.legs import data_of
 from oneshape.schedule.position import SourcePosition
 from oneshape.schedule.source import Source
+from oneshape.selection.marks import size_of
+from oneshape.selection.members import MARKED
 from oneshape.tables.table import Data
 
 ALWAYS = "always"
@@ -145,8 +147,12 @@ def of_source(saved: SourcePosition, source: Source, same_examples: bool) -> lis
             found.append(_on_own_store(saved, source, reason))
         elif key in _FOLLOWING:
             found.append(Difference(ALWAYS, f"{name}: {_FOLLOWING[key]}"))
+        elif key in MARKED:
+            was, is_now = (size_of(identity.get(key)) for identity in (then, now))
+            change = f"{is_now:,}" if was != is_now else "others"
+            found.append(Difference("sources", f"{name}: {key} left out {was:,} examples, and now leaves out {change}"))
         elif key != "holdout_by" or before == table.data:
-            found.append(Difference("sources" if key == "take" else None, f"{name}: {text}"))
+            found.append(Difference("sources" if key in ("take", "attach") else None, f"{name}: {text}"))
     if before == table.data:
         return found
     if same_examples:

@@ -81,7 +81,7 @@ def as_saved(source: Source, saved: SourcePosition, seed: int, table: Table | No
     return with_cursor(source, saved.cursor, seed)
 
 
-def current_pass(then: Source, rows: int, max_passes: int | None, epoch: int) -> int:
+def current_pass(then: Source, rows: int, max_passes: float | None, epoch: int) -> int:
     """The pass in which a source goes on after so many rows."""
     number = then.last_pass(rows)
     # A pass that has just ended is still the source's if it was this epoch's or the last, so what is new joins it.

@@ -100,6 +100,28 @@ class Skipped:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Weighted:
+    """A source's weight."""
+
+    name: str
+    weight: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reweighting:
+    """Weights that the training loop has set, from a row on and until the configuration's next stage.
+
+    Attributes:
+        weights: Of every source, in the order in which the mixture has them.
+        over: A digest of the configuration's weights that they replace. If those change, these no longer hold.
+    """
+
+    row: NonNegative
+    weights: tuple[Weighted, ...]
+    over: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Position:
     """The real rows that training has consumed, and all that decides which rows those were.
 
@@ -111,6 +133,7 @@ class Position:
         options: Those of the whole run, and under `weights` a digest of the stages since the last change.
         removed: These sources go on where they were if they come back.
         waiting: The digests of the sources that are listed but have not been drawn.
+        reweightings: The latest that the run has passed, whose row is then the origin, and those that lie ahead.
     """
 
     format: int = FORMAT
@@ -127,6 +150,7 @@ class Position:
     skipped: tuple[Skipped, ...] = ()
     removed: tuple[SourcePosition, ...] = ()
     waiting: tuple[str, ...] = ()
+    reweightings: tuple[Reweighting, ...] = ()
 
     def to_json(self) -> dict[str, Any]:
         """The position in plain dicts, lists, strings and numbers."""

@@ -52,6 +52,10 @@ class SourceReport:
         truncated: Examples that lose their end.
         dropped: Examples that are left out for their size, or because truncation left nothing to learn.
         copies: Examples that are left out because validation has the same record.
+        left_out: How many stored examples each of `where`, `deduplicate`, `decontaminate` and `exclude` leaves out,
+            beyond those that the rules before it do.
+        contaminated: For each benchmark, how many of the store's examples share words with it.
+        unmatched: For each file of `exclude` and `attach`, how many of its entries name no example of this source.
         skipped: Records that are left out because they are broken or filtered.
         lost: What truncation and dropping cost of each budget.
         share: Its share of the rows from the run's start or last change to its end; or to that epoch's, if it has none.
@@ -69,11 +73,24 @@ class SourceReport:
     truncated: int
     dropped: int
     copies: int
+    left_out: dict[str, int]
+    contaminated: dict[str, int]
+    unmatched: dict[str, int]
     skipped: int
     lost: dict[str, int]
     share: float
     repeats: float
     reading: Reading
+
+    def findings(self) -> list[str]:
+        """How its records were read, and which examples were chosen."""
+        return [
+            *self.reading.lines(),
+            *[f"{self.copies:,} copies of validation examples are left out"] * bool(self.copies),
+            *(f"`{rule}` leaves out {count:,} examples" for rule, count in self.left_out.items()),
+            *(f"{count:,} examples share words with {name}" for name, count in self.contaminated.items()),
+            *(f"{count:,} entries of {name} match no example" for name, count in self.unmatched.items()),
+        ]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,8 +121,7 @@ class Report:
                 f"{source.name}: {source.examples:,} examples in {source.rows:,} rows (no fewer than "
                 f"{source.lower_bound:,} are possible); {source.share:.1%} of the rows, {source.repeats:.2f} passes"
             )
-            lines += [f"  {line}" for line in source.reading.lines()]
-            lines += [f"  {source.copies:,} copies of validation examples are left out"] * bool(source.copies)
+            lines += [f"  {line}" for line in source.findings()]
             fates = {name: getattr(source, name) for name in ("split", "truncated", "dropped", "skipped")}
             if any(fates.values()):
                 lost = ", ".join(f"{count:,} {name}" for name, count in source.lost.items() if count) or "nothing"
@@ -131,6 +147,8 @@ def report_of(schedule: Schedule) -> Report:
             },
             skipped=source.table.skipped,
             reading=source.table.reading,
+            contaminated=source.contaminated,
+            unmatched=dict(source.table.unmatched),
             share=(drawn - source.cursor.since) / (end - origin.rows or 1),
             repeats=source.passes(drawn),
             **asdict(source.planned.counts),
@@ -153,9 +171,8 @@ def report_of(schedule: Schedule) -> Report:
 def _stages_ahead(schedule: Schedule) -> tuple[StageReport, ...]:
     """From the pipeline's first step to its last."""
     timeline, dry = schedule.timeline, list(itertools.islice(schedule.mixture.dry_rows(), _MOST_DRY + 1))
-    turns = {stage.start for stage in schedule.mixture.stages}.union(dry if len(dry) <= _MOST_DRY else ()) - {
-        schedule.mixture.end
-    }
+    turns = {stage.start for stage in schedule.mixture.stages} - schedule.ramping
+    turns = turns.union(dry if len(dry) <= _MOST_DRY else ()) - {schedule.mixture.end}
     starts = [timeline.first_row, *sorted(row for row in turns if row > timeline.first_row)]
     end = starts[-1] + timeline.epoch_rows if timeline.endless else timeline.consumed(len(timeline))
     edges = [

@@ -14,7 +14,7 @@ from oneshape.prepare.stores import READING
 from oneshape.schedule import changes, mixture
 from oneshape.schedule.changes import Difference
 from oneshape.schedule.legs import as_saved, carried_over, current_pass, data_of, seen_since, with_cursor
-from oneshape.schedule.position import Cursor, Leg, Origin, Position, SourcePosition
+from oneshape.schedule.position import Cursor, Leg, Origin, Position, Reweighting, SourcePosition
 from oneshape.schedule.schedule import Schedule
 from oneshape.schedule.source import Source
 from oneshape.tables.table import Table
@@ -45,6 +45,14 @@ class _Resumption:
     def schedule(self) -> Schedule:
         fresh, saved = self.fresh, self.saved
         self._require_skips_taken()
+        # These may name a source that has gone since, which is a change like any other.
+        names = {source.short_name for source in self.listed}
+        known = (
+            each
+            for each in saved.reweightings
+            if each.row >= saved.rows or names >= {w.name for w in each.weights if w.weight}
+        )
+        saved = replace(saved, reweightings=tuple(known))
         if not saved.origin and self._agrees(same := fresh.following(saved, {})):
             return same
         self.places = changes.match(self.entries, self.listed)
@@ -73,7 +81,10 @@ class _Resumption:
             (one.options, [(changes.deciding(each.identity), each.rows, each.cursor.slot) for each in one.sources])
             for one in (schedule.position_at(self.saved.step, self.saved.rows), self.saved)
         )
-        return ours == theirs
+        overs = [
+            [each.over for each in one.reweightings if each.row < self.saved.rows] for one in (schedule, self.saved)
+        ]
+        return ours == theirs and overs[0] == overs[1]
 
     def _require_skips_taken(self) -> None:
         taken = {skip.step: skip.batches for skip in self.saved.skipped}
@@ -142,6 +153,8 @@ class _Resumption:
                 if in_use[index] != place:
                     text = f"{name}: was drawn as source {index + 1}, and is now {in_use.index(place) + 1}"
                     return [Difference("sources", text)]
+        if saved.reweightings and saved.options == now.options and self._in_force() is None:
+            return [Difference("weights", "the configuration has other weights than those that set_weights replaced")]
         kind = "weights" if saved.mixing == mixture.VERSION else changes.ALWAYS
         if saved.options != now.options:
             # The row at which a stage starts may follow from the rule of mixing.
@@ -173,13 +186,28 @@ class _Resumption:
         amounts, rows = [then[index].amount(fresh.mix.by) for index in kept], [len(then[index]) for index in kept]
         # Only the tokens after the last row are known, so a stage that starts within it may or may not have begun.
         first = fresh.stage_at(saved.rows - 1, saved.tokens - saved.options["budget"].get("tokens", 0))
-        verdicts = []
-        for _, weights in fresh.stages[first : fresh.stage_at(saved.rows, saved.tokens) + 1]:
+        verdicts, stages = [], fresh.stages[first : fresh.stage_at(saved.rows, saved.tokens) + 1]
+        choices = [(weights, True) for _, weights in stages]
+        choices += [
+            (fresh.weights_of(each), False)
+            for stage in range(first, first + len(stages))
+            if (each := self._in_force(stage))
+        ]
+        for weights, tempered in choices:
+            own = [weights[self.places[index]] for index in kept]
             found = changes.of_shares(
-                names, before, mixture.quotas([weights[self.places[i]] for i in kept], amounts, rows)
+                names, before, mixture.quotas(fresh.mix.tempered(own, amounts) if tempered else own, amounts, rows)
             )
             verdicts.append(found + self._added([at for at, w in enumerate(weights) if w != 0 and at not in known]))
         return min(verdicts, key=len)
+
+    def _in_force(self, stage: int | None = None) -> Reweighting | None:
+        """The weights that the training loop has set, if they still hold in a stage; by default, the position's."""
+        fresh, saved = self.fresh, self.saved
+        over = fresh.stage_digest(fresh.stage_at(saved.rows, saved.tokens) if stage is None else stage)
+        names = {source.short_name for source in self.listed}
+        passed = [each for each in saved.reweightings if each.row < saved.rows][-1:]
+        return next((e for e in passed if e.over == over and names >= {w.name for w in e.weights if w.weight}), None)
 
     def _removed(self) -> tuple[SourcePosition, ...]:
         return tuple(entry for index, entry in enumerate(self.entries) if index not in self.places)
@@ -189,7 +217,11 @@ class _Resumption:
         fresh, saved, stage = self.fresh, self.saved, self.fresh.stage_at(self.saved.rows, self.saved.tokens)
         # What is added to a run that has just ended joins its last epoch, as it would have a row earlier.
         has_ended = saved.epoch == fresh.options.epochs and saved.epoch_left == saved.epoch_rows
-        epoch = saved.epoch - (fresh.is_one_pass(stage) and has_ended)
+        reweightings = [each for each in saved.reweightings if each.row >= saved.rows]
+        if (held := self._in_force()) and not any(each.row == saved.rows for each in reweightings):
+            reweightings.insert(0, replace(held, row=saved.rows))
+        is_one_pass = fresh.is_one_pass(stage) and not any(each.row == saved.rows for each in reweightings)
+        epoch = saved.epoch - (is_one_pass and has_ended)
         moves, taken = self._moves(then, epoch), {entry.cursor.slot for entry in self.entries}
         cursors = {
             at: carried_over(then[index], self.entries[index], self.listed[at], epoch, moves.pop(at, ()))
@@ -198,13 +230,14 @@ class _Resumption:
         for at, slot in zip(moves, (slot for slot in itertools.count() if slot not in taken), strict=False):
             cursors[at] = Cursor(slot=slot, limits=limits_of(fresh.collator), legs=moves[at], lead=-epoch)
         carried = {at: with_cursor(self.listed[at], cursor, self.seed) for at, cursor in cursors.items()}
-        if fresh.is_one_pass(stage):
+        if is_one_pass:
             drawn = [place for place, weight in enumerate(fresh.stages[stage][1]) if weight != 0]
             left = sum(carried[at].left_of_pass(epoch) if at in carried else len(self.listed[at]) for at in drawn)
         else:
             left = -(-saved.epoch_left * fresh.epoch_rows // saved.epoch_rows)
         origin = Origin(rows=saved.rows, tokens=saved.tokens, epoch=epoch, epoch_stop=saved.rows + left)
-        return fresh.following(replace(saved, origin=origin, removed=self._removed()), carried)
+        start = replace(saved, origin=origin, removed=self._removed(), reweightings=tuple(reweightings))
+        return fresh.following(start, carried)
 
     def _moves(self, then: Mapping[int, Source], epoch: int) -> dict[int, tuple[Leg, ...]]:
         """For each source with examples that another has read in its current pass, the legs that say which."""

@@ -14,13 +14,13 @@ import numpy as np
 
 from oneshape.collators.identity import collator_identity, limits_of
 from oneshape.config import RunOptions
-from oneshape.config.steering import MixConfig, Stages
-from oneshape.core.errors import ConfigError, DataError
+from oneshape.config.steering import MixConfig, Stages, require_weights, reweighted
+from oneshape.core.errors import ConfigError, DataError, PositionError
 from oneshape.fs.folder import fingerprint
 from oneshape.planning.plan import Spans
 from oneshape.schedule import mixture
 from oneshape.schedule.mixture import Mixture, Stage, quotas, reduced
-from oneshape.schedule.position import Cursor, Origin, Position, Skipped, SourcePosition
+from oneshape.schedule.position import Cursor, Origin, Position, Reweighting, Skipped, SourcePosition, Weighted
 from oneshape.schedule.source import Source
 from oneshape.schedule.timeline import MOST_ROWS, Timeline
 
@@ -59,6 +59,8 @@ class Schedule:
         sources: In the order in which they are first drawn, so that one that starts later moves no other.
         places: Where each of those stands in `listed`.
         weights: The stages as the weights alone have them, which is what a position records.
+        reweightings: Those of the training loop, from the origin on.
+        ramping: The rows at which a ramp takes a further step.
         mixture: Which source gives each row.
         timeline: Which rows each step holds.
         skipped: Every skip, behind or ahead.
@@ -89,6 +91,20 @@ class Schedule:
         other = copy.copy(self)
         other._lay_out(start, carried)
         return other
+
+    def reweighted(self, step: int, weights: Mapping[str, float], only: bool) -> "Schedule":
+        """The same run, with new weights for some sources from one of its steps on."""
+        labels, row = [source.name for source in self.listed], self.timeline.consumed(step)
+        if len({source.short_name for source in self.listed}) < len(labels):
+            raise ConfigError("weights: several sources have the same name. Give each its own.")
+        before = next(each for start, each in reversed(self._given) if start <= row)
+        after = reweighted(labels, before, weights, only, "weights")
+        require_weights(labels, after, "")
+        named = (Weighted(name=self.listed[at].short_name, weight=after[at] or 0) for at in self.places)
+        others = (each for each in self.reweightings if each.row != row)
+        every = sorted([*others, Reweighting(row=row, weights=tuple(named))], key=lambda each: each.row)
+        start = self.start or self._position(self.timeline.first_step, self.timeline.first_row)
+        return self.following(replace(start, reweightings=tuple(every)), self._carried)
 
     def restarted(self, batch_size: int) -> "Schedule":
         """The configuration's run from its beginning, at a batch size."""
@@ -125,6 +141,25 @@ class Schedule:
 
     def position_at(self, step: int, rows: int) -> Position:
         """Where the run stands after so many steps and rows. No stage or skip that lies ahead enters it."""
+        position = self._position(step, rows)
+        if not (passed := [each for each in self.reweightings if self.origin.rows < each.row < rows]):
+            return position
+        # The run is laid out from the latest reweighting, to the same rows, so that the earlier ones can be forgotten.
+        row, timeline = passed[-1].row, self.timeline
+        origin = Origin(
+            rows=row, tokens=self.tokens(row), epoch=timeline.epoch_of(row), epoch_stop=timeline.epoch_stop(row)
+        )
+        states = zip(self.places, self.sources, self.mixture.consumed(row), self.mixture.owed(row), strict=True)
+        carried = {
+            place: replace(
+                source, cursor=replace(source.cursor, since=count, owed=owed, lead=source.pass_of(count) - origin.epoch)
+            )
+            for place, source, count, owed in itertools.compress(states, self.in_use(row))
+        }
+        later = tuple(each for each in self.reweightings if each.row >= row)
+        return self.following(replace(position, origin=origin, reweightings=later), carried)._position(step, rows)
+
+    def _position(self, step: int, rows: int) -> Position:
         stages, in_use = self.begun(rows), self.in_use(rows)
         counts = zip(self.sources, self.mixture.consumed(rows), self.mixture.owed(rows), stages[-1].quotas, strict=True)
         return Position(
@@ -153,11 +188,12 @@ class Schedule:
             skipped=tuple(skip for skip in self.skipped if skip.step < step),
             removed=self.start.removed if self.start else (),
             waiting=tuple(s.table.data.digest for s, used in zip(self.sources, in_use, strict=True) if not used),
+            reweightings=tuple(each if each.row < rows else replace(each, over="") for each in self.reweightings),
         )
 
     def fingerprint(self) -> str:
         """A digest of all that decides the batches of every stage. Grain accepts a checkpoint by it."""
-        timeline, position = self.timeline, self.position_at(0, self.weights[-1].start + 1)
+        timeline, position = self.timeline, self._position(0, self.weights[-1].start + 1)
         options, drawn = dict(position.options), list(itertools.compress(self.sources, self.in_use(position.rows)))
         if len(drawn) > 1 and len(self.weights) == 1:
             options["weights"] = f"{':'.join(str(each.quota) for each in position.sources)} rows from row 0"
@@ -182,7 +218,25 @@ class Schedule:
     def is_one_pass(self, stage: int) -> bool:
         """Whether an epoch is one pass over each source that this stage draws."""
         drawn = [weight for weight in self.stages[stage][1] if weight != 0]
-        return stage == 0 and not self.mix.epoch_rows and (len(drawn) == 1 or not any(drawn))
+        by_size = not any(drawn) and self.mix.temperature == 1
+        return stage == 0 and not self.mix.epoch_rows and (len(drawn) == 1 or by_size)
+
+    def weights_of(self, reweighting: Reweighting) -> list[float | None]:
+        """Its weight for each listed source."""
+        named = {each.name: each.weight for each in reweighting.weights}
+        if gone := {name for name in named if named[name]} - {source.short_name for source in self.listed}:
+            raise PositionError(
+                f"the position sets a weight for {min(gone)} from row {reweighting.row:,} on, but no source has that "
+                "name. List that source until the run has passed that row."
+            )
+        return [named.get(source.short_name, 0) for source in self.listed]
+
+    def stage_digest(self, stage: int) -> str:
+        """Tells the weights of one of `stages` from any others."""
+        each = zip(self.listed, self.stages[stage][1], strict=True)
+        return fingerprint([stage, sorted((source.short_name, str(weight)) for source, weight in each if weight != 0)])[
+            :16
+        ]
 
     def begun(self, rows: int) -> list[Stage]:
         """The `weights` that have a say in the rows before this one; always the first."""
@@ -215,6 +269,11 @@ class Schedule:
                     f"{source.name}: nothing is left to train on, as overflow: {source.rules.overflow} dropped all "
                     f"{dropped:,} examples. Raise the collator's budget of {collator.budget}."
                 )
+            if not len(source) and (rules := [rule for rule, count in source.planned.counts.left_out.items() if count]):
+                raise DataError(
+                    f"{source.name}: found no example, as all are left out by {' and '.join(rules)}. Check that, or "
+                    "remove the source."
+                )
             if not len(source) and "holdout_by" in source.selection:
                 raise DataError(
                     f"{source.name}: found no example, as the holdout has all its prompts. Lower it; or if the source "
@@ -236,14 +295,20 @@ class Schedule:
             )
 
     def _lay_out(self, start: Position | None, carried: Mapping[int, Source]) -> None:
-        self.start, self._carried, options = start, set(carried), self.options
+        self.start, self._carried, options = start, carried, self.options
         first_row, first_step, skipped = (start.rows, start.step, start.skipped) if start else (0, 0, ())
         self.origin = (start and start.origin) or Origin(rows=0, tokens=0, epoch=0, epoch_stop=self.epoch_rows)
         current = self.stage_at(self.origin.rows, self.origin.tokens)
         stages = self.stages[current:]
+        reweightings = start.reweightings if start else ()
+        is_set = bool(reweightings) and reweightings[0].row == self.origin.rows
+        order = {each.name: at for at, each in enumerate(reweightings[0].weights if is_set else ())}
         self.places = sorted(
             range(len(self.listed)),
-            key=lambda place: next((at for at, (_, weights) in enumerate(stages) if weights[place] != 0), math.inf),
+            key=lambda place: (
+                order.get(self.listed[place].short_name, math.inf),
+                next((at for at, (_, weights) in enumerate(stages) if weights[place] != 0), math.inf),
+            ),
         )
         self.sources = self._with_cursors(carried)
         skips = tuple((skip.step, skip.batches) for skip in options.skip if skip.step >= first_step)
@@ -258,7 +323,7 @@ class Schedule:
             Skipped(step=step, batches=batches, first_row=first, stop_row=stop)
             for (step, batches), (first, stop) in zip(skips, timeline.gaps(), strict=True)
         )
-        self._mix(stages, one_pass=bool(start and start.origin) and self.is_one_pass(current))
+        self._mix(current, reweightings, bool(start and start.origin) and self.is_one_pass(current) and not is_set)
         budget_row = self._row_of(options.max_tokens) if options.max_tokens else None
         self.timeline = replace(timeline, last_row=self.mixture.end, budget_row=budget_row)
 
@@ -278,26 +343,43 @@ class Schedule:
             for at in self.places
         )
 
-    def _mix(self, stages: Stages, one_pass: bool) -> None:
+    def _mix(self, current: int, reweightings: Sequence[Reweighting], one_pass: bool) -> None:
         origin, sources = self.origin, self.sources
         amounts, rows = [source.amount(self.mix.by) for source in sources], [len(source) for source in sources]
         limits = {index: source.limit for index, source in enumerate(sources) if source.limit is not None}
-        parts = [reduced(quotas([weights[place] for place in self.places], amounts, rows)) for _, weights in stages]
-        self.weights = [Stage(origin.rows, parts[0])]
+
+        def parts_of(weights: Sequence[float | None], tempered: bool = True) -> tuple[int, ...]:
+            own = [weights[place] for place in self.places]
+            return reduced(quotas(self.mix.tempered(own, amounts) if tempered else own, amounts, rows))
+
+        first = parts_of(self.stages[current][1])
+        self.weights, self._given = [Stage(origin.rows, first)], [(origin.rows, self.stages[current][1])]
         owed = None if one_pass else [source.cursor.owed for source in sources]
         self.mixture = Mixture(self.weights[0], [source.cursor.since for source in sources], owed)
-        left = [s.left_of_pass(origin.epoch) if part else 0 for s, part in zip(sources, parts[0], strict=True)]
+        left = [s.left_of_pass(origin.epoch) if part else 0 for s, part in zip(sources, first, strict=True)]
         if one_pass and 0 < sum(left) == origin.epoch_stop - origin.rows:
             # After a change, each source is drawn by what it has left, so that all finish their pass with the epoch.
             self.mixture.follow(Stage(origin.rows, tuple(left)), {})
-            self.mixture.follow(Stage(origin.epoch_stop, parts[0]), limits)
+            self.mixture.follow(Stage(origin.epoch_stop, first), limits)
         else:
             self.mixture.follow(self.weights[0], limits)
-        for (start, _), own in zip(stages[1:], parts[1:], strict=True):
-            row = self._row_of(start) if self.mix.in_tokens else int(start)
-            # A stage whose sources have all run dry gives way to the next.
-            stage = Stage(row if self.mixture.end is None else min(row, self.mixture.end), own)
-            self.weights[bisect.bisect_left(self.weights, (stage.start,)) :] = [stage]
+        waiting, self.ramping, self.reweightings = list(reweightings), set[int](), list[Reweighting]()
+        while waiting or current + 1 < len(self.stages):
+            row, is_last = MOST_ROWS, current + 1 == len(self.stages)
+            if not is_last:
+                start, weights = self.stages[current + 1]
+                row = self._row_of(start) if self.mix.in_tokens else int(start)
+                # A stage whose sources have all run dry gives way to the next.
+                row = row if self.mixture.end is None else min(row, self.mixture.end)
+            if is_set := bool(waiting) and (is_last or waiting[0].row < row or waiting[0].row == origin.rows):
+                self.reweightings.append(replace(waiting.pop(0), over=self.stage_digest(current)))
+                row, weights = self.reweightings[-1].row, self.weights_of(self.reweightings[-1])
+            else:
+                current += 1
+                self.ramping |= {row} if self.mix.is_within_ramp(start) else set()
+            stage = Stage(row, parts_of(weights, tempered=not is_set))
+            self.weights[bisect.bisect_left(self.weights, (row,)) :] = [stage]
+            self._given.append((row, weights))
             self.mixture.follow(stage, limits)
 
 

@@ -1,7 +1,9 @@
 """One source with its plan, as an endless stream of rows."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from fractions import Fraction
 from functools import cached_property
 from typing import Any
 
@@ -18,6 +20,7 @@ from oneshape.planning.rest import joined_spans, rest_spans
 from oneshape.prepare.plans import for_all_hosts
 from oneshape.schedule.position import Cursor
 from oneshape.schedule.trees import left_of, plan_trees
+from oneshape.selection.members import MARKED
 from oneshape.tables.table import DECODING, Table
 
 _SPANS = 2**20
@@ -117,10 +120,10 @@ def whole_plan(table: Table, rules: Rules, selection: dict[str, Any]) -> Planned
     """The plan of a whole pass."""
 
     def build() -> Planned:
-        members = table.members(selection)
+        members, left_out = table.chosen(selection)
         planned = rules.plan(table, members, selection.get("order", 0))
-        if "without" in selection:
-            planned.counts.copies = np.size(table.members(selection | {"without": []})) - np.size(members)
+        planned.counts.copies = left_out.get("without", 0)
+        planned.counts.left_out = {rule: count for rule, count in left_out.items() if rule in MARKED}
         return planned
 
     return table.kept(rules.recipe(table) | selection, build)
@@ -135,6 +138,7 @@ class Source:
         selection: What picks its examples from the table, which a position must agree on.
         number: Its place among the configuration's sources.
         is_named: False if its paths stand for a name.
+        contaminated: For each benchmark, how many of its store's examples share words with it.
         rest: If its cursor has legs, the plan of what they have left of their pass.
     """
 
@@ -145,7 +149,8 @@ class Source:
     selection: dict[str, Any] = field(default_factory=dict)
     number: int = 0
     is_named: bool = True
-    max_passes: int | None = None
+    max_passes: float | None = None
+    contaminated: dict[str, int] = field(default_factory=dict)
     cursor: Cursor = field(default_factory=Cursor)
     rest: Planned | None = None
 
@@ -239,7 +244,9 @@ class Source:
         """The rows that `max_passes` lets it give in all."""
         if self.max_passes is None:
             return None
-        return self.rows_of(self.max_passes - 1).stop if self.max_passes > self.cursor.first_pass else 0
+        passes = math.ceil(self.max_passes)
+        unread = math.floor((passes - Fraction(str(self.max_passes))) * len(self))
+        return max(self.rows_of(passes - 1).stop - unread, 0) if passes > self.cursor.first_pass else 0
 
     @cached_property
     def _rest_stop(self) -> int:
@@ -262,4 +269,5 @@ class Source:
         if self.rules.grouped_batch_size:
             rules["batch_size"] = self.rules.grouped_batch_size
         decoding = {key: value for key, value in self.table.encoding.items() if key in DECODING}
+        decoding |= {"attach": self.table.attached} if self.table.attached else {}
         return {**self.table.data._asdict(), "plan": self.planned.digest, **rules, **decoding, **self.selection}

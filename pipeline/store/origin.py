@@ -12,17 +12,22 @@ from oneshape.readers.chunk import InputFile
 NOTE = "origin.json"
 
 
-def record(store: Folder, label: str, files: Sequence[InputFile]) -> None:
-    """Writes the note, if the store can be written to."""
+def record(store: Folder, label: str, files: Sequence[InputFile], base: str = "") -> None:
+    """Writes the note, if the store can be written to. `base` is the folder from which its files are named."""
     with suppress(StoreError):
-        listed = [[_encodable(str(file)), file.size, file.format] for file in files]
-        paths = [_encodable(shown(file.path)) for file in files]
-        store.write_json(NOTE, {"source": _encodable(label), "files": listed, "paths": paths})
+        listed = [[encodable(str(file)), file.size, file.format] for file in files]
+        paths = [encodable(shown(file.path)) for file in files]
+        store.write_json(NOTE, {"source": encodable(label), "files": listed, "paths": paths, "base": encodable(base)})
 
 
 def label_of(store: Folder) -> str | None:
     """What the configuration that made the store called its source."""
     return _read(store).get("source")
+
+
+def base_of(store: Folder) -> str | None:
+    """The folder of the configuration that made it."""
+    return _read(store).get("base")
 
 
 def paths_of(store: Folder) -> list[str] | None:
@@ -43,6 +48,6 @@ def _read(store: Folder) -> dict[str, Any]:
         return {}
 
 
-def _encodable(name: str) -> str:
+def encodable(name: str) -> str:
     """A file's name need not be UTF-8."""
     return name.encode(errors="backslashreplace").decode()

@@ -1,5 +1,6 @@
 """A finished store, read by example number."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -19,6 +20,8 @@ from oneshape.store.payloads import ENDS, PayloadFile, Payloads
 from oneshape.store.remote_array import open_array
 from oneshape.store.shard import shard_file
 from oneshape.store.sharded_array import ShardedArray
+
+_BLOCK_VALUES = 2**20
 
 
 class Store:
@@ -131,6 +134,34 @@ class Store:
 
         self.folder.each(fill, range(len(self._shards)))
         return values
+
+    def blocks(self, columns: Sequence[str], shards: range | None = None) -> Iterator[tuple[range, dict[str, Ragged]]]:
+        """These columns of every example, in runs of bounded size. It leaves no pages behind."""
+        for shard in range(len(self._shards)) if shards is None else shards:
+            first, count = int(self._starts[shard]), self._shards[shard]["examples"]
+            held = [name for name in columns if f"ends.{name}" in self._shards[shard]["arrays"]]
+            ends = {name: self._open(f"ends.{name}", [shard]).read(0) for name in held}
+            values = {name: self._open(f"column.{name}", [shard]) for name in held}
+            sizes = sum(ends.values(), 16 * np.arange(count + 1))[:-1]
+            cuts = np.flatnonzero(np.diff(sizes // _BLOCK_VALUES, prepend=-1)).tolist()
+            for start, stop in itertools.pairwise([*cuts, count]):
+                block = {name: Ragged(np.empty(0, np.int32), np.zeros(stop - start, np.int64)) for name in columns}
+                for name in held:
+                    own = ends[name][start : stop + 1]
+                    block[name] = Ragged(
+                        values[name].gather(own[:1] * 0, own[:1], own[-1:] - own[:1], np.int32), np.diff(own)
+                    )
+                yield range(first + start, first + stop), block
+
+    def shard_groups(self, columns: Sequence[str], values: int) -> list[range]:
+        """Its shards, in groups that hold about so many values of these columns."""
+        sizes = [
+            shard.get("in_place", {}).get("tokens", 0)
+            + sum(ArrayInfo(*shard["arrays"].get(f"column.{name}", ())).length for name in columns)
+            for shard in self._shards
+        ]
+        cuts = np.flatnonzero(np.diff(starts_of(np.array(sizes))[:-1] // values, prepend=-1)).tolist()
+        return [range(*bounds) for bounds in itertools.pairwise([*cuts, len(sizes)])]
 
     def origins(self, examples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The number of each example's file, and of its line or record in that file."""

@@ -69,9 +69,9 @@ class LiveTable(Table):
         rows = self._sizes if examples is None else self._sizes[examples]
         return self._inside_frame(rows[:, [self._names.index(name) for name in names]], names)
 
-    def members(self, selection: Mapping[str, Any]) -> np.ndarray | None:
+    def chosen(self, selection: Mapping[str, Any]) -> tuple[np.ndarray | None, dict[str, int]]:
         """A filtered Grain dataset has None in place of the examples that it leaves out."""
-        return self._present
+        return self._present, {}
 
     def known_loss_tokens(self, examples: np.ndarray) -> np.ndarray | None:
         return super().known_loss_tokens(examples) if self.exact_sizes else None

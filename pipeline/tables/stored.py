@@ -5,12 +5,12 @@ import copy
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from fractions import Fraction
 from typing import Any, Self
 
 import numpy as np
 
 from oneshape.collators.base import Collator
+from oneshape.collators.identity import without_fields
 from oneshape.collators.inputs import IGNORE
 from oneshape.collators.layouts import WEIGHT
 from oneshape.core.errors import PositionError
@@ -18,18 +18,19 @@ from oneshape.core.examples import Column, Example, Examples, Rows, starts_of
 from oneshape.encoders.carried import KEPT, from_words, words_each
 from oneshape.encoders.reading import Reading
 from oneshape.encoders.source import Decoder
+from oneshape.fs.folder import fingerprint
 from oneshape.planning.build import Planned
-from oneshape.planning.permutation import derive_all
 from oneshape.planning.plan import WHOLE, Spans
 from oneshape.prepare.pinned import Cache, as_stored
 from oneshape.prepare.plans import stored_plan
+from oneshape.selection.choices import Choices
+from oneshape.selection.members import chosen
+from oneshape.selection.names import Name, Names
 from oneshape.store import origin
 from oneshape.store.digest import Digest, example_hash
 from oneshape.store.reader import Store
 from oneshape.tables.table import Data, Table, brief
 
-_TAKE_SALT = 0x74616B65
-"""Makes `take` independent of the holdout, which may go by the same hashes."""
 _HASHED_AT_ONCE = 1024
 
 
@@ -40,27 +41,23 @@ class StoredTable(Table):
     """
 
     def __init__(
-        self, store: Store, collator: Collator, decoder: Decoder, reading: Reading, skip_errors: bool, cache: Cache
+        self, choices: Choices, collator: Collator, decoder: Decoder, reading: Reading, skip_errors: bool, cache: Cache
     ) -> None:
         super().__init__(collator)
-        self.store, self._decoder, self.reading, self._skip_errors, self._cache = (
-            store,
-            decoder,
-            reading,
-            skip_errors,
-            cache,
-        )
-        self.data, self.skipped, self.folder = (
-            Data.of(_digest(store.manifest["shards"])),
-            store.skipped,
-            store.folder.path,
-        )
+        self.store = store = choices.names.store
+        self.choices, self._decoder, self.reading = choices, decoder, reading
+        self._skip_errors, self._cache = skip_errors, cache
+        self.data, self.skipped = Data.of(_digest(store.manifest["shards"])), store.skipped
+        self.folder, self.unmatched = store.folder.path, {label: n for label, (_, n) in choices.counts.items() if n}
+        self._attached = {name: each for each in choices.attachments for name in each.fields}
+        self.attached = fingerprint([each.digest for each in choices.attachments])[:16] if self._attached else ""
         self.encoding, self.inputs = _encoding(store), store.manifest["recipe"]["inputs"]
         self._converted = store.manifest["converted"]
         self.cuttable &= self._converted
         # Only payloads are decoded during training; all else was checked when the store was written.
         self.masks_failures = skip_errors and bool(store.payloads)
-        self._filled = [name for name in store.columns if name != KEPT]
+        self._all = list(dict.fromkeys([*store.columns, *self._attached]))
+        self._filled = [name for name in self._all if name != KEPT]
 
     def __len__(self) -> int:
         return len(self.store)
@@ -91,7 +88,7 @@ class StoredTable(Table):
             # A part of a tree needs the tokens that it shares with the rest.
             spans = spans._replace(start=spans.start * ~trees, stop=np.where(trees, WHOLE, spans.stop))
         places = zip(*(array.tolist() for array in self.store.locate(spans.example)), strict=True)
-        return list(zip(self._columns(self.store.columns, spans).each, places, strict=True))
+        return list(zip(self._columns(self._all, spans).each, places, strict=True))
 
     def restore(self, fetched: Any, index: int, start: int, stop: int) -> Example:
         columns, place = fetched
@@ -109,24 +106,22 @@ class StoredTable(Table):
     def place(self, index: int) -> str:
         return self.store.place(index)
 
-    def members(self, selection: Mapping[str, Any]) -> np.ndarray | None:
+    def chosen(self, selection: Mapping[str, Any]) -> tuple[np.ndarray | None, dict[str, int]]:
         if not selection:
-            return None
-        members = np.arange(selection.get("examples", len(self)))
-        if holdout := selection.get("holdout"):
-            # A side depends on the content alone: it stays put as data is added, and copies go with their original.
-            hashes = self.store.all_numbers("prompt" if selection.get("holdout_by") == "prompt" else "key")[members]
-            members = members[(hashes < int(Fraction(str(holdout)) * 2**63)) == (selection["split"] == "validation")]
-        if (take := selection.get("take")) is not None:
-            # Those with the lowest hashes are taken, so that a smaller count or share is part of every larger one.
-            ranks = derive_all(self.keys()[members], _TAKE_SALT)
-            if isinstance(take, int):
-                members = members[np.sort(np.argsort(ranks, kind="stable")[:take])]
-            else:
-                members = members[ranks <= int(Fraction(str(take)) * 2**63) - 1]
-        if held_out := [self._validation_keys(*each) for each in selection.get("without", ())]:
-            members = members[~np.isin(self.keys()[members], np.concatenate(held_out))]
-        return members
+            return None, {}
+        mask, left_out = self.mask(selection)
+        return np.flatnonzero(mask), left_out
+
+    def mask(self, selection: Mapping[str, Any]) -> tuple[np.ndarray, dict[str, int]]:
+        """`chosen`, with a truth value for each example."""
+        return chosen(self.store, selection, self.choices.marks, self._validation_keys)
+
+    def names(self, source: str, examples: np.ndarray) -> list[Name]:
+        places = zip(*(numbers.tolist() for numbers in self.store.origins(examples)), strict=True)
+        return [Name(source, self.choices.names.files[file], record) for file, record in places]
+
+    def parts(self, examples: np.ndarray) -> np.ndarray:
+        return self.choices.names.parts(examples)
 
     def origins(self, examples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return self.store.origins(examples)
@@ -148,7 +143,9 @@ class StoredTable(Table):
         within = np.array(counts[: bisect.bisect_left(counts, len(self))], np.int64)
         ends = self.store.locate(within)[0]
         # Kept columns are hashed only for a family that reads them, and a weight only if the record gave one.
-        ways = itertools.product(dict.fromkeys([tuple(self._filled), tuple(columns)]), {False, WEIGHT in columns})
+        ways = itertools.product(
+            dict.fromkeys([tuple(n for n in columns if n != KEPT), tuple(columns)]), {False, WEIGHT in columns}
+        )
         for (names, drop_ones), shard in itertools.product(ways, np.unique(ends).tolist()):
             digest, own = _digest(shards[:shard]), within[ends == shard].tolist()
             hashes = self._hashes(names, drop_ones, range(digest.examples, own[-1]))
@@ -156,10 +153,11 @@ class StoredTable(Table):
                 yield Data.of(digest := digest.extend(list(itertools.islice(hashes, count - digest.examples))))
 
     def found(self, data: Data, encoding: Mapping[str, Any] | None = None) -> Self | None:
-        stores, wanted = self._cache.find(str(data), self.collator), encoding or self.encoding
+        collator = without_fields(self.collator, self._attached)
+        stores, wanted = self._cache.find(str(data), collator), encoding or self.encoding
         if (store := min(stores, key=lambda each: _encoding(each) != wanted, default=None)) is None:
             return None
-        return type(self)(store, self.collator, self._decoder, Reading(), self._skip_errors, self._cache)
+        return self._plain(store)
 
     def for_all_hosts(self) -> Self:
         other = copy.copy(self)
@@ -189,7 +187,8 @@ class StoredTable(Table):
 
     def shortened_sizes(self, examples: np.ndarray) -> np.ndarray:
         if not self.cuttable:
-            return super().shortened_sizes(examples)
+            # An example that truncation drops needs no attached values.
+            return Table.shortened_sizes(self._plain(self.store) if self._attached else self, examples)
         length = self.limits["tokens"]
         sizes = np.ones((len(examples), len(self.collator.budget)), np.int64)
         sizes[:, 0] = length
@@ -200,6 +199,12 @@ class StoredTable(Table):
                 heads = Spans(np.arange(len(part) + 1), examples[part], start, start + length)
                 sizes[part[self.loss_tokens(heads, True) == 0]] = 0
         return sizes
+
+    def _plain(self, store: Store) -> Self:
+        """The table of a store, with nothing attached."""
+        choices = Choices(self.choices.marks, Names(store, self.choices.names.base))
+        collator = without_fields(self.collator, self._attached)
+        return type(self)(choices, collator, self._decoder, Reading(), self._skip_errors, self._cache)
 
     def _validation_keys(self, examples: int, digest: str, take: float | None) -> np.ndarray:
         if (table := self.found(Data(examples, digest))) is None:
@@ -250,9 +255,9 @@ class StoredTable(Table):
         _, examples, start, stop = spans if whole or runs is None else runs
         if whole:
             start, stop = np.zeros_like(start), np.full_like(stop, WHOLE)
-        elif field:
+        elif field and name not in self._attached:
             start, stop = start * (words := words_each(field)), np.minimum(stop, WHOLE // words) * words
-        column = self.store.pieces(name, examples, start, stop)
+        column = self._attached.get(name, self.store).pieces(name, examples, start, stop)
         if runs is not None and not whole:
             column.lengths = column.lengths.reshape(-1, 3).sum(axis=1)
         return from_words(column, field) if field else column

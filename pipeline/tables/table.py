@@ -20,11 +20,13 @@ from oneshape.fs.folder import fingerprint
 from oneshape.planning.build import Planned
 from oneshape.planning.permutation import derive
 from oneshape.planning.plan import WHOLE, Spans
+from oneshape.selection.members import RULES
+from oneshape.selection.names import Name
 from oneshape.store.digest import Digest
 
 logger = logging.getLogger("oneshape")
 
-SELECTING = ("examples", "holdout", "holdout_by", "split", "take", "without", "order", "bare")
+SELECTING = ("examples", *RULES, "holdout_by", "split", "order", "bare")
 """The keys of a selection, which picks the examples that a source draws from its table.
 
 `examples` keeps it to the first ones. `without` has the validation sets whose records are left out, each as its `Data`
@@ -65,6 +67,8 @@ class Table(ABC):
         encoding: The tokenizer, the options and the version of reading that made its examples.
         folder: Where its store is.
         inputs: A digest of the files that it was made from.
+        attached: A digest of the fields that are joined to its examples, if any are.
+        unmatched: For each file of `exclude` and `attach`, how many of its entries name none of its examples.
         skipped: How many records were left out before planning.
         reading: How its records were read.
         exact_sizes: False where they are only upper bounds.
@@ -73,7 +77,8 @@ class Table(ABC):
 
     data: Data
     encoding: dict[str, Any]
-    folder = inputs = ""
+    folder = inputs = attached = ""
+    unmatched: Mapping[str, int] = {}
     skipped = 0
     reading = Reading()
     exact_sizes = True
@@ -104,8 +109,20 @@ class Table(ABC):
         """Where an example comes from, for messages."""
 
     @abstractmethod
+    def chosen(self, selection: Mapping[str, Any]) -> tuple[np.ndarray | None, dict[str, int]]:
+        """The examples of a selection, or None for all, and how many each of its rules leaves out."""
+
     def members(self, selection: Mapping[str, Any]) -> np.ndarray | None:
         """The examples of a selection, or None for all."""
+        return self.chosen(selection)[0]
+
+    def names(self, source: str, examples: np.ndarray) -> list[Name]:
+        """What these examples of a source are called."""
+        return [Name(source, "", index) for index in examples.tolist()]
+
+    def parts(self, examples: np.ndarray) -> np.ndarray:
+        """How many examples of the same record come before each."""
+        return np.zeros_like(examples)
 
     @property
     def first_key(self) -> str | None:

@@ -46,6 +46,10 @@ class BuiltinTokenizer(ABC):
             raise ValueError(f"found the id {wrong[0]}, expected ids from 0 to {len(self) - 1}.")
         return b"".join(self._PIECES[index] for index in kept).decode(errors="replace")
 
+    def pieces(self) -> list[bytes]:
+        """The bytes of each id, with a space for a special one."""
+        return [b" " if index in self._SPECIAL else piece for index, piece in enumerate(self._PIECES)]
+
     def ids(self, text: str) -> np.ndarray:
         """The ids of a text, which may be a rendered chat."""
         for mark, special in ((_BOS, self.bos_token_id), (_EOS, self.eos_token_id)):

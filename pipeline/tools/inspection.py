@@ -131,8 +131,7 @@ class Inspection:
             ["source", "from step", "steps", "share", "rows", "tokens", "passes"],
             *(row for number, stage in enumerate(self.report.stages, 1) for row in _stage(number, stage)),
         ]
-        read = [[s.name, line] for s in sources for line in s.reading.lines()]
-        read += [[s.name, f"{s.copies:,} copies of validation examples are left out"] for s in sources if s.copies]
+        read = [[s.name, line] for s in sources for line in s.findings()]
         if read:
             tables["How the records were read"] = [["source", "finding"], *read]
         if (saved := self.rows_saved_by_sharing) > _WORTH_SHARING * (rows := sum(source.rows for source in sources)):

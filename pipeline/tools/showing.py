@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import json
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from oneshape.batches.filling import read_examples
+from oneshape.batches.filling import Named, named_examples
 from oneshape.collators.readback import sequences
 from oneshape.core.errors import ConfigError, DataError
 from oneshape.core.examples import Example
@@ -18,10 +19,11 @@ from oneshape.core.options import NonNegative, Positive, convert
 from oneshape.core.printable import one_line
 from oneshape.fs.storage import shown
 from oneshape.pipeline import Pipeline
-from oneshape.planning.plan import Spans
-from oneshape.schedule.schedule import PlannedStep, Schedule
+from oneshape.schedule.schedule import Schedule
 from oneshape.schedule.source import Source
 from oneshape.schedule.timeline import MOST_ROWS
+from oneshape.selection.members import RULES
+from oneshape.selection.names import Name
 from oneshape.store.reader import Store
 from oneshape.tables.stored import StoredTable
 
@@ -44,6 +46,7 @@ class Segment:
 
     Attributes:
         source: The name of its source.
+        name: That, its file and its record, as `exclude` takes them.
         place: Its file, from the working folder if it lies there, and its record.
         start: The token of the example at which the piece begins.
         size: What it takes of each budget. Empty if it failed and was masked.
@@ -51,6 +54,7 @@ class Segment:
     """
 
     source: str
+    name: Name
     place: str
     start: int
     size: dict[str, int]
@@ -59,36 +63,21 @@ class Segment:
     example: Example | None = field(repr=False, compare=False)
 
 
-def _decode_step(pipe: Pipeline, step: int, tokenizer: Any) -> list[list[Segment]]:
-    """The segments of each row."""
-    run, collator = pipe._schedule, pipe.collator
-    planned = pipe._plan(step)
-    rows: list[list[Segment]] = [[] for _ in range(planned.row_count)]
-    for part in planned.parts:
-        source, spans = run.sources[part.source], part.spans
-        # Each span is read as a row of its own, so that no example can be paired with another's record.
-        counts = np.diff(spans.offsets)
-        alone = part._replace(
-            rows=np.repeat(part.rows, counts), spans=Spans(np.arange(len(spans.example) + 1), *spans[1:])
-        )
-        found = read_examples(run, PlannedStep(step, len(spans.example), (alone,)))
-        for span, row in enumerate(np.repeat(np.arange(len(counts)), counts).tolist()):
-            for example in found[span]:
-                size = {} if example is None else collator.size(example)
-                if example is not None and (objective := source.table.needs.objective):
-                    size |= objective.size(example)
-                texts = {} if example is None else dict(sequences(collator, example))
-                segment = Segment(
-                    source=source.name,
-                    place=source.table.place(int(spans.example[span])).removeprefix(os.path.join(os.getcwd(), "")),
-                    start=int(spans.start[span]),
-                    size={name: size[name] for name in collator.budget if size.get(name)},
-                    loss_tokens=0 if example is None else collator.loss_tokens(example),
-                    texts={name: _stretches(*sequence, tokenizer) for name, sequence in texts.items()},
-                    example=example,
-                )
-                rows[row].append(segment)
-    return rows
+def _segment(run: Schedule, example: Named, tokenizer: Any) -> Segment:
+    source, collator = run.sources[example._source], run.collator
+    size = collator.size(example) if example else {}
+    if example and (objective := source.table.needs.objective):
+        size |= objective.size(example)
+    return Segment(
+        source=source.name,
+        name=example.name,
+        place=source.table.place(example._number).removeprefix(os.path.join(os.getcwd(), "")),
+        start=example.start,
+        size={name: size[name] for name in collator.budget if size.get(name)},
+        loss_tokens=collator.loss_tokens(example) if example else 0,
+        texts={name: _stretches(*each, tokenizer) for name, each in (sequences(collator, example) if example else ())},
+        example=example or None,
+    )
 
 
 def _stretches(ids: np.ndarray, loss: np.ndarray, tokenizer: Any) -> list[Stretch]:
@@ -134,13 +123,37 @@ class ShownBatch:
                     lines.append(f"    {name and f'{one_line(name)}: '}{marked}")
         return "\n".join(lines)
 
+    def write_names(self, path: str | os.PathLike[str]) -> None:
+        """Appends the names of its examples to a file of JSON Lines, which `exclude` can name."""
+        names = dict.fromkeys(segment.name for segments in self.rows.values() for segment in segments)
+        if not os.fspath(path).endswith(".jsonl"):
+            raise ConfigError(f"found the file {os.fspath(path)}, expected a name that ends in .jsonl.")
+        try:
+            with open(path, "a+b") as file:
+                file.seek(0)
+                if (first := file.readline(2**16)).strip() and not (b'"record"' in first and b'"file"' in first):
+                    raise ConfigError(f"{os.fspath(path)} exists, and is no list of names. Name another file.")
+                file.seek(-1 if first else 0, os.SEEK_END)
+                ending = b"" if file.read(1) in (b"", b"\n") else b"\n"
+                file.write(ending + "".join(json.dumps(name._asdict()) + "\n" for name in names).encode())
+        except OSError as error:
+            raise ConfigError(f"cannot write {os.fspath(path)}: {error.strerror}.") from None
 
-class Appearance(NamedTuple):
-    """Where a record is trained on. `start` is the token at which this piece of it begins."""
 
+class _Place(NamedTuple):
     step: int
     row: int
     start: int
+
+
+class Appearance(_Place):
+    """Where a record is trained on: `(step, row, start)`, of which the last is the token at which this piece begins.
+
+    Attributes:
+        name: The record's source, file and number.
+    """
+
+    name: Name
 
 
 def show(
@@ -164,13 +177,16 @@ def show(
         )
     if step >= first + len(pipe):
         raise ConfigError(f"there is no step {step:,}: the run has {first + len(pipe):,}, counted from 0.")
-    decoded = _decode_step(chosen, step - first, pipe.tokenizer if tokenizer is None else tokenizer)
+    run, tokenizer = pipe._schedule, pipe.tokenizer if tokenizer is None else tokenizer
+    decoded = [
+        [_segment(run, each, tokenizer) for each in row] for row in named_examples(run, chosen._plan(step - first))
+    ]
     epoch = timeline.epoch_of(timeline.first(step - first))
     return ShownBatch(step, epoch, dict(zip(chosen._places.tolist(), decoded, strict=True)))
 
 
 def find(
-    pipe: Pipeline, record: int, *, file: str | os.PathLike[str] | None = None, passes: int = 3
+    pipe: Pipeline, record: int | Name, *, file: str | os.PathLike[str] | None = None, passes: int = 3
 ) -> list[Appearance]:
     """The steps and rows of all of a record's examples. Raises, with the reason, if none is ever planned.
 
@@ -179,10 +195,13 @@ def find(
     Args:
         pipe: The pipeline. Steps count from the start of the run.
         record: The line or record of a file, from 1, as messages give it. After `from_source`, the example's index.
+            An example's `name` gives both the record and the file.
         file: The file's path, or the end of it. It may be left out where there is only one.
         passes: How many passes over the record's source to search.
     """
-    run, found = pipe._schedule, []
+    run, found = pipe._schedule, list[Appearance]()
+    if isinstance(record, Name):
+        _, file, record = record
     record, passes = convert(NonNegative, record, "record"), convert(Positive, passes, "passes")
     matches = list(_examples(run, record, None if file is None else os.fspath(file)))
     absent = []
@@ -199,7 +218,10 @@ def find(
             if not pieces and not (source.rest and epoch == source.cursor.first_pass):
                 absent.append(f"{source.table.place(examples[0])} {_absence(source, examples[0])}.")
                 break
-            found += [Appearance(*place, start) for row, start in pieces if (place := _place_in_run(run, index, row))]
+            for row, start in pieces:
+                if place := _place_in_run(run, index, row):
+                    found.append(Appearance(*place, start))
+                    (found[-1].name,) = source.table.names(source.name, np.array(examples[:1]))
     if len(absent) == len(matches):
         raise DataError(absent[0])
     return sorted(found)
@@ -239,7 +261,13 @@ def _examples(run: Schedule, record: int, file: str | None) -> Iterator[tuple[in
         yield 0, range(record, record + 1)
         return
     stores = [table.store for table in tables if isinstance(table, StoredTable)]
-    path = _only_match(sorted({shown(entry.path) for store in stores for entry in store.files}), file)
+    names = (table.choices.names for table in tables if isinstance(table, StoredTable))
+    called = {
+        name: shown(entry.path) for each in names for name, entry in zip(each.files, each.store.files, strict=True)
+    }
+    path = called.get(file or "") or _only_match(
+        sorted({shown(entry.path) for store in stores for entry in store.files}), file
+    )
     matched = False
     for index, store in enumerate(stores):
         for number in (number for number, entry in enumerate(store.files) if shown(entry.path) == path):
@@ -279,11 +307,11 @@ def _absence(source: Source, example: int) -> str:
         "take": f"is left out by take: {source.selection.get('take')}",
         "without": "is left out as a copy of a validation example",
     }
-    selection = {key: value for key, value in source.selection.items() if key not in reasons}
-    for key, reason in {None: "is filtered out", **reasons}.items():
-        selection |= {key: source.selection[key]} if key in source.selection else {}
+    selection = {key: value for key, value in source.selection.items() if key not in RULES}
+    for rule in ("", *(rule for rule in RULES if rule in source.selection)):
+        selection |= {rule: source.selection[rule]} if rule else {}
         if (members := source.table.members(selection)) is not None and example not in members:
-            return reason
+            return reasons.get(rule, f"is left out by `{rule}`") if rule else "is filtered out"
     return f"is dropped by overflow: {source.rules.overflow}"
 
 

@@ -58,7 +58,7 @@ def pipeline_facts(pipe: BatchSource, now: Mapping[str, Any], steps: int) -> Fac
 def _placeless(value: Any) -> Any:
     """A position without the names of its sources and what made their examples, in which paths may stand."""
     if isinstance(value, Mapping):
-        return {key: _placeless(item) for key, item in value.items() if key not in ("name", "encoding")}
+        return {key: _placeless(item) for key, item in value.items() if key not in ("name", "encoding", "over")}
     return list(map(_placeless, value)) if isinstance(value, list) else value
 
 

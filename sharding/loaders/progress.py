@@ -20,6 +20,7 @@ import grain
 import numpy as np
 
 from oneshape.batches.grain_parts import SendByFile
+from oneshape.core.errors import ConfigError
 from oneshape.core.options import NonNegative, Positive, convert
 from oneshape.core.spec import ArraySpec, Batch
 
@@ -66,6 +67,9 @@ class BatchSource(Protocol):
     def resume(self, position: Mapping[str, Any]) -> Self:
         """The batches that follow a position, counted from 0. Raises PositionError if it is another pipeline's."""
 
+    def with_weights(self, weights: Mapping[str, float], *, step: int = 0, only: bool = False) -> Self:
+        """The same run, with other weights for its sources from a step on."""
+
 
 class Progress(ABC, Generic[T]):
     """A loader's place in its pipeline. A subclass provides `_batches`, usually through `_read`.
@@ -82,6 +86,9 @@ class Progress(ABC, Generic[T]):
         self._whole = source
         self._reading: Generator[T, None, None] | None = None
         self._finished = self._compared = False
+        self._steps_to_compare: set[int] = set()
+        self._last: tuple[BatchSource, int] | None = None
+        self._consumed = 0
         self._start_at(source)
         self._whole_first_step = self._first_step
 
@@ -100,7 +107,8 @@ class Progress(ABC, Generic[T]):
         try:
             # All is looked up at each step, so that a position loaded in the middle of a loop takes effect at once.
             while True:
-                if not self._compared:
+                if not self._compared or self.step in self._steps_to_compare:
+                    self._steps_to_compare.discard(self.step)
                     self._compare_hosts()
                     self._compared = True
                 if self._consumed >= len(self._source):
@@ -110,7 +118,7 @@ class Progress(ABC, Generic[T]):
                     _READINGS[self._reading] = os.getpid()
                 reading = self._reading
                 batch = next(reading)
-                self._consumed += 1
+                self._last, self._consumed = (self._source, self._consumed), self._consumed + 1
                 yield batch
             self._finished = True
         finally:
@@ -131,9 +139,10 @@ class Progress(ABC, Generic[T]):
     @property
     def loss_tokens(self) -> int:
         """The tokens with a loss in the batch last yielded, over all hosts and microbatches. It needs no collective."""
-        if not self._consumed:
+        if self._last is None:
             raise RuntimeError("loss_tokens is that of the batch last yielded, and there is none. Read it in the loop.")
-        return self._source.loss_tokens(self._consumed - 1)
+        source, step = self._last
+        return source.loss_tokens(step)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the batch last yielded: a small JSON value that is the same on every host."""
@@ -143,6 +152,26 @@ class Progress(ABC, Generic[T]):
         """Continues after a position that was saved on any number of hosts. Refuses that of another pipeline."""
         self._start_at(self._whole.resume(state))
         self._compared = False
+
+    def set_weights(self, weights: Mapping[str, float], *, step: int | None = None, only: bool = False) -> int:
+        """Gives some sources new weights, by name, and returns the step at which they take effect.
+
+        Call it on every host with the same values. The hosts are compared at that step, and the position carries the
+        weights, which hold until the next call or the configuration's next stage.
+
+        Args:
+            weights: The mixture's `temperature` does not apply to them.
+            step: Counted from the start of the run, as `self.step` is. By default it is that of the next batch.
+            only: Whether the sources that are not named get the weight 0, or keep theirs.
+        """
+        step, last = self.step if step is None else convert(NonNegative, step, "step"), self._last
+        if step < self.step:
+            raise ConfigError(f"step: found {step:,}, but the next batch is that of {self.step:,}. Name a later one.")
+        rest = self._whole.resume(self.state_dict())
+        self._start_at(rest.with_weights(weights, step=min(step - self.step, len(rest)), only=only))
+        self._last = last
+        self._steps_to_compare.add(step)
+        return step
 
     def close(self) -> None:
         """Stops reading ahead, and frees the threads and workers. The position is kept."""
@@ -161,6 +190,7 @@ class Progress(ABC, Generic[T]):
         self._source = source
         self._first_step: int = source.position(0)["step"]
         self._consumed = 0
+        self._last = None
         self._finished = False
 
     def _read(self, source: BatchSource, start: int, finish: Callable[[int, Batch], U]) -> Generator[U, None, None]:

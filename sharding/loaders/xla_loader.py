@@ -135,6 +135,10 @@ class XlaLoader:
         """Continues after a position that was saved on any number of replicas. Refuses that of other data."""
         self._feed.load_state_dict(state)
 
+    def set_weights(self, weights: Mapping[str, float], *, step: int | None = None, only: bool = False) -> int:
+        """Gives a Pipeline's sources new weights from a step on, as `JaxLoader.set_weights` does, and returns that."""
+        return self._pipeline("set_weights", "Mix its data yourself.").set_weights(weights, step=step, only=only)
+
     def close(self) -> None:
         """Stops reading ahead, and frees the threads and workers. The position is kept."""
         self._feed.close()

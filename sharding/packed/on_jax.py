@@ -12,12 +12,13 @@ from jax.typing import DTypeLike
 from oneshape.collators.inputs import IGNORE
 from oneshape.collators.pixels import normalized
 from oneshape.core.errors import ConfigError
+from oneshape.sharding.packed.distillation import Distillation
 from oneshape.sharding.packed.framework import Array, Arrays
-from oneshape.sharding.packed.losses import LAST, Losses, Order
+from oneshape.sharding.packed.losses import LAST, Order
 from oneshape.sharding.packed.masks import Masks
 
 
-class _OnJax(Masks, Losses):
+class _OnJax(Masks, Distillation):
     xp = jnp
     _without_labels = ConfigError
 
@@ -65,6 +66,13 @@ class _OnJax(Masks, Losses):
 
     def is_cut(self, batch: Arrays, tokens: Array) -> bool:
         return "row_mask" in batch and any(map(_is_tracked, _context_axes(batch, tokens)))
+
+    def _top(self, logits: Array, count: int) -> tuple[Array, Array]:
+        return lax.top_k(self.whole_rows(logits), count)
+
+    def _log_probs(self, logits: Array, ids: Array | None = None) -> Array:
+        chosen = logits if ids is None else jnp.take_along_axis(self.whole_rows(logits), ids, -1)
+        return chosen - jax.nn.logsumexp(logits, -1, keepdims=True)
 
     def _divisor(self, total: Array, own: Array, batch: Arrays, loss_tokens: Any) -> Array:
         if loss_tokens is not None:

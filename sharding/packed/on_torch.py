@@ -10,14 +10,15 @@ from oneshape.collators.inputs import IGNORE
 from oneshape.collators.pixels import normalized
 from oneshape.core.errors import ConfigError, DataError
 from oneshape.sharding.loaders.replicas import IS_PART, LOSS_SHARE, gradient_replicas, sum_over_replicas
+from oneshape.sharding.packed.distillation import Distillation
 from oneshape.sharding.packed.framework import Array, Arrays
-from oneshape.sharding.packed.losses import LAST, Losses
+from oneshape.sharding.packed.losses import LAST
 from oneshape.sharding.packed.masks import Masks
 
 Tensors = Mapping[str, torch.Tensor]
 
 
-class _OnTorch(Masks, Losses):
+class _OnTorch(Masks, Distillation):
     xp = torch
 
     def array(self, values: Any, dtype: Any = None) -> Array:
@@ -45,6 +46,12 @@ class _OnTorch(Masks, Losses):
     def cross_entropy(self, logits: Array, targets: Array) -> Array:
         flat = logits.flatten(0, -2), targets.masked_fill(targets == LAST, IGNORE).flatten().long()
         return functional.cross_entropy(*flat, ignore_index=IGNORE, reduction="none").view(targets.shape)
+
+    def _top(self, logits: Array, count: int) -> tuple[Array, Array]:
+        return logits.topk(count)
+
+    def _log_probs(self, logits: Array, ids: Array | None = None) -> Array:
+        return (logits if ids is None else logits.gather(-1, ids.long())) - logits.logsumexp(-1, keepdim=True)
 
     def _divisor(self, total: Array, own: Array, batch: Arrays, loss_tokens: Any) -> Array:
         count = _share(total, own, batch) if loss_tokens is None else loss_tokens

@@ -105,7 +105,7 @@ def in_parts(batches: Iterable[Columns], size: int) -> Iterator[Columns]:
             yield {name: column[start : start + size] for name, column in batch.items()}
 
 
-def _examples(pipe: Pipeline, step: int) -> list[Example]:
+def _examples(pipe: Pipeline, step: int) -> Sequence[Example]:
     rows = pipe.examples(step)
     if any(len(row) > 1 for row in rows):
         raise ConfigError("found several prompts in a row, but Tunix pads each itself. Set `packing: none`.")
