@@ -70,6 +70,7 @@ bench: .venv/.dev
 	$(BIN)/python benchmarks/waiting.py
 	$(BIN)/python benchmarks/prepare.py
 	$(BIN)/python benchmarks/scale.py
+	$(BIN)/python benchmarks/selection.py
 	$(OFFLINE) $(BIN)/python benchmarks/requests_made.py
 
 # The next two run with no network, so the tokenizer from which they generate text is fetched first.

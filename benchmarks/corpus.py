@@ -77,11 +77,11 @@ def chats(texts: Iterable[str]) -> Iterator[list[dict[str, str]]]:
         yield [{"role": role, "content": text[start:stop].strip()} for role, (start, stop) in turns]
 
 
-def make_store(folder: Path, lengths: np.ndarray, shard_tokens: int) -> dict[str, Any]:
+def make_store(folder: Path, lengths: np.ndarray, shard_tokens: int, named: bool = False) -> dict[str, Any]:
     """Writes a store of random tokens with these lengths, and returns the part of a configuration that opens it.
 
     Encoding is not what is measured here, and would take an hour for the largest size. So a one-record input is
-    prepared, and its store is then replaced, in the same format.
+    prepared, and its store is then replaced, in the same format. Only `named` examples have records and keys.
     """
     folder.mkdir(parents=True)
     (folder / "input.jsonl").write_text('{"input_ids": [1]}\n')
@@ -95,6 +95,9 @@ def make_store(folder: Path, lengths: np.ndarray, shard_tokens: int) -> dict[str
     for shard, part in enumerate(np.array_split(lengths, -(-int(lengths.sum(dtype=np.int64)) // shard_tokens))):
         ends = np.concatenate([[0], np.cumsum(part, dtype=np.int64)])
         arrays = {"ends.input_ids": ends, "column.input_ids": random.integers(0, 50_000, ends[-1], np.uint16)}
+        if named:
+            records = 1 + sum(each["examples"] for each in manifest["shards"]) + np.arange(len(part))
+            arrays |= {"file": 0 * records, "record": records, "key": random.integers(2**63, size=len(part))}
         infos = {name: list(write_array(store, shard_file(shard, f"{name}.npy"), a)) for name, a in arrays.items()}
         manifest["shards"].append(template | {"examples": len(part), "arrays": template["arrays"] | infos})
     store.write_json("manifest.json", manifest)

@@ -57,7 +57,7 @@ print(json.dumps({"seconds": seconds, "peak": peak * 1024}))
 """
 
 
-def in_new_process(program: str, config: dict[str, Any]) -> dict[str, Any]:
+def in_new_process(program: str, config: Any) -> dict[str, Any]:
     return json.loads(subprocess.check_output([sys.executable, "-c", program, json.dumps(config)]))
 
 

@@ -69,13 +69,7 @@ class Assembler:
     def run(self, split: str) -> Schedule:
         """The run over `train`, `validation` or `validation/NAME`."""
         config, parts = self.config, self.config.parts_of(split)
-        side = split.partition("/")[0]
-        tables = [self.table(part.source, side == "train" or part.holdout is not None) for part in parts]
-        require_matches(t.choices for t, part in zip(tables, parts, strict=True) if side == "train" or not part.holdout)
-        selections = [self._selection(part, table, side) for part, table in zip(parts, tables, strict=True)]
-        if side == "train" and config.deduplicate:
-            self._deduplicate(tables, selections)
-        sources = [self._source(*each, side) for each in zip(parts, tables, selections, strict=True)]
+        sources = [self._source(*each, split.partition("/")[0]) for each in self.selections(split)]
         if split == "train" or config.validation is None:
             run = Schedule(sources, config, config.stages(), config.mix, config.source_ids)
             for warning in surprises(run):
@@ -90,6 +84,16 @@ class Assembler:
             )
         options = RunOptions(batch_size=config.validation.batch_size or config.batch_size, shuffle=False)
         return Schedule(sources, options, source_ids=config.source_ids)
+
+    def selections(self, split: str) -> list[tuple[SplitSource, StoredTable, dict[str, Any]]]:
+        """Each source of a split, with its table and what picks its examples from that."""
+        parts, side = self.config.parts_of(split), split.partition("/")[0]
+        tables = [self.table(part.source, side == "train" or part.holdout is not None) for part in parts]
+        require_matches(t.choices for t, part in zip(tables, parts, strict=True) if side == "train" or not part.holdout)
+        selections = [self._selection(part, table, side) for part, table in zip(parts, tables, strict=True)]
+        if side == "train" and self.config.deduplicate:
+            self._deduplicate(tables, selections)
+        return list(zip(parts, tables, selections, strict=True))
 
     def table(self, source: SourceConfig, trained: bool = True) -> StoredTable:
         """The examples of a source, of both splits. One that is `trained` on reads no file of a validation set."""
