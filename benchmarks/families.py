@@ -45,6 +45,10 @@ def pair(size: int) -> dict[str, Any]:
     return {"prompt": "x" * (size // 4), "chosen": "y" * (size // 4 - 1), "rejected": "z" * (size // 4 - 1)}
 
 
+def answers(size: int) -> dict[str, Any]:
+    return {"prompt": "x" * (size // 2), "completions": [letter * max(size // 8 - 2, 1) for letter in "abcd"]}
+
+
 FAMILIES = {
     "`causal_lm`": ({}, text),
     "`causal_lm` with a field and `loss_weights`": (
@@ -52,6 +56,8 @@ FAMILIES = {
         text,
     ),
     "`preference`": ({"name": "preference"}, pair),
+    "`preference` with `share_prefixes`": ({"name": "preference", "share_prefixes": True}, pair),
+    "`causal_lm` with `share_prefixes`, four answers a prompt": ({"share_prefixes": True}, answers),
     "`llama`": ({"name": "llama"}, answer),
     "`llama` with `target_length`": ({"name": "llama", "target_length": LENGTH // 2}, answer),
     "`masked_lm`": ({"name": "masked_lm", "mask_id": 255}, text),

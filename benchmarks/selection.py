@@ -44,7 +44,7 @@ print(json.dumps({"seconds": time.process_time() - start, "bytes": peak() - befo
 """
 BOILERPLATE = (
     "Answer the following question step by step, and write the final result on a line of its own after the working.",
-    "This work may be copied and shared in any medium, provided that this notice and the names of its makers stay with it.",
+    "This work may be copied and shared in any medium, provided that this notice and its makers are named with it.",
 )
 
 
