@@ -35,7 +35,7 @@ config, small = json.loads(sys.argv[1])
 def peak():
     return 1024 * next(int(line.split()[1]) for line in open("/proc/self/status") if line.startswith("VmHWM"))
 def choose(config):
-    return [len(table.members(selection)) for _, table, selection in Assembler(load_config(config)).selections("train")]
+    return [table.members(selection) for _, table, selection in Assembler(load_config(config)).selections("train")]
 # The same work on a small store leaves imports and the loading of kernels out of the figures.
 choose(small)
 before, start = peak(), time.process_time()
@@ -82,9 +82,7 @@ def costs(millions: Sequence[float]) -> None:
                 min(in_new_process(HOST, each)["first"] for _ in range(3))
                 for each in (plain, large["`exclude`"] | {"deduplicate": True})
             ]
-            print(
-                f"{count:,} examples: a host starts in {starts[0]:.2f} s, and with exclude and deduplicate in {starts[1]:.2f} s."
-            )
+            print(f"{count:,} examples: a host starts in {starts[0]:.2f} s, and with two choices in {starts[1]:.2f} s.")
     print_table(
         ["For each example", *(f"{what}, {each:g} million" for each in millions for what in ("Time", "Bytes"))], rows
     )

@@ -1,7 +1,8 @@
 """Finds the examples that share a long run of words with a record of a benchmark, and tells that from boilerplate.
 
 A run is boilerplate if many of a benchmark's records have it, or many of a source's examples. But a question may
-have been copied many times, so an example that holds nearly all of a record's text always counts.
+have been copied many times, so an example that holds nearly all of a record's text always counts. A run that lies
+mostly within boilerplate is no evidence either: by chance, the word after an instruction is often the same.
 """
 
 from collections import deque
@@ -88,7 +89,10 @@ class _Index:
         having = np.bincount(groups, _starts(hashes[order], record))[groups]
         sizes = np.bincount(self.benchmarks, minlength=len(benchmarks))
         kept = having <= np.clip(sizes // _MOST_RECORDS, _FEW_RECORDS, _MOST_RECORDS)[self.benchmarks[record]]
+        places = firsts + texts * words.RUN
+        kept = ~_near(places[order], ~kept)
         order, having = order[kept], having[kept]
+        self.starts = places[order]
         own = (having <= _FEW_RECORDS) & (found.hashes.lengths[texts[order]] >= words.RUN)
         needed = np.maximum(np.ceil(_NEARLY_ALL * np.bincount(texts[order], own, len(self.texts))), 1)
         self.runs = _Runs(hashes[order], words.sieve_of(ends[order]), texts[order], own, needed)
@@ -211,7 +215,7 @@ class Decontamination:
                 sure.append(certain)
                 common[frequent] = True
                 rare = _still_rare(np.append(rare, uncertain), common)
-        pairs = np.concatenate([*sure, rare])
+        pairs = np.concatenate([*sure, rare[~_near(index.starts, common)[rare % count]]])
         benchmarks = index.benchmarks[index.records[index.runs.texts[pairs % count]]]
         order = np.lexsort((index.offsets[pairs % count], benchmarks, pairs // count))
         order = order[_starts(pairs[order] // count, benchmarks[order])]
@@ -227,6 +231,12 @@ def _still_rare(pairs: np.ndarray, common: np.ndarray) -> np.ndarray:
     runs, counts = np.unique(pairs % len(common), return_counts=True)
     common[runs[counts > _FEW_EXAMPLES]] = True
     return pairs[~common[pairs % len(common)]]
+
+
+def _near(starts: np.ndarray, boilerplate: np.ndarray) -> np.ndarray:
+    """Whether each run, given by the place of its first word, has fewer than `SHORTEST` words beside boilerplate."""
+    marked = np.sort(starts[boilerplate])
+    return np.searchsorted(marked, starts - words.SHORTEST, "right") < np.searchsorted(marked, starts + words.SHORTEST)
 
 
 def _starts(*columns: np.ndarray) -> np.ndarray:

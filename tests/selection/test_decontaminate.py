@@ -39,6 +39,9 @@ PLANTED = [
 ]
 CLEAN = [prose(60) for _ in range(20)] + [f"{each} {prose(30)}" for each in (INSTRUCTION, LICENCE) for _ in range(15)]
 CLEAN += [INSTRUCTION, NUMBERS, "Why?", " ".join(QUESTIONS[7].split()[:10])]
+# By chance, the same word follows the boilerplate.
+CLEAN += [f"{INSTRUCTION} {QUESTIONS[2].split()[0]} {prose(30)}"]
+CLEAN += [" ".join([*BENCHMARK[8]["question"].split()[:32], prose(30)])]
 CONFIG = {"sources": ["a.jsonl"], "collator": {"length": 4096}, "batch_size": 2, "decontaminate": ["test.jsonl"]}
 
 
