@@ -67,17 +67,13 @@ def epoch(prompt: int, completion: int, group: int) -> list[str]:
     from flax import nnx
 
     from oneshape.demo.model import Transformer
-    from oneshape.sharding.jax import batch_mask, packed_loss
+    from oneshape.sharding.jax import packed_loss
 
     model = Transformer(vocabulary=VOCABULARY, length=LENGTH, width=128, layers=2, rngs=nnx.Rngs(0))
     (graph, params), optimizer = nnx.split(model), optax.adam(1e-3)
 
     def loss(params: Any, batch: Any) -> Any:
-        model = nnx.merge(graph, params)
-        x, mask = model.tokens(batch["input_ids"]) + model.positions(batch["position_ids"]), batch_mask(batch)
-        for block in model.blocks:
-            x = block(x, mask)
-        return packed_loss(model.head(model.norm(x)), batch)
+        return packed_loss(nnx.merge(graph, params)(batch), batch)
 
     @jax.jit
     def step(params: Any, state: Any, batch: Any) -> Any:

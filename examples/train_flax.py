@@ -14,12 +14,12 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import oneshape
-from oneshape.sharding.jax import JaxLoader, attention_mask, packed_loss
+from oneshape.sharding.jax import JaxLoader, packed_attention, packed_loss
 from oneshape.testing import Compilations
 
 
 class Transformer(nnx.Module):
-    """One layer. Packing asks two things of a model: take positions from the batch, and mask attention by segment."""
+    """One layer. Packing asks two things of a model: take positions from the batch, and attend within each example."""
 
     def __init__(self, vocabulary, length, width, rngs):
         self.tokens = nnx.Embed(vocabulary, width, rngs=rngs)
@@ -33,7 +33,7 @@ class Transformer(nnx.Module):
     def __call__(self, batch):
         x = self.tokens(batch["input_ids"]) + self.positions(batch["position_ids"])
         q, k, v = jax.numpy.unstack(self.qkv(self.norm(x)), axis=2)
-        x += jax.nn.dot_product_attention(q, k, v, mask=attention_mask(batch["segment_ids"])).reshape(x.shape)
+        x += packed_attention(q, k, v, batch).reshape(x.shape)
         x += self.down(nnx.relu(self.up(self.norm(x))))
         return self.head(self.norm(x))
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from oneshape import migrate
+from oneshape.batches.arrangement import Arrangement
 from oneshape.batches.filling import Named, batch_spec, count_loss_tokens, fill_step, named_examples
 from oneshape.batches.lookahead import Lookahead
 from oneshape.collators.base import Collator
@@ -34,8 +35,14 @@ class Pipeline:
     A pipeline never changes, any step costs the same to reach, and it can be read from several threads or be pickled.
     """
 
-    def __init__(self, schedule: Schedule, places: np.ndarray | None = None, tokenizer: Any = None) -> None:
-        self._schedule, self._tokenizer = schedule, tokenizer
+    def __init__(
+        self,
+        schedule: Schedule,
+        places: np.ndarray | None = None,
+        tokenizer: Any = None,
+        arrangement: Arrangement | None = None,
+    ) -> None:
+        self._schedule, self._tokenizer, self._arrangement = schedule, tokenizer, arrangement or Arrangement()
         self._places = np.arange(schedule.timeline.batch_size) if places is None else places
         self._lookahead = Lookahead(schedule, self._places)
 
@@ -107,7 +114,7 @@ class Pipeline:
     @property
     def spec(self) -> dict[str, ArraySpec]:
         """The shape and dtype of each array of every batch."""
-        return batch_spec(self._schedule, len(self._places))
+        return self._arrangement.spec(batch_spec(self._schedule, len(self._places)))
 
     @property
     def batch_size(self) -> int:
@@ -129,7 +136,8 @@ class Pipeline:
         return len(self._schedule.timeline)
 
     def __getitem__(self, step: int) -> Batch:
-        return fill_step(self._schedule, self._plan(step))
+        batch = fill_step(self._schedule, self._plan(step))
+        return batch if self._arrangement.pieces == 1 else self._arrangement.reordered(batch, self.spec)
 
     def __iter__(self) -> Iterator[Batch]:
         return map(self.__getitem__, range(len(self)))
@@ -168,7 +176,7 @@ class Pipeline:
             or chosen.max() >= count
         ):
             raise ConfigError(f"rows: found {chosen.tolist()}, expected a list of row numbers from 0 to {count - 1}.")
-        return Pipeline(self._schedule, self._places[chosen], self._tokenizer)
+        return Pipeline(self._schedule, self._places[chosen], self._tokenizer, self._arrangement)
 
     def loss_tokens(self, step: int) -> int:
         """The tokens with a loss in the step's whole global batch, even on a shard. It needs no other host."""
@@ -189,7 +197,7 @@ class Pipeline:
         Under `allow_changes` they can depend on the position's past, so read them from the pipeline that this returns.
         """
         schedule = resumed(self._schedule, migrate.position(position, self._schedule))
-        return Pipeline(schedule, self._places, self._tokenizer)
+        return Pipeline(schedule, self._places, self._tokenizer, self._arrangement)
 
     def with_weights(self, weights: Mapping[str, float], *, step: int = 0, only: bool = False) -> "Pipeline":
         """The same run with other weights from a step on, until the configuration's next stage. Positions carry them.
@@ -202,7 +210,8 @@ class Pipeline:
         weights = convert(dict[str, Weight], {name: _number(each) for name, each in dict(weights).items()}, "weights")
         if (step := convert(NonNegative, step, "step")) > len(self):
             raise ConfigError(f"step: found {step:,}, but the pipeline has {len(self):,} steps. Name an earlier one.")
-        return Pipeline(self._schedule.reweighted(step, weights, only), self._places, self._tokenizer)
+        schedule = self._schedule.reweighted(step, weights, only)
+        return Pipeline(schedule, self._places, self._tokenizer, self._arrangement)
 
     def report(self) -> Report:
         """Steps, fill, each source's share, and what was cut, dropped or skipped."""
@@ -213,7 +222,7 @@ class Pipeline:
         from oneshape.batches.grain_parts import BatchDataset
 
         # Workers are spared the tokenizer, and with it the import of transformers.
-        return BatchDataset(Pipeline(self._schedule, self._places))
+        return BatchDataset(Pipeline(self._schedule, self._places, None, self._arrangement))
 
     def data_loader(
         self, worker_count: int | None = 0, *, worker_buffer_size: int = 2, shared_memory: bool = False
@@ -230,7 +239,16 @@ class Pipeline:
         return data_loader(self, worker_count, worker_buffer_size)
 
     def _plan(self, step: int) -> PlannedStep:
-        return self._lookahead.plan(operator.index(step))
+        if self._arrangement.hands is None:
+            return self._lookahead.plan(operator.index(step))
+        return self._counted.plan(operator.index(step), self._row_order(step)[self._places])
+
+    def _arranged(self, arrangement: Arrangement) -> "Pipeline":
+        arrangement.check(self._schedule, self.spec)
+        return Pipeline(self._schedule, self._places, self._tokenizer, arrangement)
+
+    def _row_order(self, step: int) -> np.ndarray:
+        return self._arrangement.row_order(self._counted, operator.index(step))
 
     @property
     def _plans_loss_tokens(self) -> bool:
@@ -241,7 +259,7 @@ class Pipeline:
 
     @cached_property
     def _counted(self) -> Schedule:
-        """The schedule in which loss tokens are counted."""
+        """The schedule in which the loss tokens and the costs of all rows are counted."""
         return self._schedule.for_all_hosts() if len(self._places) < self.batch_size else self._schedule
 
 

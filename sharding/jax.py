@@ -1,12 +1,14 @@
 """Batches as global `jax.Array`s on a mesh, and the masks and losses that packed rows need."""
 
 from oneshape.sharding.loaders.jax_loader import JaxLoader, check_hosts_agree
+from oneshape.sharding.packed.attention import attention_tables, packed_attention
 from oneshape.sharding.packed.on_jax import JAX, normalize_pixels
 
 __all__ = [
     "JaxLoader",
     "answer_log_probs",
     "attention_mask",
+    "attention_tables",
     "bagel_attention_mask",
     "batch_mask",
     "check_hosts_agree",
@@ -17,6 +19,7 @@ __all__ = [
     "image_block_mask",
     "merge_media",
     "normalize_pixels",
+    "packed_attention",
     "packed_loss",
     "pair_log_probs",
     "pair_sums",

@@ -43,6 +43,7 @@ def make_parser() -> argparse.ArgumentParser:
 
     inspect = on_a_split("inspect", "show shapes, steps, fill and losses, and compare other budgets")
     inspect.add_argument("--json", action="store_true", help="print JSON, for scripts")
+    inspect.add_argument("--devices", type=int, metavar="N", help="count attention tiles on so many (default: up to 8)")
     inspect.add_argument("--html", metavar="FILE", help="also write a page with the lengths, rows and decoded text")
     inspect.add_argument(
         "--compare",
@@ -73,6 +74,8 @@ def make_parser() -> argparse.ArgumentParser:
     export.add_argument("folder", help="where to write the files")
 
     maxtext = command("maxtext", "train MaxText on a configuration's batches")
+    trainers = ("pre_train", "sft", "dpo", "distill")
+    maxtext.add_argument("--trainer", choices=trainers, default=trainers[0], help="which of its programs to run")
     maxtext.add_argument("config", help="a YAML configuration")
     maxtext.add_argument("settings", nargs=argparse.REMAINDER, help="MaxText's own arguments, as steps=1000")
     return parser

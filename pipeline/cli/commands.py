@@ -32,7 +32,7 @@ def maxtext(arguments: argparse.Namespace) -> None:
     """Runs MaxText's trainer in this process."""
     from oneshape.adapters.maxtext import train
 
-    train(arguments.config, arguments.settings)
+    train(arguments.config, arguments.settings, trainer=arguments.trainer)
 
 
 def export(arguments: argparse.Namespace) -> None:
@@ -123,7 +123,7 @@ def inspect(arguments: argparse.Namespace) -> int:
     except OversizeError as error:
         # This is when the comparison of budgets is most wanted.
         pipe, refusal = _lenient(arguments.config, arguments.split, error), error
-    inspection = tools.inspect(pipe, budgets=budgets)
+    inspection = tools.inspect(pipe, budgets=budgets, devices=arguments.devices)
     print(json.dumps(inspection.to_json(), indent=2) if arguments.json else inspection)
     if arguments.html:
         _write_page(Path(arguments.html), inspection.to_html())

@@ -1,9 +1,12 @@
 """A small decoder-only transformer in Flax that takes packed rows."""
 
+from collections.abc import Mapping
+
 import jax
 from flax import nnx
 
-from oneshape.sharding.jax import attention_mask
+from oneshape.sharding.jax import attention_tables, packed_attention
+from oneshape.sharding.packed.attention import AttentionTables
 
 
 class Block(nnx.Module):
@@ -18,15 +21,15 @@ class Block(nnx.Module):
         self.up = nnx.Linear(width, 4 * width, rngs=rngs)
         self.down = nnx.Linear(4 * width, width, rngs=rngs)
 
-    def __call__(self, x: jax.Array, mask: jax.Array) -> jax.Array:
+    def __call__(self, x: jax.Array, tables: AttentionTables) -> jax.Array:
         qkv = self.qkv(self.attention_norm(x)).reshape(*x.shape[:2], 3, self.heads, -1)
-        attended = jax.nn.dot_product_attention(qkv[:, :, 0], qkv[:, :, 1], qkv[:, :, 2], mask=mask)
+        attended = packed_attention(qkv[:, :, 0], qkv[:, :, 1], qkv[:, :, 2], tables)
         x = x + self.mix(attended.reshape(x.shape))
         return x + self.down(nnx.relu(self.up(self.feed_forward_norm(x))))
 
 
 class Transformer(nnx.Module):
-    """Packing asks two things of a model: take positions from the batch, and mask attention by segment."""
+    """Packing asks two things of a model: take positions from the batch, and attend within each example."""
 
     def __init__(
         self, *, vocabulary: int, length: int, width: int = 64, heads: int = 2, layers: int = 2, rngs: nnx.Rngs
@@ -37,10 +40,10 @@ class Transformer(nnx.Module):
         self.norm = nnx.RMSNorm(width, rngs=rngs)
         self.head = nnx.Linear(width, vocabulary, use_bias=False, rngs=rngs)
 
-    def __call__(self, input_ids: jax.Array, position_ids: jax.Array, segment_ids: jax.Array) -> jax.Array:
+    def __call__(self, batch: Mapping[str, jax.Array]) -> jax.Array:
         """The logits, `[rows, length, vocabulary]`."""
-        x = self.tokens(input_ids) + self.positions(position_ids)
-        mask = attention_mask(segment_ids)
+        x = self.tokens(batch["input_ids"]) + self.positions(batch["position_ids"])
+        tables = attention_tables(batch)
         for block in self.blocks:
-            x = block(x, mask)
+            x = block(x, tables)
         return self.head(self.norm(x))

@@ -79,7 +79,7 @@ def _train(loader: JaxLoader, mesh: Mesh) -> int:
     (graph, params), optimizer_state = start()
 
     def loss_of(params: Any, batch: dict[str, jax.Array]) -> jax.Array:
-        logits = nnx.merge(graph, params)(batch["input_ids"], batch["position_ids"], batch["segment_ids"])
+        logits = nnx.merge(graph, params)(batch)
         return packed_loss(logits, batch)
 
     @partial(jax.jit, out_shardings=replicated, donate_argnums=(0, 1))

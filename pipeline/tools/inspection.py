@@ -20,6 +20,7 @@ from oneshape.planning.permutation import shuffled_rows
 from oneshape.schedule.report import Report, StageReport
 from oneshape.schedule.schedule import Schedule
 from oneshape.schedule.source import Source
+from oneshape.tools.attention import AttentionCost, attention_cost
 from oneshape.tools.page import page
 from oneshape.tools.sharing import rows_saved
 
@@ -56,11 +57,13 @@ class Inspection:
 
     Attributes:
         rows_saved_by_sharing: The rows that `share_prefixes` would save in a pass over all sources, by a sample.
+        attention: The tiles that the rows need, unless a row is no longer than one.
     """
 
     report: Report
     alternatives: list[Alternative]
     rows_saved_by_sharing: int
+    attention: AttentionCost | None
     _pipe: Pipeline = field(repr=False)
     _samples: list[np.ndarray] = field(repr=False)
 
@@ -84,6 +87,7 @@ class Inspection:
                 name: sum(s.share * s.fill[name] * s.rows / s.lower_bound for s in sources) for name in budget
             },
             "rows_saved_by_sharing": self.rows_saved_by_sharing,
+            "attention": self.attention and dataclasses.asdict(self.attention),
             "alternatives": list(map(dataclasses.asdict, self.alternatives)),
         }
         return json.loads(json.dumps(facts))
@@ -137,6 +141,8 @@ class Inspection:
         if (saved := self.rows_saved_by_sharing) > _WORTH_SHARING * (rows := sum(source.rows for source in sources)):
             finding = f"would save {saved:,} of the {rows:,} rows of a pass ({saved / rows:.0%})"
             tables["Shared prefixes"] = [["option", "finding"], ["share_prefixes: true", finding]]
+        if self.attention:
+            tables["Attention tiles"] = self.attention.table()
         if self.alternatives:
             names = [name for name in self.alternatives[0].fill if any(one.fill[name] for one in self.alternatives)]
             sampled = f", from {_SAMPLE:,} examples a source" if any(s.examples > _SAMPLE for s in sources) else ""
@@ -147,17 +153,19 @@ class Inspection:
         return tables
 
 
-def inspect(pipe: Pipeline, *, budgets: Mapping[str, Sequence[int]] | None = None) -> Inspection:
+def inspect(
+    pipe: Pipeline, *, budgets: Mapping[str, Sequence[int]] | None = None, devices: int | None = None
+) -> Inspection:
     """Shapes, steps, fill, shares and losses, and what other budgets would give. It reads sizes, and few examples.
 
     Args:
         pipe: The pipeline.
         budgets: The limits to compare, as `{"tokens": [1024, 4096]}`. By default, halves and doubles of each budget.
+        devices: Those that share a batch's rows, for the count of attention tiles. By default 8, or what divides that.
     """
     samples = [_sample_sizes(source) for source in pipe._schedule.sources]
-    return Inspection(
-        pipe.report(), _compare(pipe._schedule, samples, budgets), rows_saved(pipe._schedule), pipe, samples
-    )
+    run, alternatives = pipe._schedule, _compare(pipe._schedule, samples, budgets)
+    return Inspection(pipe.report(), alternatives, rows_saved(run), attention_cost(run, devices), pipe, samples)
 
 
 def _amounts(amounts: Mapping[str, int]) -> str:

@@ -22,7 +22,7 @@ from oneshape.sharding.loaders.agreement import (
     require_agreement,
     shape,
 )
-from oneshape.sharding.loaders.progress import BatchSource, Progress
+from oneshape.sharding.loaders.progress import BatchSource, Progress, arrangement_for
 
 
 class JaxLoader(Progress[dict[str, jax.Array]]):
@@ -39,6 +39,10 @@ class JaxLoader(Progress[dict[str, jax.Array]]):
             `PartitionSpec(("data", "fsdp"), "context")`. An array with no sequence axis is replicated over the second.
         microbatches: For gradient accumulation: a batch of B rows comes as `[microbatches, B / microbatches, ...]`.
             The partition spec leaves that first axis out.
+        balance: Deals each step's rows to the devices and microbatches so that all have about as many attention tiles.
+            The step keeps its rows, and `row_order` says where each has gone.
+        zigzag: Reorders the tokens of each row, so that the devices that share it have equal parts of a causal mask.
+            The batch gains `places`, where each token stood.
         prefetch: How many batches to hold ready on the devices. With 0, each is read when it is asked for.
         thread_count: Threads that fill batches, in this process or in each worker.
         worker_count: Grain worker processes that fill batches in place of this process.
@@ -55,6 +59,8 @@ class JaxLoader(Progress[dict[str, jax.Array]]):
         partition_spec: PartitionSpec,
         *,
         microbatches: int | None = None,
+        balance: bool = False,
+        zigzag: bool = False,
         prefetch: int = 2,
         thread_count: int = 1,
         worker_count: int = 0,
@@ -72,6 +78,11 @@ class JaxLoader(Progress[dict[str, jax.Array]]):
             )
         self.pipe = pipe
         self.spec = sharded_spec(pipe.spec, mesh, partition_spec, microbatches)
+        parts = (_parts(mesh, axes) for axes in _entries(mesh, partition_spec))
+        self._arrangement = arrangement_for(row_count, microbatches or 1, *parts, balance=balance, zigzag=zigzag)
+        if self._arrangement:
+            pipe = pipe._arranged(self._arrangement)
+            self.spec = sharded_spec(pipe.spec, mesh, partition_spec, microbatches)
         if not mesh.local_devices:
             raise ConfigError(
                 f"mesh: it holds no device of process {jax.process_index()}. Make it from all of jax.devices()."
@@ -127,6 +138,7 @@ def _facts(subject: BatchSource | JaxLoader) -> Facts:
     mesh = next(iter(subject.spec.values())).sharding.mesh
     arrays = {key: brief(f"{shape(array)} as {tuple(array.sharding.spec)}") for key, array in subject.spec.items()}
     arrays |= {"mesh": brief(str(dict(mesh.shape))), "device order": digest(mesh.device_ids.tolist())}
+    arrays["order"] = brief(str(subject._arrangement or "as planned"))
     return pipeline_facts(subject.pipe, subject.state_dict(), len(subject)) | {"arrays": arrays}
 
 

@@ -19,6 +19,7 @@ from typing import Any, Generic, Protocol, Self, TypeVar
 import grain
 import numpy as np
 
+from oneshape.batches.arrangement import Arrangement
 from oneshape.batches.grain_parts import SendByFile
 from oneshape.core.errors import ConfigError
 from oneshape.core.options import NonNegative, Positive, convert
@@ -69,6 +70,23 @@ class BatchSource(Protocol):
 
     def with_weights(self, weights: Mapping[str, float], *, step: int = 0, only: bool = False) -> Self:
         """The same run, with other weights for its sources from a step on."""
+
+    def _arranged(self, arrangement: Arrangement) -> Self:
+        """The same steps, with their rows or their tokens in another order."""
+
+    def _row_order(self, step: int) -> np.ndarray:
+        """The row of the step that stands at each place of its global batch."""
+
+
+def arrangement_for(
+    batch_size: int, microbatches: int, devices: int, pieces: int, *, balance: bool, zigzag: bool
+) -> Arrangement | None:
+    """What a loader's two options come to, where its devices hold equal blocks of each microbatch."""
+    balance, zigzag = convert(bool, balance, "balance"), convert(bool, zigzag, "zigzag")
+    if not (balance or zigzag):
+        return None
+    hands = np.arange(batch_size).reshape(microbatches, devices, -1) if balance else None
+    return Arrangement(hands, pieces if zigzag else 1)
 
 
 class Progress(ABC, Generic[T]):
@@ -139,10 +157,14 @@ class Progress(ABC, Generic[T]):
     @property
     def loss_tokens(self) -> int:
         """The tokens with a loss in the batch last yielded, over all hosts and microbatches. It needs no collective."""
-        if self._last is None:
-            raise RuntimeError("loss_tokens is that of the batch last yielded, and there is none. Read it in the loop.")
-        source, step = self._last
+        source, step = self._latest("loss_tokens")
         return source.loss_tokens(step)
+
+    @property
+    def row_order(self) -> np.ndarray:
+        """For each row of the global batch last yielded, over all microbatches, which row of the pipeline's it is."""
+        source, step = self._latest("row_order")
+        return source._row_order(step)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the batch last yielded: a small JSON value that is the same on every host."""
@@ -184,6 +206,11 @@ class Progress(ABC, Generic[T]):
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _latest(self, name: str) -> tuple[BatchSource, int]:
+        if self._last is None:
+            raise RuntimeError(f"{name} is that of the batch last yielded, and there is none. Read it in the loop.")
+        return self._last
 
     def _start_at(self, source: BatchSource) -> None:
         self.close()

@@ -1,15 +1,16 @@
 """A model's inputs: attention masks, in which true means "may attend", and the features of media among the text."""
 
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
 from oneshape.collators.families.bagel_plan import CAUSAL, NOISE, require_mask_keys
-from oneshape.collators.layouts import layout_of
+from oneshape.collators.layouts import PLACES, layout_of
 from oneshape.core.errors import ConfigError, DataError
 from oneshape.core.options import Positive, convert
 from oneshape.sharding.packed.framework import Array, Arrays, Framework
 
 
-class Attention(NamedTuple):
+@dataclass(frozen=True)
+class Attention:
     """The one description of attention, from which every mask is made. Its arrays have a value for each token.
 
     Attributes:
@@ -17,16 +18,23 @@ class Attention(NamedTuple):
         ends: A query sees only the keys whose end lies beyond its place in the row.
         depths: What a window measures. By default it is the place in the row.
         causal: Whether a query sees no key that comes after it.
+        places: Where each token stood, if the rows were reordered.
     """
 
     groups: Array | None = None
     ends: Array | None = None
     depths: Array | None = None
-    causal: bool = True
+    causal: bool = field(default=True, metadata={"static": True})
+    places: Array | None = None
+
+    @property
+    def tokens(self) -> Array:
+        """Whichever of `groups` and `ends` it has."""
+        return self.groups if self.ends is None else self.ends
 
 
 class Masks(Framework):
-    """Each public method is a function of `oneshape.sharding.jax` and of `oneshape.sharding.xla`."""
+    """Each public method but `attention_of` and `allowed` is a function of `sharding.jax` and of `sharding.xla`."""
 
     def batch_mask(self, batch: Arrays, *, window: int | None = None) -> Array:
         """The bool mask `[..., 1, L, L]` of a batch in any layout, with or without shared prefixes. For one tree:
@@ -41,29 +49,54 @@ class Masks(Framework):
         `image_block_mask` or `prefix_mask`.
 
         Args:
-            batch: With whole rows, in the order in which the loader gave them.
+            batch: With whole rows, in the order in which the loader gave them, which may be the zigzag one.
             window: For sliding-window attention: hide tokens that are this far away in their own sequence, or more.
         """
-        layout = layout_of(batch)
-        if layout.encoder:
-            raise DataError("batch: found an encoder and a decoder, which have three masks. Call seq2seq_masks.")
         if "attention_modes" in batch:
             if window is not None:
                 raise ConfigError(f"window: found {window}, but the mask of bagel has none. Leave it out.")
             return self.bagel_attention_mask(batch)
-        keys = [layout.ends, layout.positions] if layout.ends else [layout.decoder_mask or layout.segments]
-        if not all(key in batch for key in keys):
-            raise DataError(f"batch: found the keys {sorted(batch)}, expected {keys}. Pass the whole batch.")
-        first, *others = (self.array(batch[key], self.xp.int32) for key in keys)
-        places = self.arange(first.shape[-1], first)
-        if self.is_cut(batch, first) or (layout.ends and self.is_at_hand(first) and _is_misplaced(first, places)):
+        attention = self.attention_of(batch)
+        tokens, places = attention.tokens, self._places(attention)
+        is_misplaced = attention.ends is not None and self.is_at_hand(tokens) and _is_misplaced(tokens, places)
+        if self.is_cut(batch, tokens) or is_misplaced:
             raise DataError(
                 "batch: found rows that are cut into pieces or reordered, expected them as the loader gave them. "
                 "Make the mask first, and then cut or reorder it with the rows."
             )
+        return self._mask(attention, window)
+
+    def attention_of(self, batch: Arrays) -> Attention:
+        """What attends to what in a batch that has one sequence of tokens."""
+        layout = layout_of(batch)
+        if layout.encoder:
+            raise DataError("batch: found an encoder and a decoder, which have three masks. Call seq2seq_masks.")
+        keys = [layout.ends, layout.positions] if layout.ends else [layout.decoder_mask or layout.segments]
+        if not all(key in batch for key in keys):
+            raise DataError(f"batch: found the keys {sorted(batch)}, expected {keys}. Pass the whole batch.")
+        first, *others = (self.array(batch[key], self.xp.int32) for key in keys)
+        places = self.array(batch[PLACES], self.xp.int32) if PLACES in batch else None
         if layout.ends:
-            return self._mask(Attention(ends=first, depths=others[0]), window)
-        return self._mask(Attention(first, causal=not layout.masked), window)
+            return Attention(ends=first, depths=others[0], places=places)
+        return Attention(first, causal=not layout.masked, places=places)
+
+    def allowed(self, queries: Attention, keys: Attention, window: int | None) -> Array:
+        """The bool mask `[..., 1, Q, K]` between some queries and some keys."""
+
+        def asking(values: Array) -> Array:
+            return values[..., None, :, None]
+
+        def asked(values: Array) -> Array:
+            return self.whole_rows(values)[..., None, None, :]
+
+        here, there = self._places(queries), self._places(keys)
+        mask = asking(queries.groups) == asked(keys.groups) if keys.ends is None else asking(here) < asked(keys.ends)
+        if queries.causal:
+            mask = mask & (asking(here) >= asked(there))
+        if window is not None:
+            here, there = (here, there) if keys.depths is None else (queries.depths, keys.depths)
+            mask = mask & (abs(asking(here) - asked(there)) < convert(Positive, window, "window"))
+        return mask
 
     def attention_mask(self, segment_ids: Array, *, causal: bool = True, window: int | None = None) -> Array:
         """The bool mask `[..., 1, L, L]` that keeps each token within its own example. True means "may attend".
@@ -135,6 +168,8 @@ class Masks(Framework):
         causal   1 1 1 . . 1      no other split sees a noised image
         """
         require_mask_keys(batch)
+        if PLACES in batch:
+            raise DataError("batch: found tokens in the zigzag order, which bagel's mask does not take. Leave it out.")
         modes = self.array(batch["attention_modes"])
         sees_ahead = (modes != CAUSAL)[..., None, :, None]
         hidden = (self.whole_rows(modes) == NOISE)[..., None, None, :]
@@ -200,19 +235,11 @@ class Masks(Framework):
         return self.xp.where(index[..., None] >= 0, gathered, embeddings)
 
     def _mask(self, attention: Attention, window: int | None) -> Array:
-        tokens: Array = attention.groups if attention.ends is None else attention.ends
-        places = self.arange(tokens.shape[-1], tokens)
-        if attention.ends is None:
-            mask = self._same(tokens)
-        else:
-            mask = places[:, None] < self.whole_rows(tokens)[..., None, None, :]
-        if attention.causal:
-            mask = mask & (places[:, None] >= places)
-        if window is not None:
-            depths = places if attention.depths is None else attention.depths
-            behind = depths[..., None, :, None] - self.whole_rows(depths)[..., None, None, :]
-            mask = mask & (abs(behind) < convert(Positive, window, "window"))
-        return mask
+        return self.allowed(attention, attention, window)
+
+    def _places(self, attention: Attention) -> Array:
+        tokens = attention.tokens
+        return self.arange(tokens.shape[-1], tokens) if attention.places is None else attention.places
 
     def _same(self, values: Array) -> Array:
         """True between any two tokens that have the same value."""
@@ -226,4 +253,4 @@ class Masks(Framework):
 
 def _is_misplaced(ends: Array, places: Array) -> bool:
     """Whether some subtree ends before its own first token, or beyond the row."""
-    return bool(((ends <= places) | (ends > len(places))).any())
+    return bool(((ends <= places) | (ends > places.shape[-1])).any())

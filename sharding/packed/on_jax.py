@@ -65,7 +65,7 @@ class _OnJax(Masks, Distillation):
         return jax.sharding.reshard(array, NamedSharding(sharding.mesh, PartitionSpec(*entries[:-1], None)))
 
     def is_cut(self, batch: Arrays, tokens: Array) -> bool:
-        return "row_mask" in batch and any(map(_is_tracked, _context_axes(batch, tokens)))
+        return "row_mask" in batch and any(map(_is_tracked, context_axes(batch, tokens)))
 
     def _top(self, logits: Array, count: int) -> tuple[Array, Array]:
         return lax.top_k(self.whole_rows(logits), count)
@@ -81,7 +81,7 @@ class _OnJax(Masks, Distillation):
         return lax.pmean(count, axes) if axes else count
 
     def _of_neighbour(self, batch: Arrays, order: Order, values: Array, pad: float, back: bool) -> Array:
-        local, axes = super()._of_neighbour, _context_axes(batch, order.segments)
+        local, axes = super()._of_neighbour, context_axes(batch, order.segments)
         if not axes:
             return local(batch, order, values, pad, back)
 
@@ -105,14 +105,14 @@ class _OnJax(Masks, Distillation):
         return lax.cond(are_whole, partial(joined, ()), partial(joined, axes), order, values)
 
     def _require_whole_rows(self, batch: Arrays, tokens: Array, reason: str) -> None:
-        if axes := _context_axes(batch, tokens):
+        if axes := context_axes(batch, tokens):
             raise ConfigError(
                 f"batch: it {reason}, and the mesh axes {axes} may cut its rows into pieces. Call this outside "
                 "shard_map, or pass the whole batch with its row_mask, split only by rows, under check_vma=True."
             )
 
     def _of_whole_examples(self, batch: Arrays, segments: Array, positions: Array | None) -> Array:
-        axes = _context_axes(batch, segments)
+        axes = context_axes(batch, segments)
         if axes and (positions is None or self.is_cut(batch, segments)):
             self._require_whole_rows(batch, segments, "is to give a value for each example")
         if not axes or positions is None:
@@ -121,7 +121,7 @@ class _OnJax(Masks, Distillation):
         return jnp.where(is_cut > 0, LAST, segments)
 
 
-def _context_axes(batch: Arrays, tokens: Array) -> tuple[str, ...]:
+def context_axes(batch: Arrays, tokens: Array) -> tuple[str, ...]:
     """The axes of `shard_map` or `pmap` that may split the sequence: those along which `row_mask` does not vary."""
     of_rows = _varying(batch["row_mask"]) if "row_mask" in batch else ()
     return tuple(axis for axis in _axes_of(tokens) if axis not in of_rows)

@@ -44,7 +44,7 @@ def model():
     params = jax.tree.map(lambda leaf: rng.normal(0, 0.5, leaf.shape).astype(np.float32), shapes)
 
     def forward(params, *inputs):
-        return nnx.merge(graph, params)(*inputs)
+        return nnx.merge(graph, params)(dict(zip(INPUTS["transformers"], inputs, strict=True)))
 
     def backward(params, inputs, cotangent):
         return jax.vjp(lambda params: forward(params, *inputs), params)[1](cotangent)[0]

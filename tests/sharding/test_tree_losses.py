@@ -62,7 +62,8 @@ def flax_model():
         model = nnx.merge(graph, params)
         x = model.tokens(ids) + model.positions(positions)
         for block, mask in zip(model.blocks, masks, strict=True):
-            x = block(x, mask)
+            qkv = block.qkv(block.attention_norm(x)).reshape(*x.shape[:2], 3, block.heads, -1)
+            x = x + block.mix(jax.nn.dot_product_attention(*jax.numpy.unstack(qkv, axis=2), mask=mask).reshape(x.shape))
         return model.head(model.norm(x))
 
     return jax.tree.map(lambda leaf: random.normal(0, 0.5, leaf.shape).astype(np.float32), shapes), forward

@@ -22,7 +22,8 @@ def pipe():
 @pytest.fixture(scope="module")
 def model():
     graph, state = jax.jit(lambda: nnx.split(Transformer(vocabulary=50, length=8, width=32, rngs=nnx.Rngs(0))))()
-    return jax.jit(lambda *arrays: nnx.merge(graph, state)(*arrays))
+    keys = ("input_ids", "position_ids", "segment_ids")
+    return jax.jit(lambda *arrays: nnx.merge(graph, state)(dict(zip(keys, arrays, strict=True))))
 
 
 def test_a_sound_model_passes_and_one_that_ignores_segments_or_positions_does_not(pipe, model):
