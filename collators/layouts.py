@@ -1,7 +1,7 @@
 """The names and the label convention of each kind of batch, for the losses and the tools."""
 
 from collections.abc import Container, Iterable
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 from oneshape.core.errors import DataError
 
@@ -27,7 +27,8 @@ RIGHT_ANSWER = "right_answer"
 """The index of a record's right answer, or -1."""
 
 
-class Layout(NamedTuple):
+@dataclass(frozen=True)
+class Layout:
     """The keys of a batch's arrays.
 
     Attributes:
@@ -76,7 +77,7 @@ _T5X = Layout(
 )
 
 LAYOUTS = {
-    "t5x_seq2seq": _T5X._replace(encoder=("encoder_input_tokens", "encoder_positions", "encoder_segment_ids")),
+    "t5x_seq2seq": replace(_T5X, encoder=("encoder_input_tokens", "encoder_positions", "encoder_segment_ids")),
     "seq2seq": Layout(
         "decoder_input_ids",
         "decoder_position_ids",
@@ -107,9 +108,9 @@ LAYOUTS = {
 
 def layout_of(keys: Container[str]) -> Layout:
     """The layout of a batch with these keys. One that has no targets goes by the name of its segment ids."""
-    fitting = (layout for layout in LAYOUTS.values() if all(key in keys for key in layout.telling))
-    segmented = (layout for layout in reversed(LAYOUTS.values()) if (layout.ends or layout.segments) in keys)
-    return next(fitting, None) or next(segmented, LAYOUTS["transformers"])
+    fitting = [layout for layout in LAYOUTS.values() if all(key in keys for key in layout.telling)]
+    segmented = [layout for layout in LAYOUTS.values() if (layout.ends or layout.segments) in keys]
+    return [*fitting, *segmented[::-1], LAYOUTS["transformers"]][0]
 
 
 def layout_with_targets(keys: Iterable[str], error: type[Exception] = DataError) -> Layout:

@@ -1,32 +1,34 @@
 """Batches on a torch device: on XLA, for one replica a device and under SPMD, or on any other."""
 
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+import json
+import traceback
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from importlib.util import find_spec
 from typing import Any, Self
 
+import numpy as np
 import torch
+from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.data import DataLoader
 
-from oneshape.collators.base import to_tensors
-from oneshape.collators.layouts import LAYOUTS, layout_of
 from oneshape.core.errors import ConfigError
 from oneshape.core.options import Positive, convert
-from oneshape.core.spec import Batch
-from oneshape.sharding.loaders.agreement import Facts, brief, pipeline_facts
-from oneshape.sharding.loaders.progress import BatchSource, Progress
+from oneshape.sharding.loaders.agreement import Facts, brief, digest, pipeline_facts
+from oneshape.sharding.loaders.device_mesh import OnDeviceMesh
+from oneshape.sharding.loaders.pipeline_feed import PipelineFeed
+from oneshape.sharding.loaders.progress import BatchSource, arrangement_for
 from oneshape.sharding.loaders.replicas import (
-    IS_PART,
-    LOSS_SHARE,
     compare_replicas,
     data_rank,
-    gradient_replicas,
     is_spmd,
     require_agreement,
 )
 from oneshape.sharding.loaders.torch_feed import TorchFeed, require_split
-from oneshape.sharding.loaders.xla_placement import Axes, Spmd, Tensors, host_rows, replica_rows, to_device, widen
+from oneshape.sharding.loaders.xla_placement import Axes, Spmd, host_rows, replica_rows
+
+_CHECKPOINT, _AS_TEXT = "torch.distributed.checkpoint", "position_json"
 
 
 class XlaLoader:
@@ -34,7 +36,7 @@ class XlaLoader:
 
     On XLA it runs torch_xla's MpDeviceLoader, so asking for a batch ends the step before it. The state counts the
     batches yielded, not those read ahead. An error in the data is raised in the loop, at its own step. Leaving the loop
-    stops the threads, and the next loop goes on.
+    stops the threads, and the next loop goes on. It is `Stateful`, for `torch.distributed.checkpoint`.
 
     Before its first batch, and after a restore, it raises if the replicas differ in what `check_hosts_agree` compares,
     or would all read the same rows. On several replicas a batch gains one array, by which `packed_loss` gives the loss
@@ -47,8 +49,12 @@ class XlaLoader:
         rank: Which share of the rows to load; by default `global_ordinal()`, or off XLA the rank in
             torch.distributed. Equal ranks get equal rows.
         num_replicas: How many shares there are; by default the size of the same world.
-        mesh: Under SPMD, the mesh; by default the global one, or else one axis over all devices.
-        partition_spec: Under SPMD, the mesh axes that split the rows and, optionally, the tokens: `("data",)`.
+        mesh: A `DeviceMesh`, whose coordinates then take the place of `rank`. Or under SPMD torch_xla's mesh, which by
+            default is the global one, or else one axis over all devices.
+        partition_spec: The mesh axes that split the rows and, optionally, the tokens: `("data",)`.
+        dtensor: With a `DeviceMesh`, gives `DTensor`s of the global shape in place of this rank's parts.
+        balance: Deals a Pipeline's rows to the devices by their attention cost, as `JaxLoader` does.
+        zigzag: Gives the tokens of a Pipeline's rows in the zigzag order, as `JaxLoader` does.
         prefetch: How many batches to hold ready.
         thread_count: Threads that fill a Pipeline's batches, in this process or in each worker.
         worker_count: Grain worker processes that fill a Pipeline's batches in place of this process.
@@ -63,37 +69,55 @@ class XlaLoader:
         num_replicas: int | None = None,
         mesh: Any = None,
         partition_spec: Sequence[Axes] | None = None,
+        dtensor: bool = False,
+        balance: bool = False,
+        zigzag: bool = False,
         prefetch: int = 2,
         thread_count: int = 1,
         worker_count: int = 0,
     ) -> None:
         if not isinstance(source, DataLoader) and not hasattr(source, "position"):
             raise ConfigError(f"found a {type(source).__name__}, expected a Pipeline or a torch DataLoader.")
-        device, prefetch = _device(device), convert(Positive, prefetch, "prefetch")
-        if not is_spmd(device) and (mesh is not None or partition_spec is not None):
-            raise ConfigError("mesh and partition_spec need SPMD. Call torch_xla.runtime.use_spmd() first.")
-        spmd = Spmd(mesh, partition_spec) if is_spmd(device) else None
-        has_rank = rank is not None or num_replicas is not None
-        shares, rank = data_rank(num_replicas, rank, xla=device.type == "xla")
+        on_mesh = OnDeviceMesh(mesh, partition_spec) if isinstance(mesh, DeviceMesh) else None
+        device = _device(mesh.device_type if on_mesh and device is None else device)
+        prefetch, has_rank = convert(Positive, prefetch, "prefetch"), rank is not None or num_replicas is not None
+        if not (on_mesh or is_spmd(device)) and (mesh is not None or partition_spec is not None):
+            raise ConfigError(
+                "mesh and partition_spec need SPMD or a DeviceMesh. Pass one, or call torch_xla.runtime.use_spmd()."
+            )
+        if dtensor and not on_mesh:
+            raise ConfigError("dtensor needs a DeviceMesh. Pass one as mesh.")
+        spmd = Spmd(mesh, partition_spec) if is_spmd(device) and not on_mesh else None
+        if has_rank and (on_mesh or (spmd and not isinstance(source, DataLoader))):
+            raise ConfigError("the mesh decides which rows a host loads. Leave out rank and num_replicas.")
+        given = (on_mesh.row_shards, on_mesh.rank) if on_mesh else (num_replicas, rank)
+        shares, rank = data_rank(*given, xla=device.type == "xla")
 
-        self.source, self._device = source, device
-        self._feed: TorchFeed | _PipelineFeed
-        compare = partial(_compare, source, device, shares, rank if has_rank else None)
+        self.source, self._device, self._layout = source, device, {"num_replicas": str(shares)}
+        self._layout |= {"mesh": digest(str(on_mesh))} if on_mesh else {}
+        self._feed: TorchFeed | PipelineFeed
+        compare = partial(_compare, source, device, shares, rank if has_rank or on_mesh else None, self._layout)
         if isinstance(source, DataLoader):
             if (thread_count, worker_count) != (1, 0):
                 raise ConfigError("thread_count and worker_count are for a Pipeline. Set the DataLoader's num_workers.")
+            if on_mesh or balance or zigzag:
+                raise ConfigError("a DeviceMesh, balance and zigzag are for a Pipeline. Give the sampler its rank.")
             if not has_rank:
                 require_split(source, shares)
             self._feed = TorchFeed(source, device, spmd, prefetch, shares, compare)
             return
         batch_size = next(iter(source.spec.values())).shape[0]
-        if spmd and has_rank:
-            raise ConfigError("under SPMD the mesh decides which rows a host loads. Leave out rank and num_replicas.")
-        if shares > 1 and batch_size != source.batch_size:
+        if (shares > 1 or balance) and batch_size != source.batch_size:
             raise ConfigError("found a shard, which would be sharded again. Pass the whole pipeline.")
         rows = host_rows(spmd.device_rows(batch_size, device)) if spmd else replica_rows(batch_size, shares, rank)
+        parts = (placed.row_shards, placed.token_shards) if (placed := on_mesh or spmd) else (shares, 1)
+        if arrangement := arrangement_for(batch_size, 1, *parts, balance=balance, zigzag=zigzag):
+            source, self._layout["order"] = source._arranged(arrangement), str(arrangement)
+        if on_mesh:
+            on_mesh.check(source.spec)
+            shares *= on_mesh.token_shards
         reading = {"prefetch": prefetch, "thread_count": thread_count, "worker_count": worker_count}
-        self._feed = _PipelineFeed(source, rows, device, spmd, shares, compare, **reading)
+        self._feed = PipelineFeed(source, rows, device, spmd, on_mesh, dtensor, shares, compare, **reading)
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self._feed)
@@ -118,6 +142,11 @@ class XlaLoader:
         return self._pipeline("loss_tokens", "Sum count_loss_tokens(batch) over the replicas.").loss_tokens
 
     @property
+    def row_order(self) -> np.ndarray:
+        """For each row of the global batch last yielded, which row of the Pipeline's it is."""
+        return self._pipeline("row_order", "Its sampler has the order.").row_order
+
+    @property
     def epoch(self) -> int:
         """The epoch that the position is in. A DataLoader's goes up by one when a loop has run to its end."""
         return self._feed.epoch
@@ -129,11 +158,15 @@ class XlaLoader:
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the batch last yielded: a small JSON value that is the same on every replica."""
-        return self._feed.state_dict()
+        state = self._feed.state_dict()
+        # That library loads a nest of dicts and lists key by key, into the nest of the new loader. A position has other
+        # keys later in a run than at its start, so there it is one value.
+        callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+        return {_AS_TEXT: json.dumps(state)} if any(each.startswith(_CHECKPOINT) for each in callers) else state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continues after a position that was saved on any number of replicas. Refuses that of other data."""
-        self._feed.load_state_dict(state)
+        self._feed.load_state_dict(json.loads(state[_AS_TEXT]) if _AS_TEXT in state else state)
 
     def set_weights(self, weights: Mapping[str, float], *, step: int | None = None, only: bool = False) -> int:
         """Gives a Pipeline's sources new weights from a step on, as `JaxLoader.set_weights` does, and returns that."""
@@ -149,72 +182,10 @@ class XlaLoader:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _pipeline(self, name: str, advice: str) -> "_PipelineFeed":
+    def _pipeline(self, name: str, advice: str) -> PipelineFeed:
         if isinstance(self._feed, TorchFeed):
             raise AttributeError(f"{name} comes from a Pipeline's plan, and a DataLoader has none. {advice}")
         return self._feed
-
-
-class _PipelineFeed(Progress[Tensors]):
-    def __init__(
-        self,
-        pipe: BatchSource,
-        rows: Sequence[int],
-        device: torch.device,
-        spmd: Spmd | None,
-        shares: int,
-        compare: Callable[[Any, str | None], None],
-        **reading: int,
-    ) -> None:
-        super().__init__(pipe.select(rows), **reading)
-        self._rows, self._device, self._spmd, self._spec = rows, device, spmd, pipe.spec
-        self._shares, self._compare = shares, compare
-        self._sharding = None
-        if spmd:
-            self._sharding = {key: spmd.sharding(key, a.shape, a.sequence_axis) for key, a in pipe.spec.items()}
-
-    def __iter__(self) -> Iterator[Tensors]:
-        yield from super().__iter__()
-        if self._device.type == "xla":
-            import torch_xla
-
-            # The length is known, so MpDeviceLoader is never asked for one more batch, which would end the last step.
-            torch_xla.sync()
-
-    @property
-    def epoch(self) -> int:
-        return int(self.state_dict()["epoch"])
-
-    def _batches(self, source: BatchSource, start: int) -> Generator[Tensors, None, None]:
-        finish = partial(self._finish, source, self._loss_key(source, start))
-        return to_device(self._read(source, start, finish), self._device, self._sharding, self._prefetch)
-
-    def _compare_hosts(self) -> None:
-        self._compare(self, None)
-
-    def _loss_key(self, source: BatchSource, start: int) -> str | None:
-        """The array from which `packed_loss` is to learn of the other replicas' loss tokens, if it needs one."""
-        replicas = gradient_replicas(self._device)
-        if self._spmd or max(self._shares, replicas) == 1 or layout_of(self._spec).targets not in self._spec:
-            return None
-        # Where the count is dear, the replicas sum their own, provided that they are the ones that share the batch.
-        if not source._plans_loss_tokens and (self._shares == replicas or layout_of(self._spec) == LAYOUTS["bagel"]):
-            return IS_PART
-        with suppress(ConfigError):
-            # A family need not count them, and then the plan has 0.
-            return LOSS_SHARE if source.loss_tokens(start) else IS_PART
-        return IS_PART
-
-    def _finish(self, source: BatchSource, loss_key: str | None, step: int, batch: Batch) -> Tensors:
-        if self._spmd and not self._spmd.minibatch:
-            batch = widen(batch, self._rows, self._spec)
-        tensors = to_tensors(batch)
-        if loss_key == LOSS_SHARE:
-            share = source.loss_tokens(step) / source.batch_size
-            tensors[LOSS_SHARE] = torch.full([len(self._rows)], share, dtype=torch.float32)
-        elif loss_key:
-            tensors[IS_PART] = torch.ones(len(self._rows), dtype=torch.bool)
-        return tensors
 
 
 def _compare(
@@ -222,7 +193,8 @@ def _compare(
     device: torch.device,
     shares: int,
     rank: int | None,
-    feed: TorchFeed | _PipelineFeed,
+    layout: dict[str, str],
+    feed: TorchFeed | PipelineFeed,
     first_batch: str | None,
 ) -> None:
     """A loader's own check. `rank` is any that it was given, and `first_batch` describes a DataLoader's."""
@@ -234,7 +206,7 @@ def _compare(
         )
     if min(shares, replicas) > 1:
         share = first_batch or (None if rank is None else f"rank {rank}")
-        compare_replicas(_facts(source, feed) | {"loader": {"num_replicas": str(shares)}}, device, share)
+        compare_replicas(_facts(source, feed) | {"loader": layout}, device, share)
 
 
 def _device(device: torch.device | str | None) -> torch.device:
@@ -261,14 +233,16 @@ def check_hosts_agree(pipe_or_loader: BatchSource | XlaLoader) -> None:
     """
     subject = pipe_or_loader
     if isinstance(subject, XlaLoader):
-        require_agreement(_facts(subject.source, subject._feed), xla=subject.device.type == "xla")
+        require_agreement(
+            _facts(subject.source, subject._feed) | {"loader": subject._layout}, xla=subject.device.type == "xla"
+        )
     elif hasattr(subject, "position"):
         require_agreement(pipeline_facts(subject, subject.position(0), len(subject)), xla=bool(find_spec("torch_xla")))
     else:
         raise ConfigError(f"found a {type(subject).__name__}, expected a Pipeline or an XlaLoader.")
 
 
-def _facts(source: BatchSource | DataLoader, feed: TorchFeed | _PipelineFeed) -> Facts:
+def _facts(source: BatchSource | DataLoader, feed: TorchFeed | PipelineFeed) -> Facts:
     if not isinstance(source, DataLoader):
         return pipeline_facts(source, feed.state_dict(), len(feed))
     run = {}

@@ -46,6 +46,40 @@ def widen(batch: Batch, rows: Sequence[int], spec: Mapping[str, ArraySpec]) -> B
     return whole
 
 
+def mesh_axes(
+    names: Sequence[str] | None, shape: Sequence[int], partition_spec: Sequence[Axes] | None
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The numbers of the mesh axes that split the rows, and of those that split the tokens."""
+    names, numbers = list(names or ()), range(len(shape))
+    if partition_spec is None:
+        if len(long_axes := [axis for axis in numbers if shape[axis] > 1]) > 1:
+            raise ConfigError(
+                f"the mesh has several axes, {dict(zip(names or numbers, shape, strict=True))}. "
+                "Say which of them split the rows, such as partition_spec=('data',)."
+            )
+        partition_spec = long_axes or [0]
+    if not isinstance(partition_spec, tuple | list) or len(partition_spec) not in (1, 2):
+        raise ConfigError(
+            f"partition_spec: found {partition_spec!r}, expected the mesh axes for the rows and, optionally, "
+            "for the tokens, such as ('data',) or (('data', 'fsdp'), 'sequence')."
+        )
+
+    def number(axis: str | int) -> int:
+        if axis not in names and axis not in numbers:
+            raise ConfigError(
+                f"partition_spec: the mesh has no axis {axis!r}. {suggest(axis, names or map(str, numbers))}"
+            )
+        return names.index(axis) if isinstance(axis, str) else axis
+
+    rows, tokens = (
+        tuple(map(number, () if axes is None else axes if isinstance(axes, tuple | list) else (axes,)))
+        for axes in (*partition_spec, None)[:2]
+    )
+    if len({*rows, *tokens}) < len(rows) + len(tokens):
+        raise ConfigError(f"partition_spec: {partition_spec!r} names a mesh axis twice. Use each at most once.")
+    return rows, tokens
+
+
 class Spmd:
     """A batch's layout on an SPMD mesh.
 
@@ -58,16 +92,7 @@ class Spmd:
         import torch_xla.distributed.spmd as xs
 
         self.mesh = mesh or xs.get_global_mesh() or xs.get_1d_mesh("data")
-        if partition_spec is None:
-            partition_spec = (self._only_axis(),)
-        if not isinstance(partition_spec, tuple | list) or len(partition_spec) not in (1, 2):
-            raise ConfigError(
-                f"partition_spec: found {partition_spec!r}, expected the mesh axes for the rows and, optionally, "
-                "for the tokens, such as ('data',) or (('data', 'fsdp'), 'sequence')."
-            )
-        rows, tokens = (self._indices(axes) for axes in (*partition_spec, None)[:2])
-        if len({*rows, *tokens}) < len(rows) + len(tokens):
-            raise ConfigError(f"partition_spec: {partition_spec!r} names a mesh axis twice. Use each at most once.")
+        rows, tokens = mesh_axes(self.mesh.axis_names, self.mesh.mesh_shape, partition_spec)
         self._row_axes, self._token_axes = rows or None, tokens or None
         self.row_shards, self.token_shards = (
             math.prod(self.mesh.mesh_shape[axis] for axis in axes) for axes in (rows, tokens)
@@ -111,25 +136,6 @@ class Spmd:
             fields = self.mesh._get_op_sharding_args(axes)
             spec._tile_assignment, spec._group_assignment, spec._replication_groups, spec._sharding_type = fields
         return spec
-
-    def _only_axis(self) -> int:
-        long_axes = [axis for axis, size in enumerate(self.mesh.mesh_shape) if size > 1]
-        if len(long_axes) > 1:
-            raise ConfigError(
-                f"the mesh has several axes, {dict(self.mesh.shape())}. "
-                "Say which of them split the rows, such as partition_spec=('data',)."
-            )
-        return long_axes[0] if long_axes else 0
-
-    def _indices(self, axes: Axes) -> tuple[int, ...]:
-        names = list(self.mesh.axis_names or ())
-        indices = []
-        for axis in () if axes is None else axes if isinstance(axes, tuple | list) else (axes,):
-            if axis not in names and axis not in range(len(self.mesh.mesh_shape)):
-                choices = names or map(str, range(len(self.mesh.mesh_shape)))
-                raise ConfigError(f"partition_spec: the mesh has no axis {axis!r}. {suggest(axis, choices)}")
-            indices.append(names.index(axis) if isinstance(axis, str) else axis)
-        return tuple(indices)
 
 
 def to_device(

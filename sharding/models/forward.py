@@ -1,17 +1,17 @@
 """Runs a stock transformers model on a packed batch, or says why that cannot be done."""
 
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 
-from oneshape.collators.layouts import layout_of
+from oneshape.collators.layouts import PLACES, layout_of
 from oneshape.core.errors import ConfigError
 from oneshape.sharding.models import encoders, gemma4, limits, qwen_vl, tiles  # noqa: F401  (these register models)
 from oneshape.sharding.models.inputs import text_inputs
 from oneshape.sharding.models.registry import MODELS, Entry, Inputs, amended, stock_model
 from oneshape.sharding.models.static import use_static_experts, use_xla_checkpointing
-from oneshape.sharding.packed.on_torch import Tensors, normalize_pixels
+from oneshape.sharding.packed.on_torch import Tensors, local, normalize_pixels
 
 _MEDIA = ("pixel_values", "pixel_values_videos", "images", "doclm_images", "input_features", "audios")
 _MASKS = ("attention_modes",)
@@ -30,22 +30,22 @@ def packed_forward(model: torch.nn.Module, batch: Tensors, **options: Any) -> An
         **options: More arguments of the model, such as `output_hidden_states=True`. With `output_router_logits`, here
             or in the configuration, `aux_loss` is the load-balancing loss of the batch's real tokens.
     """
-    stock, layout = stock_model(model), layout_of(batch)
+    stock, layout, batch = stock_model(model), layout_of(batch), _own_rows(batch)
     if isinstance(model, torch.nn.DataParallel):
         raise ConfigError("DataParallel would split the text from its media and masks. Use one process a device.")
     sides = layout.segments in batch and batch[layout.segments].ndim == 3
     batch = _sides_as_rows(batch) if sides else batch
-    with ExitStack() as stack:
-        inputs = _inputs(stock, batch)
-        arguments = stack.enter_context(inputs) if isinstance(inputs, AbstractContextManager) else inputs
-        if taken := sorted(options.keys() & {*arguments, "labels", "attention_mask", "position_ids"}):
+    inputs = _inputs(stock, batch)
+    with inputs if isinstance(inputs, AbstractContextManager) else nullcontext(inputs) as arguments:
+        if taken := [name for name in options if name in (*arguments, "labels", "attention_mask", "position_ids")]:
             raise ConfigError(f"found the argument {taken[0]}, which is for packed_forward to decide. Leave it out.")
         if _balances_load(stock, options):
             # The head weighs the routers' choices by its 2-D mask, so only the layers under it get the real one.
             real, masks = batch[layout.segments] > 0, arguments.get("attention_mask")
-            stack.enter_context(amended(stock.base_model, lambda _: {"attention_mask": masks}))
-            arguments = arguments | {"attention_mask": real | ~real.any()}
-        output = model(**arguments, **options)
+            with amended(stock.base_model, lambda _: {"attention_mask": masks}):
+                output = model(**arguments | {"attention_mask": real | ~real.any()}, **options)
+        else:
+            output = model(**arguments, **options)
     if _balances_load(stock, options) and isinstance(getattr(output, "aux_loss", None), torch.Tensor):
         output.aux_loss = output.aux_loss * real.any()
     return _rows_as_sides(output) if sides else output
@@ -63,7 +63,7 @@ def model_inputs(batch: Tensors, model: torch.nn.Module) -> dict[str, Any]:
         batch: In any `causal_lm` layout.
         model: The model, bare or wrapped. One whose examples a mask cannot keep apart is refused.
     """
-    stock = stock_model(model)
+    stock, batch = stock_model(model), _own_rows(batch)
     inputs = _inputs(stock, batch)
     if isinstance(inputs, AbstractContextManager):
         lost = " and ".join(media_of(batch)) or "mask"
@@ -82,6 +82,16 @@ def media_of(batch: Tensors) -> list[str]:
     stems = [key.removesuffix("_index") for key in batch if key.endswith("_index")]
     own = [stem for stem in stems if stem not in ("image", "video", "audio") and f"{stem}_mask" in batch]
     return [key for key in _MEDIA if key in batch] + [f"{stem}_index" for stem in own]
+
+
+def _own_rows(batch: Tensors) -> Tensors:
+    """A stock model takes plain tensors, with whole rows."""
+    places = (place for array in batch.values() for place in getattr(array, "placements", ()))
+    if PLACES in batch or any(place.is_shard() and place.dim for place in places):
+        raise ConfigError(
+            "batch: its rows are cut or in the zigzag order, which a stock model cannot follow. Split only the rows."
+        )
+    return {key: local(array) for key, array in batch.items()}
 
 
 def _inputs(model: Any, batch: Tensors) -> Inputs:

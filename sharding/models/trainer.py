@@ -25,11 +25,13 @@ from oneshape.sharding.models.registry import stock_model
 from oneshape.sharding.packed.on_torch import TORCH, Tensors
 
 POSITION_FILE = "oneshape_position.json"
+_WRAPPED = "_orig_module"
+"""What torch_xla's FSDP on SPMD calls the module inside it."""
 _REFERENCE = ("ref_chosen_logps", "ref_rejected_logps")
 
 
 class PackedTrainer(Trainer):
-    """A data-parallel Trainer whose one epoch is the whole pipeline, which sets the batch size and the epochs.
+    """A Trainer whose one epoch is the whole pipeline, which sets the batch size and the epochs.
 
     The loss is the cross entropy for each loss token of the optimiser step, over all ranks and microbatches. For
     preference pairs it is the DPO loss for each pair, times the batch's `weight` if it has one. A mixture of experts
@@ -73,7 +75,8 @@ class PackedTrainer(Trainer):
             raise ConfigError(f"found {given[0]}, which PackedTrainer would not use. Leave it out.")
         super().__init__(**arguments | ({} if eval_pipe is None else {"eval_dataset": eval_pipe}))
         self.pipe, self.beta, self.ref_model = pipe, beta, ref_model
-        self._check_arguments()
+        self._position: dict[str, Any] | None = None
+        self._check_arguments(len(pipe))
         held = self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]
         validation = [each for each in held if hasattr(each, "position")]
         self._check_pipe(pipe)
@@ -92,7 +95,7 @@ class PackedTrainer(Trainer):
 
     def train(self, resume_from_checkpoint: str | bool | None = None, **arguments: Any) -> Any:
         """As the Trainer's. A checkpoint of other data, another batch size or another accumulation is refused."""
-        checkpoint = resume_from_checkpoint
+        checkpoint, self._position = resume_from_checkpoint, None
         if checkpoint is True:
             checkpoint = get_last_checkpoint(self.args.output_dir)
         if checkpoint:
@@ -103,23 +106,23 @@ class PackedTrainer(Trainer):
                     "To start a new run from its weights, load them with from_pretrained."
                 )
             saved = json.loads(path.read_text())
-            now = self.pipe.resume(saved["position"]).position(0)
-            # The Trainer finds its place by counting steps, so a step must still be as large.
+            self._position = saved["position"]
+            steps = len(self.get_train_dataloader())
+            # The Trainer's schedule counts steps, so a step must still be as large.
             if saved["step_size"] != self._step_size():
                 raise ConfigError(f"the checkpoint was trained with {saved['step_size']}. Resume with the same.")
-            counted = self.pipe.position(min(now["step"], len(self.pipe)))
-            if now["origin"] or now["rows"] != counted["rows"]:
-                raise PositionError(
-                    "the Trainer finds its place by counting steps, so it cannot follow a change under allow_changes, "
-                    "or a past skip that is no longer listed. Undo the change, or train with XlaLoader."
-                )
+            self._check_arguments(steps)
         return super().train(resume_from_checkpoint, **arguments)
 
     def get_train_dataloader(self) -> XlaLoader:
-        return self._loader(self.pipe)
+        """At the checkpoint's position, if there is one. A callback may call its `set_weights`."""
+        loader = self._loader(self.pipe)
+        if self._position is not None:
+            loader.load_state_dict(self._position)
+        return loader
 
-    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> XlaLoader:
-        return self._loader(self.pipe.resume(self.pipe.position(num_batches)))
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        return dataloader
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         chosen = self.eval_dataset if eval_dataset is None else eval_dataset
@@ -192,6 +195,17 @@ class PackedTrainer(Trainer):
         named = {f"{metric_key_prefix}_{name}": value for name, value in metrics.items()}
         return EvalLoopOutput(predictions=None, label_ids=None, metrics=named, num_samples=int(rows))
 
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """As the Trainer's. Under FSDP on SPMD that names the weights after the wrappers, and then cannot load them."""
+        if (inner := getattr(self.model, _WRAPPED, None)) is None:
+            return super().save_model(output_dir, _internal_call)
+        weights = {key.replace(f"{_WRAPPED}.", ""): each.cpu() for key, each in inner.state_dict().items()}
+        if self.args.should_save:
+            folder = output_dir or self.args.output_dir
+            inner.save_pretrained(folder, state_dict=weights)
+            if self.processing_class is not None:
+                self.processing_class.save_pretrained(folder)
+
     def _sums(self, model: torch.nn.Module, batch: Tensors) -> tuple[torch.Tensor, torch.Tensor, Any]:
         """The batch's summed loss, the number of pairs that are ranked rightly, and the model's output."""
         if "pair_mask" not in batch:
@@ -215,6 +229,13 @@ class PackedTrainer(Trainer):
         with torch.no_grad(), without_adapters, self.accelerator.autocast():
             return TORCH.pair_log_probs(packed_forward(model, batch).logits, batch)
 
+    def _wrap_model(self, model: torch.nn.Module, training: bool = True, dataloader: Any = None) -> torch.nn.Module:
+        wrapped = super()._wrap_model(model, training, dataloader)
+        if training and self.is_fsdp_xla_enabled:
+            # The Trainer puts this off until the model is sharded, and on XLA then leaves it out.
+            self.create_optimizer(wrapped)
+        return wrapped
+
     def _move_model_to_device(self, model: torch.nn.Module, device: torch.device) -> None:
         # from_pretrained turns on the Hub's kernels. Each train() and eval() picks them anew, which fails on XLA.
         stock = stock_model(model)
@@ -225,8 +246,8 @@ class PackedTrainer(Trainer):
     def _save_checkpoint(self, model: torch.nn.Module, trial: Any) -> None:
         # This is written first, so that a checkpoint that is otherwise whole never lacks it.
         if self.args.should_save:
-            step = self.state.global_step
-            position = self.pipe.position(min(step * self.args.gradient_accumulation_steps, len(self.pipe)))
+            loader: Any = self.callback_handler.train_dataloader
+            step, position = self.state.global_step, loader.state_dict()
             folder = Path(self._get_output_dir(trial=trial), f"{PREFIX_CHECKPOINT_DIR}-{step}")
             folder.mkdir(parents=True, exist_ok=True)
             (folder / POSITION_FILE).write_text(json.dumps({"position": position, "step_size": self._step_size()}))
@@ -235,6 +256,12 @@ class PackedTrainer(Trainer):
     def _loader(self, pipe: BatchSource) -> XlaLoader:
         # It does not go through accelerator.prepare, which would shard the rank's rows again.
         args = self.args
+        if self.is_fsdp_xla_v2_enabled:
+            from torch_xla.distributed.parallel_loader import MpDeviceLoader
+
+            # The Trainer insists on this class, and leaves it one sharding, which would not fit all the arrays.
+            kind = type("SpmdLoader", (XlaLoader, MpDeviceLoader), {"_parallel_loader_kwargs": {}})
+            return kind(pipe, args.device, partition_spec=("fsdp",), worker_count=args.dataloader_num_workers)
         ranks = {} if args.device.type == "xla" else {"rank": args.process_index, "num_replicas": args.world_size}
         return XlaLoader(pipe, args.device, worker_count=args.dataloader_num_workers, **ranks)
 
@@ -244,12 +271,12 @@ class PackedTrainer(Trainer):
     def _step_size(self) -> dict[str, int]:
         return {"batch_size": _rows(self.pipe), "gradient_accumulation_steps": self.args.gradient_accumulation_steps}
 
-    def _check_arguments(self) -> None:
+    def _check_arguments(self, steps: int) -> None:
         args = self.args
         if args.max_steps < 0:
-            once = args.num_train_epochs <= 1 and len(self.pipe) < sys.maxsize
+            once = args.num_train_epochs <= 1 and steps < sys.maxsize
         else:
-            once = (args.max_steps - 1) * args.gradient_accumulation_steps < len(self.pipe)
+            once = (args.max_steps - 1) * args.gradient_accumulation_steps < steps
         if not once or args.ignore_data_skip:
             raise ConfigError(
                 "the Trainer would repeat the pipeline's batches, or never end. Set epochs in the pipeline; pass "
@@ -259,7 +286,7 @@ class PackedTrainer(Trainer):
             "label_smoothing_factor": args.label_smoothing_factor,
             "auto_find_batch_size": args.auto_find_batch_size,
             "several GPUs in one process": args.n_gpu > 1,
-            "SPMD": self.is_fsdp_xla_v2_enabled,
+            "load_best_model_at_end under SPMD": self.is_fsdp_xla_v2_enabled and args.load_best_model_at_end,
             "tensor, context or sequence parallelism": self.get_tp_size() * self.get_cp_size() * self.get_sp_size() > 1,
         }
         if found := [name for name, is_set in unserved.items() if is_set]:

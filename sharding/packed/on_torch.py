@@ -1,5 +1,6 @@
 """The masks and losses in torch. A mask can also be made of floats, to add to the scores of attention."""
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch.nn import functional
 
 from oneshape.collators.inputs import IGNORE
+from oneshape.collators.layouts import layout_with_targets
 from oneshape.collators.pixels import normalized
 from oneshape.core.errors import ConfigError, DataError
 from oneshape.sharding.loaders.replicas import IS_PART, LOSS_SHARE, gradient_replicas, sum_over_replicas
@@ -22,7 +24,25 @@ class _OnTorch(Masks, Distillation):
     xp = torch
 
     def array(self, values: Any, dtype: Any = None) -> Array:
-        return torch.as_tensor(values, dtype=dtype)
+        return torch.as_tensor(local(values), dtype=dtype)
+
+    def packed_loss(self, logits: Array, batch: Arrays, *, loss_tokens: Array | float | None = None) -> Array:
+        if local(logits) is logits:
+            return super().packed_loss(
+                logits, {key: local(array) for key, array in batch.items()}, loss_tokens=loss_tokens
+            )
+        from torch.distributed.tensor import DTensor, Partial, Replicate
+
+        # The gradients of DTensors are summed over the mesh, so this is the loss of the global batch.
+        mesh, targets = logits.device_mesh, batch[layout_with_targets(batch).targets]
+        placements = getattr(targets, "placements", [Replicate()] * mesh.ndim)
+        summed = [Partial() if each.is_shard() else each for each in placements]
+        if loss_tokens is None and any(each.is_shard() for each in placements):
+            loss_tokens = DTensor.from_local(self.count_loss_tokens(batch).float(), mesh, summed).full_tensor()
+        own = self.packed_loss(logits.redistribute(mesh, placements).to_local(), batch, loss_tokens=loss_tokens)
+        return DTensor.from_local(own, mesh, summed).full_tensor()
+
+    packed_loss.__doc__ = Distillation.packed_loss.__doc__
 
     def arange(self, count: int, like: Array) -> Array:
         return torch.arange(count, dtype=torch.int32, device=like.device)
@@ -59,6 +79,12 @@ class _OnTorch(Masks, Distillation):
             # torch_xla writes a scalar 0 or 1 into the graph, and merges equal scalars. A vector is always data.
             count = torch.tensor([float(count)], dtype=torch.float32).to(total.device)
         return count.float().reshape(())
+
+
+def local(values: Any) -> Any:
+    """This rank's part of a DTensor, and anything else as it is."""
+    tensors = sys.modules.get("torch.distributed.tensor")
+    return values.to_local() if tensors and isinstance(values, tensors.DTensor) else values
 
 
 def _share(total: torch.Tensor, own: torch.Tensor, batch: Tensors) -> torch.Tensor:

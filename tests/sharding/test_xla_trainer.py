@@ -8,6 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 import torch
 from random_trees import tree_pipeline
+from rows import write_jsonl
 from stock_models import build, data, loss_alone, pipeline, stock_inputs
 from torch.nn import functional
 from vision_rows import draw, tiny
@@ -205,6 +206,32 @@ def epochs(folder):
     assert steps == [5, 4]
 
 
+def steered(folder):
+    """A callback sets new weights, and a resume brings longer rows. The oracle is a loader that is treated alike."""
+    from transformers import TrainerCallback
+
+    class Steering(TrainerCallback):
+        def on_step_end(self, args, state, control, train_dataloader, **_):
+            if state.global_step == 1:
+                train_dataloader.set_weights({"a": 5}, step=3)
+
+    def run(length):
+        keys = {"collator": {"length": length}, "batch_size": 2, "epochs": 2, "allow_changes": ["length"]}
+        return Pipeline.from_config(keys | {"sources": sources, "cache": str(folder / "cache")})
+
+    sources = [{"path": str(folder / f"{name}.jsonl"), "name": name, "weight": 1} for name in "ab"]
+    for first, name in ((1, "a"), (30, "b")):
+        write_jsonl(folder / f"{name}.jsonl", [{"input_ids": [first + n] * (2 + n % 7)} for n in range(24)])
+    seen, model, settings = [], build("llama"), {"gradient_accumulation_steps": 2, "save_strategy": "steps"}
+    model.register_forward_pre_hook(lambda _, __, given: seen.append(given["input_ids"].tolist()), with_kwargs=True)
+    trainer(folder, model, run(8), settings | {"max_steps": 2}, callbacks=[Steering()]).train()
+    trainer(folder, model, run(16), settings).train(True)
+
+    first = run(8).with_weights({"a": 5}, step=3)
+    expected = [first[step] for step in range(4)] + list(run(16).resume(first.position(4)))
+    assert len(expected) > 8 and seen == [batch["input_ids"].tolist() for batch in expected]
+
+
 def loader(folder):
     pipe = pipeline("llama", batch_size=2, epochs=3)
     first, second = xla.XlaLoader(pipe), xla.XlaLoader(pipe, "cpu")
@@ -238,7 +265,8 @@ def run(check, folder):
 
 
 @pytest.mark.parametrize(
-    "check", [loader, epochs, media, loss_weights, objectives, experts, pairs, trees, refusals, unpacked_validation]
+    "check",
+    [loader, steered, epochs, media, loss_weights, objectives, experts, pairs, trees, refusals, unpacked_validation],
 )
 def test_without_torch_xla(check, laptop, tmp_path):
     laptop.submit(run, check, tmp_path).result()

@@ -8,10 +8,9 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from test_xla_loader import documents, pipeline
-from xla_process import in_forks, in_xla_process
+from test_xla_loader import pipeline
+from xla_process import call_in_xla_process, in_forks, in_xla_process
 
-import oneshape
 from oneshape.core.errors import PositionError
 
 ROOT = Path(__file__).parents[2]
@@ -22,7 +21,7 @@ def example(name):
     return importlib.import_module(name)
 
 
-def trainer(folder, pipe=None, dropout=0.0, **options):
+def trainer(folder, pipe=None, dropout=0.0, model=None, **options):
     from test_xla_model import tiny
     from transformers import TrainingArguments
 
@@ -35,7 +34,7 @@ def trainer(folder, pipe=None, dropout=0.0, **options):
     return PackedTrainer(
         pipe=pipeline() if pipe is None else pipe,
         eval_pipe=pipeline(13, epochs=1),
-        model=tiny("llama", num_hidden_layers=1, attention_dropout=dropout),
+        model=model or tiny("llama", num_hidden_layers=1, attention_dropout=dropout),
         args=args,
     )
 
@@ -71,11 +70,20 @@ def trained_unpacked():
     ).item()
 
 
-def trainer_rank(rank, world_size, folder, checkpoint):
+def trainer_rank(rank, world_size, folder, checkpoint, fsdp=False):
     os.environ |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(world_size)}
     os.environ |= {"LOCAL_WORLD_SIZE": str(world_size), "MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
     store = f"file://{folder}.store"
     torch.distributed.init_process_group("gloo", init_method=store, rank=rank, world_size=world_size)
+    if fsdp:
+        from transformers import AutoModelForCausalLM
+        from transformers.distributed import DistributedConfig
+
+        model = AutoModelForCausalLM.from_pretrained(fsdp, distributed_config=DistributedConfig(fsdp_size=world_size))
+        mine = trainer(folder, model=model, use_cpu=True, ddp_backend="gloo", save_strategy="no")
+        mine.train()
+        weights = [each.full_tensor().detach().numpy() for each in model.parameters()]
+        return weights, mine.evaluate()["eval_loss"]
     mine = trainer(folder, use_cpu=True, ddp_backend="gloo")
     assert mine.args.world_size == world_size
     assert next(iter(mine.get_train_dataloader()))["input_ids"].shape == (4 // world_size, 8)
@@ -91,18 +99,16 @@ def test_the_trainer_on_two_ranks_equals_unpacked_training_and_resumes_on_four(t
     checkpoint = str(tmp_path / "two" / "checkpoint-1")
     two = in_forks(trainer_rank, [(rank, 2, tmp_path / "two", None) for rank in range(2)])
     four = in_forks(trainer_rank, [(rank, 4, tmp_path / "four", checkpoint) for rank in range(4)])
+    importlib.import_module("test_xla_model").tiny("llama", num_hidden_layers=1).save_pretrained(
+        start := tmp_path / "start"
+    )
+    sharded = in_forks(trainer_rank, [(rank, 2, tmp_path / "fsdp", None, start) for rank in range(2)])
     expected = trained_unpacked()
-    for weights in two + four:
+    for weights in two + four + sharded:
         torch.testing.assert_close(weights, expected, rtol=1e-5, atol=1e-5)
 
     with pytest.raises(PositionError, match="seed"):
         trainer(tmp_path, pipeline(seed=1), use_cpu=True).train(checkpoint)
-    longer = oneshape.collators.get("causal_lm", length=16)
-    steered = oneshape.Pipeline.from_source(
-        documents(30), longer, batch_size=4, epochs=2, epoch_end="pad", allow_changes=["length"]
-    )
-    with pytest.raises(PositionError, match="cannot follow a change"):
-        trainer(tmp_path, steered, use_cpu=True).train(checkpoint)
     with pytest.raises(ValueError, match=r"trained with .*'batch_size': 4"):
         trainer(tmp_path / "two", pipeline(batch_size=2), use_cpu=True).train(True)
     for options in ({"num_train_epochs": 3}, {"max_steps": 99}):
@@ -120,6 +126,51 @@ def test_the_trainer_on_xla_equals_unpacked_training_across_a_resume(tmp_path):
     whole = trained(trainer(tmp_path / "dropout", dropout=0.5))
     resumed = trained(trainer(tmp_path / "resumed", dropout=0.5), str(tmp_path / "dropout" / "checkpoint-1"))
     torch.testing.assert_close(resumed, whole, rtol=0, atol=0)
+
+
+def with_fsdp(folder, checkpoint):
+    import torch_xla
+    import torch_xla.runtime as xr
+
+    xr.use_spmd()
+    config = {"xla": True, "xla_fsdp_v2": True, "transformer_layer_cls_to_wrap": ["LlamaDecoderLayer"]}
+    mine = trainer(folder, fsdp=True, fsdp_config=config)
+    found = trained(mine, checkpoint)
+    sharding = torch_xla._XLAC._get_xla_sharding_spec(mine.model.lm_head.weight)
+    assert f"devices=[{xr.global_runtime_device_count()}," in sharding
+    return found
+
+
+@pytest.mark.xla
+def test_the_trainer_with_fsdp_on_four_devices_equals_unpacked_training_and_resumes_on_two(tmp_path):
+    four = call_in_xla_process(with_fsdp, 4, folder=tmp_path / "four", checkpoint=None)
+    two = call_in_xla_process(with_fsdp, 2, folder=tmp_path / "two", checkpoint=str(tmp_path / "four" / "checkpoint-1"))
+    torch.testing.assert_close([four, two], [call_in_xla_process(trained_unpacked)] * 2, rtol=1e-5, atol=1e-5)
+
+
+def compilations(folder, packed):
+    import torch_xla.debug.metrics as metrics
+    from test_xla_model import tiny
+    from transformers import Trainer, TrainingArguments
+
+    from oneshape.sharding.xla import PackedTrainer
+
+    steps = {"max_steps": 6, "gradient_accumulation_steps": 2, "eval_strategy": "steps", "eval_steps": 3}
+    args = TrainingArguments(folder, per_device_train_batch_size=4, optim="adamw_torch", disable_tqdm=True, **steps)
+    given = {"model": tiny("llama", num_hidden_layers=1), "args": args}
+    rows = [{"input_ids": row, "labels": row} for row in torch.randint(1, 20, (48, 8))]
+    if packed:
+        PackedTrainer(pipe=pipeline(epochs=9), eval_pipe=pipeline(epochs=1), **given).train()
+    else:
+        Trainer(train_dataset=rows, eval_dataset=rows, **given).train()
+    return metrics.metric_data("CompileTime")[0]
+
+
+@pytest.mark.xla
+def test_the_trainer_compiles_no_more_than_the_stock_one_does_on_one_shape(tmp_path):
+    stock, packed = (call_in_xla_process(compilations, folder=tmp_path, packed=each) for each in (False, True))
+    print(f"compilations: stock {stock}, packed {packed}")
+    assert 0 < packed <= stock
 
 
 @in_xla_process()
