@@ -7,31 +7,25 @@ from typing import Any
 
 import yaml
 
+from oneshape.adapters.maxtext.forms import Form
 from oneshape.config import SourceConfig, load_config
 from oneshape.config.tokenizer import TokenizerOptions
 from oneshape.core.errors import ConfigError
 from oneshape.pipeline import Pipeline
 from oneshape.text.tokenizer import load_tokenizer
 
-KEYS = ("inputs", "inputs_position", "inputs_segmentation", "targets", "targets_position", "targets_segmentation")
 # MaxText saves an iterator only under this dataset_type, which in turn needs names of files.
 _OWN_DATA = {"dataset_type": "grain", "grain_train_files": "oneshape", "grain_eval_files": "oneshape"}
 _OTHER_DATA = ("grain_train_mixture_config_path", "hf_path", "hf_train_files", "hf_eval_files", "dataset_name")
 
 _FALLBACK_TOKENIZER = "tokenizers/tokenizer.llama2"
 
-_NO_POSITION = "these checkpoints do not hold the position of the data"
-_TEXT_ONLY = "oneshape feeds MaxText only text, for next-token prediction"
+_TEXT_ONLY = "oneshape feeds MaxText text and images, for next-token prediction"
 _TEMPLATE = "give the template as `tokenizer: {name: ..., chat_template: ...}` in the configuration"
 # Each setting, its default, and why no other value will do.
 _REFUSED = {
-    "use_multimodal": (False, _TEXT_ONLY),
     "use_audio": (False, _TEXT_ONLY),
-    "use_dpo": (False, _TEXT_ONLY),
     "training_objective": ("causal_lm", _TEXT_ONLY),
-    "enable_emergency_checkpoint": (False, _NO_POSITION),
-    "enable_multi_tier_checkpointing": (False, _NO_POSITION),
-    "elastic_enabled": (False, "the mesh must stay as it is while a job runs; restart the job on the new hosts"),
     "enable_diloco": (False, "batches have no axis of replicas"),
     "colocated_python_data_input": (False, "batches are filled in the process that runs the trainer"),
     "expansion_factor_real_data": (-1, "each host reads only its own rows, and any number of hosts can resume"),
@@ -41,6 +35,12 @@ _REFUSED = {
     "chat_template": ("", _TEMPLATE),
     "chat_template_path": ("", _TEMPLATE),
 }
+_MAIN_ONLY = "only MaxText's main trainer has that, which is --trainer pre_train"
+_POST_TRAINING_REFUSES = (
+    *("use_multimodal", "enable_rampup_batch_size", "elastic_enabled", "elastic_simulate_job_devices"),
+    *("enable_emergency_checkpoint", "enable_multi_tier_checkpointing"),
+)
+_FAMILIES = {"pre_train": ("causal_lm", "gemma3"), "dpo": ("padded_pairs",)}
 # Each setting, its default, the configuration's key for it, and what that key becomes, if not the setting's value.
 _SHARED = (
     ("num_epoch", 1, "epochs", None),
@@ -60,6 +60,16 @@ def with_own_data(arguments: Sequence[str]) -> list[str]:
     return [*arguments, *(f"{name}={value}" for name, value in _OWN_DATA.items())]
 
 
+def is_elastic(keys: Mapping[str, Any]) -> bool:
+    """Whether these settings are those of a job that may be resized."""
+    return bool(keys.get("elastic_enabled") or keys.get("elastic_simulate_job_devices"))
+
+
+def trained_rows(settings: Any) -> int:
+    """The rows of one step, without those that MaxText adds to keep its batch size after a resize."""
+    return settings.logical_global_batch_size_to_train_on or settings.global_batch_size_to_train_on
+
+
 class Data:
     """A configuration, of which MaxText's settings supply a part.
 
@@ -67,8 +77,10 @@ class Data:
         model_tokenizers: The `tokenizer_path` that MaxText takes for each `model_name` if it is given none.
     """
 
-    def __init__(self, config: str | os.PathLike[str] | Mapping[str, Any], arguments: Sequence[str]) -> None:
-        self._config, self._named = config, _named(arguments)
+    def __init__(
+        self, config: str | os.PathLike[str] | Mapping[str, Any], arguments: Sequence[str], program: str
+    ) -> None:
+        self._config, self._named, self.program = config, _named(arguments), program
         self.model_tokenizers: Mapping[str, str] = {}
         self.name = "the configuration" if isinstance(config, Mapping) else os.fspath(config)
         # A mistake in it should not wait for MaxText to start.
@@ -80,64 +92,62 @@ class Data:
                 "collator.share_prefixes: MaxText masks its attention by segment ids alone, which cannot describe "
                 "shared tokens. Leave it out."
             )
-        if self._options.get("name", "causal_lm") != "causal_lm" and "layout" not in self._options:
-            raise ConfigError(f"collator.name: found {self._options['name']}, but {_TEXT_ONLY}. Use causal_lm.")
+        families = _FAMILIES.get(program, ("causal_lm",))
+        if "layout" not in self._options and (name := self._options.get("name", families[0])) not in families:
+            raise ConfigError(f"collator.name: found {name}, but MaxText's {program} takes {' or '.join(families)}.")
 
     def check(self, settings: Any) -> None:
         """Refuses the settings that oneshape cannot follow."""
-        for name, (default, reason) in _REFUSED.items():
+        refused = _REFUSED | ({} if self.program == "dpo" else {"use_dpo": (False, "pairs need --trainer dpo")})
+        refused |= dict.fromkeys(_POST_TRAINING_REFUSES * (self.program != "pre_train"), (False, _MAIN_ONLY))
+        for name, (default, reason) in refused.items():
             if (value := getattr(settings, name, default)) != default and value is not None:
                 raise ConfigError(f"MaxText's {name}={value} is not supported: {reason}. Leave it out.")
         if settings.enable_rampup_batch_size and settings.per_device_batch_size_start < 1:
             raise ConfigError("MaxText's per_device_batch_size_start below 1 is not supported. Start at 1 or more.")
 
-    def training(self, settings: Any, rows: int | None = None) -> Pipeline:
+    def training(self, settings: Any, form: Form, rows: int | None = None) -> Pipeline:
         """The training split, in batches of MaxText's full size or, during ramp-up, of `rows`."""
         if rows is not None:
-            return self._pipeline(settings, "train", rows)
-        rows = settings.global_batch_size_to_train_on
-        if self._keys.get("batch_size", rows) != rows:
+            return self._pipeline(settings, form, "train", rows)
+        rows = trained_rows(settings)
+        # The size of an elastic job's batch may follow its devices.
+        if self._keys.get("batch_size", rows) != rows and not settings.elastic_enabled:
             cause = f"per_device_batch_size={settings.per_device_batch_size:g}"
             cause += f", which gives {rows} rows over all devices and accumulation steps,"
             raise self._conflict(cause, "batch_size", self._keys["batch_size"])
-        pipe = self._pipeline(settings, "train", rows)
+        pipe = self._pipeline(settings, form, "train", rows)
         if pipe.tokenizer is not None:
             self._check_tokenizer(pipe.tokenizer, settings)
         return pipe
 
-    def validation(self, settings: Any) -> Pipeline:
+    def validation(self, settings: Any, form: Form) -> Pipeline:
         """The validation split, in batches of MaxText's size for evaluation."""
         rows = settings.global_batch_size_to_eval_on
-        pipe = self._pipeline(settings, "validation", rows)
+        pipe = self._pipeline(settings, form, "validation", rows)
         if pipe.batch_size != rows:
             cause = f"eval_per_device_batch_size={settings.eval_per_device_batch_size:g}, which gives {rows} rows,"
             raise self._conflict(cause, "validation.batch_size", pipe.batch_size)
         return pipe
 
-    def _pipeline(self, settings: Any, split: str, rows: int) -> Pipeline:
+    def _pipeline(self, settings: Any, form: Form, split: str, rows: int) -> Pipeline:
         keys = self._shared(settings, sources := self._loaded.sources_of(split))
         for source in sources:
             self._check_source(source, settings)
-        pipe = Pipeline.from_config(self._config, split, batch_size=rows, collator=self._collator_for(settings), **keys)
-        if ignored := sorted(pipe.spec.keys() - {*KEYS, "row_mask", "source_ids"}):
+        options = {"name": form.family} | dict(self._options)
+        if options["name"] != form.family and "layout" not in self._options:
+            raise self._conflict(f"use_multimodal={settings.use_multimodal}", "collator.name", options["name"])
+        for key, (value, cause) in form.needed().items():
+            if options.setdefault(key, value) != value:
+                raise self._conflict(cause, f"collator.{key}", options[key])
+        pipe = Pipeline.from_config(self._config, split, batch_size=rows, collator=options, **keys)
+        if ignored := sorted(pipe.spec.keys() - {*form.read, "row_mask", "source_ids", "skipped"}):
             raise ConfigError(
                 f"collator: found {', '.join(ignored)} in its batches, which MaxText's loss would ignore. "
                 "Leave out the option that adds it."
             )
+        form.row_spec(pipe)
         return pipe
-
-    def _collator_for(self, settings: Any) -> dict[str, Any]:
-        options = dict(self._options)
-        needed = {
-            "layout": ("maxtext", "step, which needs `layout: maxtext`,"),
-            "length": (settings.max_target_length, f"max_target_length={settings.max_target_length}"),
-        }
-        if (most := settings.max_segments_per_seq) > 0:
-            needed["max_segments"] = (most, f"max_segments_per_seq={most}")
-        for key, (value, cause) in needed.items():
-            if options.setdefault(key, value) != value:
-                raise self._conflict(cause, f"collator.{key}", options[key])
-        return options
 
     def _shared(self, settings: Any, sources: Sequence[SourceConfig]) -> dict[str, Any]:
         keys: dict[str, Any] = {}

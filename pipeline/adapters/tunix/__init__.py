@@ -68,7 +68,7 @@ def train(trainer: Any, pipe: Pipeline, validation: Pipeline | None = None, **op
     if TUNIX.require(trainer, "data_hooks") is not None:
         raise ConfigError("the trainer has data hooks, which would take the pipeline's place. Leave them out.")
 
-    pipe = _resumed(pipe, validation, _restored(trainer))
+    pipe = _resumed(pipe, validation, restored(trainer))
     first, together = trainer.train_steps, trainer.config.gradient_accumulation_steps or 1
     if (stop := first - (-len(pipe) // together)) < (trainer.config.max_steps or 0):
         logger.warning("The data ends after %d of max_steps=%d steps.", stop, trainer.config.max_steps)
@@ -80,7 +80,7 @@ def train(trainer: Any, pipe: Pipeline, validation: Pipeline | None = None, **op
         hooks = stack.enter_context(closing(_Hooks(trainer, pipe, validation, together)))
         for name, value in (changes | {"data_hooks": hooks}).items():
             stack.enter_context(TUNIX.replaced(trainer, name, value))
-        stack.enter_context(_saving(trainer, state))
+        stack.enter_context(saving(trainer, state))
         trainer.clear_jit_cache()
         # With hooks, Tunix reads neither of these, and does not skip the batches of earlier steps.
         trainer.train((), None if validation is None else [validation], **options)
@@ -88,7 +88,7 @@ def train(trainer: Any, pipe: Pipeline, validation: Pipeline | None = None, **op
 
 def _train_on_prompts(learner: Any, pipe: Pipeline, validation: Pipeline | None, options: Mapping[str, Any]) -> None:
     engine = TUNIX.require(learner, "rl_engine")
-    actor, saved = engine.actor_trainer, _restored(engine.actor_trainer)
+    actor, saved = engine.actor_trainer, restored(engine.actor_trainer)
     prompts = Prompts(_resumed(pipe, validation, saved), engine, saved["skip"] if saved else 0)
     held_out = None if validation is None else list(Prompts(validation, engine).batches(whole=False))
     first, size = actor.train_steps, engine.cluster_config.training_config.mini_batch_size or pipe.batch_size
@@ -96,7 +96,7 @@ def _train_on_prompts(learner: Any, pipe: Pipeline, validation: Pipeline | None,
     # Tunix would otherwise read and discard a microbatch for each that the actor has trained on.
     learner._iter_steps = TUNIX.require(learner, "_last_iter_step")
     with (
-        _saving(actor, lambda step: prompts.state((step - first) // repeats * size)),
+        saving(actor, lambda step: prompts.state((step - first) // repeats * size)),
         TUNIX.replaced(learner, "_create_micro_batch_iterator", in_parts),
     ):
         learner.train(prompts.batches(whole=True), held_out, **options)
@@ -129,7 +129,7 @@ class _Hooks:
         """All batches, then as many of filler as complete the last update. Tunix would not apply a partial one."""
         batch: Any = None
         budget = pipe.collator.budget
-        arranged: Any = partial(_split_pairs, prompt_length=budget["prompt_tokens"]) if "pairs" in budget else dict
+        arranged: Any = partial(split_pairs, prompt_length=budget["prompt_tokens"]) if "pairs" in budget else dict
         for batch in pipe if self._mesh.empty else JaxLoader(pipe, self._mesh, self._axes):
             yield arranged(batch)
         full_like = np.full_like if self._mesh.empty else jnp.full_like
@@ -137,8 +137,8 @@ class _Hooks:
             yield arranged({key: full_like(array, pipe.spec[key].pad) for key, array in batch.items()})
 
 
-def _restored(trainer: Any) -> dict[str, Any] | None:
-    """What `_saving` put into the checkpoint from which the trainer was restored."""
+def restored(trainer: Any) -> dict[str, Any] | None:
+    """What `saving` put into the checkpoint from which the trainer was restored."""
     if not trainer.train_steps:
         return None
     saved = (TUNIX.require(trainer, "_restored_custom_metadata") or {}).get(_KEY)
@@ -158,7 +158,7 @@ def _resumed(pipe: Pipeline, validation: Pipeline | None, saved: Mapping[str, An
     return pipe
 
 
-def _saving(trainer: Any, state: Callable[[int], dict[str, Any]]) -> AbstractContextManager[None]:
+def saving(trainer: Any, state: Callable[[int], dict[str, Any]]) -> AbstractContextManager[None]:
     """Adds the state of a step to its checkpoint. Tunix's own hook for that is not called for the last one."""
     manager = TUNIX.require(trainer, "checkpoint_manager")
     save = TUNIX.require(manager, "save")
@@ -222,12 +222,17 @@ def _for_pairs(trainer: Any, pipes: Sequence[Pipeline]) -> dict[str, Any]:
         for name, key in (("max_prompt_length", "prompt_tokens"), ("max_response_length", "response_tokens")):
             if (found := getattr(trainer.config, name)) not in (None, budget[key]):
                 raise ConfigError(f"Tunix's {name}={found} contradicts the collator's {budget[key]}. Make them agree.")
+    return pair_losses(trainer)
+
+
+def pair_losses(trainer: Any) -> dict[str, Any]:
+    """A `DPOTrainer`'s losses without filler, unless it has a loss of the user's."""
     stock = TUNIX.require(TUNIX.module("tunix.sft.dpo.dpo_trainer"), "dpo_loss_fn")
     # Flax reads the signature, to pass the arguments by position.
     return dict.fromkeys(_LOSSES, wraps(stock)(partial(_pair_loss, stock))) if trainer.loss_fn is stock else {}
 
 
-def _split_pairs(batch: Mapping[str, Any], prompt_length: int) -> dict[str, Any]:
+def split_pairs(batch: Mapping[str, Any], prompt_length: int) -> dict[str, Any]:
     """A batch of `padded_pairs` as the six arrays of Tunix's DPO."""
     parts = {"prompt": (0, slice(prompt_length)), "chosen": (0, slice(prompt_length, None))}
     parts["rejected"] = (1, slice(prompt_length, None))
