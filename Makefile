@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet
 PIP := bin/python -m pip install --quiet --no-compile
+SITE := lib/python3.12/site-packages
 OLD_JAX := jax==0.7.1 jaxlib==0.7.1 flax==0.12.0
 CORE_TESTS := $(addprefix tests/,collators/test_causal_lm.py planning/test_planning.py schedule batches test_imports.py \
 	tools/test_testing.py sharding/test_jax_*.py)
@@ -14,8 +15,8 @@ NEWER_TEST := tests/text/test_tokenizers.py::test_a_tokenizer_that_escapes_contr
 # Both trainers have cloud defaults, and MaxText ends any orphaned multiprocessing process that it can see.
 OFFLINE := DECOUPLE_GCLOUD=TRUE TPU_SKIP_MDS_QUERY=1 HF_HUB_OFFLINE=1 JAX_PLATFORMS=cpu PYTHON=$(PYTHON) .ci/isolated
 
-.PHONY: demo test test-cloud test-old-jax test-old-transformers test-trainers test-maxtext test-tunix test-install lint \
-	types bench bench-peers bench-maxtext
+.PHONY: demo test test-cloud test-old-jax test-old-transformers test-trainers test-maxtext test-tunix test-post-training \
+	test-install lint types bench bench-peers bench-maxtext
 
 demo: .venv/.core
 	$(BIN)/oneshape demo
@@ -40,7 +41,12 @@ test-old-transformers: .venv/.dev .venv/old-transformers
 
 # The two need Python 3.12 and different versions of jax, so each has an environment of its own.
 test-trainers:
-	$(MAKE) --jobs 2 --output-sync test-maxtext test-tunix
+	$(MAKE) --jobs 2 --output-sync test-maxtext test-tunix test-post-training
+
+# MaxText's extra for these programs does not resolve, so they run with its packages behind those of Tunix.
+test-post-training: .venv-tunix/.installed .venv-maxtext/.installed
+	PYTHONPATH=$(subst $(SITE) ,$(SITE):,$(foreach each,$^,$(CURDIR)/$(dir $(each))$(SITE))) $(OFFLINE) \
+		.venv-tunix/bin/python -m pytest --override-ini filterwarnings= -p no:huggingface_hub tests/trainers/test_post_training.py
 
 test-maxtext test-tunix: test-%: .venv-%/.installed
 	$(OFFLINE) .venv-$*/bin/python -m pytest --override-ini filterwarnings= tests/trainers/test_$*_*.py

@@ -1,7 +1,11 @@
 """A tiny MaxText on the CPU."""
 
+import importlib
 import json
+import os
 import socket
+import subprocess
+import sys
 from pathlib import Path
 
 # MaxText has cloud defaults, and ends processes that are not its own.
@@ -51,3 +55,21 @@ def metrics(folder, key, run_name="run"):
     """What MaxText has written of a metric, in order."""
     lines = map(json.loads, Path(folder, f"{run_name}.jsonl").read_text().splitlines())
     return [line[key] for line in lines if key in line]
+
+
+def elsewhere(jobs, devices, **environment):
+    """Runs `train(config, arguments, trainer=...)` for each job, in one process that has so many devices."""
+    code = "import json, sys; from oneshape.adapters.maxtext import train\n"
+    code += "for config, arguments, trainer in json.loads(sys.argv[1]): train(config, arguments, trainer=trainer)"
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)} | environment
+    done = subprocess.run([sys.executable, "-c", code, json.dumps(jobs)], env=environment, capture_output=True)
+    assert not done.returncode, done.stderr.decode()[-2000:]
+
+
+def stock(module, given):
+    """Runs one of MaxText's programs on its own input pipeline."""
+    from absl import flags
+
+    flags.FLAGS.mark_as_parsed()
+    program = importlib.import_module(f"maxtext.trainers.{module}")
+    program.main([program.__file__, *given])

@@ -35,6 +35,7 @@ CONTRADICTIONS = [
     ({}, {"dataset_type": "synthetic"}, "dataset_type=synthetic: "),
     ({}, {"expansion_factor_real_data": 2}, "expansion_factor_real_data=2.0 is not supported"),
     ({}, {"reuse_example_batch": 1}, "reuse_example_batch=1 is not supported"),
+    ({"collator": {"name": "gemma3"}}, {}, "use_multimodal=False contradicts .* collator.name is gemma3"),
     ({}, {"add_eos": False}, "add_eos=False is not supported"),
 ]
 
@@ -68,13 +69,14 @@ def test_tokenizer_path_must_have_the_same_vocabulary_if_it_is_given_or_the_weig
     from maxtext.configs import pyconfig
     from maxtext.utils.globals import HF_IDS, MAXTEXT_ASSETS_ROOT
 
+    from oneshape.adapters.maxtext.forms import Form
     from oneshape.adapters.maxtext.settings import Data
 
     def check(tokenizer, *named):
         named = ["", *named, "hardware=cpu", "skip_jax_distributed_system=true", "jax_cache_dir=", "run_name=a"]
-        data = Data(chats_config(tmp_path, ["a"]) | {"tokenizer": tokenizer}, named)
+        data = Data(chats_config(tmp_path, ["a"]) | {"tokenizer": tokenizer}, named, "pre_train")
         data.model_tokenizers = HF_IDS
-        return data.training(pyconfig.initialize(named))
+        return data.training(settings := pyconfig.initialize(named), Form(settings))
 
     copy = str(shutil.copy(f"{MAXTEXT_ASSETS_ROOT}/tokenizers/tokenizer.llama2", tmp_path / "copy.model"))
     own = {"name": copy, "chat_template": "plain"}
@@ -111,7 +113,7 @@ def test_an_error_in_a_later_batch_fails_the_command(tmp_path, capsys):
     source = write(tmp_path / "a.jsonl", [{"input_ids": ids} for ids in [*documents(4), [1, 320]]])
     (tmp_path / "a.yaml").write_text(yaml.safe_dump({"sources": [source], "packing": "none", "shuffle": False}))
     assert main(["maxtext", str(tmp_path / "a.yaml"), *arguments(tmp_path, steps=3)]) == 1
-    assert "oneshape: found the token 320 in step 2" in capsys.readouterr().err
+    assert "oneshape: step 2 of the data: found the token 320" in capsys.readouterr().err
     assert len(metrics(tmp_path, "learning/loss")) == 2
 
 

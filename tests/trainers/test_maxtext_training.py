@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import yaml
-from maxtext_support import arguments, metrics
+from maxtext_support import arguments, metrics, stock
 from trainer_data import chats_config, documents, ids_config, write
 
 import oneshape
@@ -33,15 +33,11 @@ def row_tokens(config, **keys):
 @pytest.fixture(scope="module")
 def unpacked(tmp_path_factory):
     """The first step of MaxText on its own pipeline, with each of 12 documents in a row of its own."""
-    from absl import flags
-    from maxtext.trainers.pre_train import train as stock
-
     folder = tmp_path_factory.mktemp("unpacked")
     pq.write_table(pa.table({"text": documents(12)}), folder / "ids.parquet")
     own = {"dataset_type": "grain", "grain_file_type": "parquet", "grain_train_files": folder / "ids.parquet"}
     own |= {"tokenize_train_data": False, "grain_worker_count": 0, "packing": False, "per_device_batch_size": 6}
-    flags.FLAGS.mark_as_parsed()
-    stock.main([stock.__file__, *arguments(folder, **own)])
+    stock("pre_train.train", arguments(folder, **own))
     return {key: metrics(folder, key) for key in (LOSS, TOKENS, GRADIENT)}
 
 

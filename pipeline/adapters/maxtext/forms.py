@@ -14,7 +14,7 @@ from oneshape.pipeline import Pipeline
 Needed = dict[str, tuple[Any, str]]
 """For some options of the collator, the value that MaxText needs, and the setting that says so."""
 KEYS = ("inputs", "inputs_position", "inputs_segmentation", "targets", "targets_position", "targets_segmentation")
-TEACHER = {"top_k_logits": "float32", "top_k_indices": "int32"}
+TEACHER = {"teacher_logits": ("top_k_logits", "float32"), "teacher_ids": ("top_k_indices", "int32")}
 
 
 class Form:
@@ -66,7 +66,7 @@ class Form:
 
 
 class Taught(Form):
-    """Packed text with a teacher's stored logits, which stand at the token that they predict."""
+    """Packed text with a teacher's stored logits. Ours stand at the token that they predict, MaxText's before it."""
 
     read = (*KEYS, *TEACHER)
 
@@ -77,7 +77,7 @@ class Taught(Form):
                 "its token_fields. Attach them to the source."
             )
         return super().converted(batch, pipe) | {
-            key: np.roll(batch[key], -1, 1).astype(dtype) for key, dtype in TEACHER.items()
+            name: np.roll(batch[key], -1, 1).astype(dtype) for key, (name, dtype) in TEACHER.items()
         }
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from oneshape.adapters.maxtext.forms import Form
+from oneshape.batches.filling import SKIPPED, SOURCE_IDS
 from oneshape.config import SourceConfig, load_config
 from oneshape.config.tokenizer import TokenizerOptions
 from oneshape.core.errors import ConfigError
@@ -141,7 +142,7 @@ class Data:
             if options.setdefault(key, value) != value:
                 raise self._conflict(cause, f"collator.{key}", options[key])
         pipe = Pipeline.from_config(self._config, split, batch_size=rows, collator=options, **keys)
-        if ignored := sorted(pipe.spec.keys() - {*form.read, "row_mask", "source_ids", "skipped"}):
+        if ignored := sorted(pipe.spec.keys() - {*form.read, "row_mask", SOURCE_IDS, SKIPPED}):
             raise ConfigError(
                 f"collator: found {', '.join(ignored)} in its batches, which MaxText's loss would ignore. "
                 "Leave out the option that adds it."
