@@ -9,6 +9,7 @@ import os
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,12 @@ import corpus
 import numpy as np
 
 import oneshape
+from oneshape.assemble import Assembler
+from oneshape.config import load_config
+from oneshape.prepare.workers import local_workers
 from oneshape.store.copies import recent
 from oneshape.store.disk_cache import FOLDER_VARIABLE
+from oneshape.tables import ordering
 
 sys.path.append(str(Path(__file__).parent.parent / "tests" / "support"))
 import gcs_emulator
@@ -65,6 +70,21 @@ def measure(gcs: Any, config: dict[str, Any], hosts: int, rows: int) -> dict[str
     return found
 
 
+def in_order(gcs: Any, config: dict[str, Any], hosts: int, examples: int) -> None:
+    """Prints the requests that copying a pass takes, and those of a cold host that reads the copy."""
+    gcs.reset()
+    assembler = Assembler(load_config(config), partial(local_workers, count=1))
+    run = assembler.run("train")
+    assembler.order(run, 1)
+    print(f"\n{'in the order of training':30}{'requests':>12}{'kB':>12}")
+    print(f"{'copying, for an example':30}{len(gcs.requests) / examples:12,.3f}{sum(gcs.sent) / examples / 1e3:12,.1f}")
+    recent.clear()
+    pipe, steps = oneshape.Pipeline.from_config(config).shard(0, hosts), len(run.sources[0]) // run.timeline.batch_size
+    gcs.reset()
+    read = sum(int(pipe[step]["segment_ids"].max(1).sum()) for step in range(steps))
+    print(f"{'an example, from a cold start':30}{len(gcs.requests) / read:12,.3f}{sum(gcs.sent) / read / 1e3:12,.1f}")
+
+
 def warmed(pipe: oneshape.Pipeline) -> oneshape.Pipeline:
     """A process reads its plan's patterns once, with its first batch."""
     pipe[0]
@@ -99,6 +119,9 @@ def main(argv: Sequence[str] | None = None) -> None:
                 print(f"{what:30}{requests:12,.2f}{sent / 1e3:12,.1f}", flush=True)
             requests, sent = found["an example, after a restart"]
             print(f"{'all hosts, a second':30}{requests * a_second:12,.0f}{sent * a_second / 1e3:12,.0f}")
+        # The store is cut into eight parts, as a large one is into many.
+        ordering.PART = tokens // 8
+        in_order(gcs, config, given.hosts, len(lengths))
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import math
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -15,6 +16,7 @@ from oneshape.config import Config, RunOptions, SourceConfig, SplitSource
 from oneshape.config.files import as_lists
 from oneshape.config.media import ProcessorOptions
 from oneshape.core.errors import ConfigError, DataError
+from oneshape.core.printable import one_line
 from oneshape.encoders.reading import Reading
 from oneshape.encoders.source import SourceEncoder
 from oneshape.fs.bucket import folder_at
@@ -30,10 +32,14 @@ from oneshape.selection.choices import Chooser, lists_of, require_matches
 from oneshape.selection.contamination import Decontamination
 from oneshape.selection.duplicates import duplicates
 from oneshape.selection.marks import Marks, Result, marked
+from oneshape.tables.ordering import write_in_order
 from oneshape.tables.stored import StoredTable
 from oneshape.text.tokenizer import load_tokenizer, token_options, vocabulary_of
 
 logger = logging.getLogger("oneshape")
+
+_SMALL_DISK_GB = 30
+"""What the default disk cache holds on a TPU VM, whose disk has 100 GB."""
 
 
 class Assembler:
@@ -71,7 +77,7 @@ class Assembler:
         config, parts = self.config, self.config.parts_of(split)
         sources = [self._source(*each, split.partition("/")[0]) for each in self.selections(split)]
         if split == "train" or config.validation is None:
-            run = Schedule(sources, config, config.stages(), config.mix, config.source_ids)
+            run = Schedule(self._with_order(sources), config, config.stages(), config.mix, config.source_ids)
             for warning in surprises(run):
                 logger.warning("%s", warning)
             return run
@@ -84,6 +90,17 @@ class Assembler:
             )
         options = RunOptions(batch_size=config.validation.batch_size or config.batch_size, shuffle=False)
         return Schedule(sources, options, source_ids=config.source_ids)
+
+    def order(self, run: Schedule, most: int | None) -> None:
+        """Copies in the order of training the passes that a run reaches, or the first if it has no end."""
+        endless = run.timeline.endless
+        read = run.mixture.consumed(0 if endless else run.timeline.consumed(len(run.timeline)))
+        for index, (source, rows) in enumerate(zip(run.sources, read, strict=True)):
+            passes = range(1 if most is None else most) if endless else range(math.ceil(source.passes(rows)))[:most]
+            for number in passes if source.is_ordered else ():
+                copy = source.ordered(number, run.key(index))
+                if copy.manifest or copy.folder.accepts_files():
+                    write_in_order(copy, self._workers, one_line(f"Ordering pass {number} of {source.name}")[:60])
 
     def selections(self, split: str) -> list[tuple[SplitSource, StoredTable, dict[str, Any]]]:
         """Each source of a split, with its table and what picks its examples from that."""
@@ -137,6 +154,14 @@ class Assembler:
         config, cache = self.config, self._cache.folder
         benchmarks = lists_of(as_lists(config.decontaminate), config.storage_options, config.base, cache)
         return Decontamination(benchmarks, self.tokenizer, self._marks, self._workers, cache) if benchmarks else None
+
+    def _with_order(self, sources: list[Source]) -> list[Source]:
+        """Marks the sources in a bucket, if a host has no room for them all."""
+        far = {at: s.table.store for at, s in enumerate(sources) if isinstance(s.table, StoredTable) and s.table.is_far}
+        room = _SMALL_DISK_GB if self.config.disk_cache_gb is None else self.config.disk_cache_gb
+        if sum(store.column_bytes for store in far.values()) <= room * 1e9:
+            return sources
+        return [dataclasses.replace(source, is_ordered=at in far) for at, source in enumerate(sources)]
 
     def _selection(self, part: SplitSource, table: StoredTable, split: str) -> dict[str, Any]:
         (_, source, holdout), validation = part, self.config.validation

@@ -241,7 +241,7 @@ class Pipeline:
     def _plan(self, step: int) -> PlannedStep:
         if self._arrangement.hands is None:
             return self._lookahead.plan(operator.index(step))
-        return self._counted.plan(operator.index(step), self._row_order(step)[self._places])
+        return self._counted.fetch(operator.index(step), self._row_order(step)[self._places])
 
     def _arranged(self, arrangement: Arrangement) -> "Pipeline":
         arrangement.check(self._schedule, self.spec)

@@ -127,7 +127,7 @@ def _read_part(schedule: Schedule, part: SourceRows, whole: bool) -> Rows:
     source = schedule.sources[part.source]
     if objective := source.table.needs.objective:
         return read_seeded(schedule, part, objective, whole)
-    rows = (source.table.examples if whole else source.table.read)(part.spans, source.truncates)
+    rows = (source.table.examples if whole else source.table.holding(part.words).read)(part.spans, source.truncates)
     if not schedule.collator.random:
         return rows
     key = noise_key(schedule, part)

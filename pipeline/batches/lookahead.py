@@ -21,12 +21,15 @@ class Lookahead:
         self._schedule, self._places = schedule, places
         self._ready: dict[int, PlannedStep] = {}
         self._last = self._stride = 0
+        self._fetches = any(source.is_ordered for source in schedule.sources)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Lookahead, (self._schedule, self._places)
 
     def plan(self, step: int) -> PlannedStep:
         """The planned rows of a step."""
+        if self._fetches:
+            return self._schedule.fetch(step, self._places)
         # Of several workers or threads, each takes every n-th step.
         stride, expected = step - self._last, self._stride
         self._last, self._stride = step, stride

@@ -12,7 +12,7 @@ from oneshape.schedule.schedule import Schedule, SourceRows
 def read_seeded(schedule: Schedule, part: SourceRows, objective: Objective, whole: bool) -> Rows:
     """One source's rows of a step. With `whole`, the examples have all that they keep."""
     source, spans = schedule.sources[part.source], part.spans
-    read = source.table.examples if whole else source.table.read
+    read = source.table.examples if whole else source.table.holding(part.words).read
     # Under loose bounds a planned piece may not exist. With a row for each, it is known which do.
     alone = read(spans._replace(offsets=np.arange(len(spans.example) + 1)), source.truncates)
     found = np.flatnonzero(np.diff(alone.offsets))

@@ -28,6 +28,9 @@ def make_parser() -> argparse.ArgumentParser:
     where.add_argument("--workers", type=int, metavar="N", help="processes to use (default: one for each core)")
     where.add_argument("--ray", metavar="ADDRESS", help="encode on this Ray cluster")
     prepare.add_argument(
+        "--passes", type=int, metavar="N", help="for a large store in a bucket, the passes to copy in training order"
+    )
+    prepare.add_argument(
         "--pin", metavar="FILE", help="also write a configuration that names the stores, not the inputs"
     )
 

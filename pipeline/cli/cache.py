@@ -128,8 +128,10 @@ def _used_by(path: str, config: Config) -> list[str]:
     try:
         assembler = Assembler(config, survey=asked)
         for split in ["train", "validation"] if config.validation else ["train"]:
-            tables = [source.table for source in assembler.run(split).sources]
+            run = assembler.run(split)
+            tables = [source.table for source in run.sources]
             asked += [table.store.folder for table in tables if isinstance(table, StoredTable)]
+            asked += [own.folder for at, s in enumerate(run.sources) for own in s.ordered_passes(run.key(at))]
     except OneshapeError as error:
         raise type(error)(f"cannot tell what {path} uses: {error}") from None
     return [_place(folder) for folder in asked]
@@ -166,6 +168,8 @@ def _summary(folder: Folder) -> tuple[str, dict[str, Any] | None]:
     recipe = manifest["recipe"]
     if "shards" in manifest:
         return f"{sum(shard['examples'] for shard in manifest['shards']):,} examples", recipe
+    if "ordered" in recipe:
+        return f"the rows of pass {recipe['ordered']}, in the order of training", recipe
     budget = ", ".join(f"{limit:,} {name}" for name, limit in recipe.get("budget", {}).items())
     rest = "the rest of a pass after a change" if "legs" in recipe else None
     return ", ".join(filter(None, [f"packing: {recipe.get('packing')}", budget, recipe.get("split"), rest])), recipe

@@ -11,7 +11,7 @@ import yaml
 from oneshape.assemble import Assembler
 from oneshape.config import SourceConfig, _Loader, _read_yaml, load_config
 from oneshape.core.errors import ConfigError
-from oneshape.core.options import Positive, convert
+from oneshape.core.options import NonNegative, Positive, convert
 from oneshape.core.printable import one_line, safe_message
 from oneshape.fs.folder import Folder, fingerprint
 from oneshape.fs.storage import is_url, shown
@@ -33,9 +33,11 @@ def prepare(arguments: argparse.Namespace) -> None:
         _check_target(arguments.config, arguments.pin)
     assembler = Assembler(config, _workers(arguments))
     stores: dict[Folder, Store] = {}
+    passes = None if arguments.passes is None else convert(NonNegative, arguments.passes, "--passes")
     for split in ["train", "validation"] if config.validation else ["train"]:
         prepared = assembler.run(split)
         print(f"{split}: {report_of(prepared)}")
+        assembler.order(prepared, passes)
         stores |= {s.table.store.folder: s.table.store for s in prepared.sources if isinstance(s.table, StoredTable)}
     for store in stores.values():
         for place, reason in store.skips():

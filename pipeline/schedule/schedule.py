@@ -1,4 +1,4 @@
-"""A training run as arithmetic: from a step to its planned rows, and to a position. It reads no example."""
+"""A training run as arithmetic: from a step to its planned rows, and to a position."""
 
 import bisect
 import copy
@@ -16,6 +16,7 @@ from oneshape.collators.identity import collator_identity, limits_of
 from oneshape.config import RunOptions
 from oneshape.config.steering import MixConfig, Stages, require_weights, reweighted
 from oneshape.core.errors import ConfigError, DataError, PositionError
+from oneshape.core.examples import Ragged
 from oneshape.fs.folder import fingerprint
 from oneshape.planning.plan import Spans
 from oneshape.schedule import mixture
@@ -26,11 +27,15 @@ from oneshape.schedule.timeline import MOST_ROWS, Timeline
 
 
 class SourceRows(NamedTuple):
-    """One source's part of a step. `rows` has, for each row of the batch, its number in the source's stream or -1."""
+    """One source's part of a step. `rows` has, for each row of the batch, its number in the source's stream or -1.
+
+    `words` are the spans' stored values, if they came with them.
+    """
 
     source: int
     rows: np.ndarray
     spans: Spans
+    words: Sequence[Ragged] | None = None
 
 
 @dataclass(frozen=True)
@@ -120,6 +125,12 @@ class Schedule:
     def plan(self, step: int, places: np.ndarray) -> PlannedStep:
         """The rows at these places of a step's global batch."""
         return PlannedStep(step, len(places), self.parts(self.timeline.rows(step, places)))
+
+    def fetch(self, step: int, places: np.ndarray) -> PlannedStep:
+        """`plan` for rows that are about to be filled, which a copy in the order of training may give whole."""
+        located = self.mixture.locate(self.timeline.rows(step, places)).items()
+        parts = (SourceRows(index, own, *self.sources[index].fetched(own, self.key(index))) for index, own in located)
+        return PlannedStep(step, len(places), tuple(parts))
 
     def parts(self, rows: np.ndarray) -> tuple[SourceRows, ...]:
         """What these rows of the run hold. A row of -1 is filler."""

@@ -1,5 +1,6 @@
 """One source with its plan, as an endless stream of rows."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -12,6 +13,7 @@ import numpy as np
 from oneshape.collators.identity import plan_identity
 from oneshape.config import Overflow, PackingMode, RunOptions
 from oneshape.core.errors import ConfigError
+from oneshape.core.examples import Ragged
 from oneshape.planning.build import Grouping, Planned, build_plan
 from oneshape.planning.overflow import OverflowRule
 from oneshape.planning.permutation import derive
@@ -21,6 +23,8 @@ from oneshape.prepare.plans import for_all_hosts
 from oneshape.schedule.position import Cursor
 from oneshape.schedule.trees import left_of, plan_trees
 from oneshape.selection.members import MARKED
+from oneshape.tables.ordered import OrderedPass, spans_of
+from oneshape.tables.stored import StoredTable
 from oneshape.tables.table import DECODING, Table
 
 _SPANS = 2**20
@@ -140,6 +144,7 @@ class Source:
         is_named: False if its paths stand for a name.
         contaminated: For each benchmark, how many of its store's examples share words with it.
         rest: If its cursor has legs, the plan of what they have left of their pass.
+        is_ordered: Whether to look for copies of its passes in the order of training.
     """
 
     name: str
@@ -153,6 +158,7 @@ class Source:
     contaminated: dict[str, int] = field(default_factory=dict)
     cursor: Cursor = field(default_factory=Cursor)
     rest: Planned | None = None
+    is_ordered: bool = False
 
     @classmethod
     def of(cls, name: str, table: Table, rules: Rules, selection: dict[str, Any], seed: int, **more: Any) -> "Source":
@@ -195,6 +201,29 @@ class Source:
         cursor = self.cursor
         key = derive(derive(key, cursor.first_pass), -len(cursor.legs)) if key >= 0 else key
         return joined_spans(rest_spans(self.rest.plan, np.where(early, rows - cursor.offset, -1), key), later)
+
+    def fetched(self, rows: np.ndarray, key: int) -> tuple[Spans, Sequence[Ragged] | None]:
+        """`spans`, and also their stored values if all of the rows have been copied in order."""
+        real = rows[rows >= 0]
+        if self.is_ordered and len(real) and real.min() >= self._rest_stop:
+            passes, own = np.divmod(real + self._shift, len(self))
+            copies = {number: self.ordered(number, key) for number in np.unique(passes).tolist()}
+            if all(each.manifest for each in copies.values()):
+                found = {number: iter(each.rows(own[passes == number])) for number, each in copies.items()}
+                return spans_of([next(found[number]) for number in passes.tolist()], rows >= 0)
+        return self.spans(rows, key), None
+
+    def ordered(self, number: int, key: int) -> OrderedPass:
+        """The copy of a pass, which is looked for once."""
+        assert isinstance(self.table, StoredTable)
+        if (number, key) not in self._ordered:
+            self._ordered[number, key] = OrderedPass(self.table, self.planned, key, number)
+        return self._ordered[number, key]
+
+    def ordered_passes(self, key: int) -> Iterator[OrderedPass]:
+        """The copies that there are."""
+        copies = (self.ordered(number, key) for number in (itertools.count() if self.is_ordered else ()))
+        return itertools.takewhile(lambda each: each.manifest, copies)
 
     def scan(self, rows: range, key: int) -> Iterator[tuple[np.ndarray, Spans]]:
         """Many rows in bounded memory: the numbers of some, and what they hold."""
@@ -247,6 +276,10 @@ class Source:
         passes = math.ceil(self.max_passes)
         unread = math.floor((passes - Fraction(str(self.max_passes))) * len(self))
         return max(self.rows_of(passes - 1).stop - unread, 0) if passes > self.cursor.first_pass else 0
+
+    @cached_property
+    def _ordered(self) -> dict[tuple[int, int], OrderedPass]:
+        return {}
 
     @cached_property
     def _rest_stop(self) -> int:

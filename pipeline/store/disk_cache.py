@@ -110,7 +110,8 @@ class DiskCache:
             "size",
             f"{label} takes {size / 1e9:.3g} GB, but the disk cache {self.path} has {left / 1e9:.3g} "
             f"of its {limit / 1e9:.3g} GB left. Whatever does not fit is read from the bucket in small requests. "
-            f"To avoid those, raise disk_cache_gb or set {FOLDER_VARIABLE} to a folder on a larger disk.",
+            f"To avoid those, set disk_cache_gb to {limit / 1e9:.3g} and run `oneshape prepare`, which then copies the "
+            f"rows in the order of training; or raise it, with {FOLDER_VARIABLE} on a larger disk if need be.",
         )
         return False
 

@@ -153,13 +153,19 @@ class Store:
                     )
                 yield range(first + start, first + stop), block
 
+    @property
+    def column_bytes(self) -> int:
+        """The bytes of all columns, which in a store of text are nearly all of it."""
+        infos = (info for shard in self._shards for name, info in shard["arrays"].items() if name.startswith("column."))
+        return sum(ArrayInfo(*info).file_bytes for info in infos)
+
+    def value_count(self, columns: Sequence[str]) -> int:
+        """How many values these columns hold."""
+        return sum(self._values_by_shard(columns))
+
     def shard_groups(self, columns: Sequence[str], values: int) -> list[range]:
         """Its shards, in groups that hold about so many values of these columns."""
-        sizes = [
-            shard.get("in_place", {}).get("tokens", 0)
-            + sum(ArrayInfo(*shard["arrays"].get(f"column.{name}", ())).length for name in columns)
-            for shard in self._shards
-        ]
+        sizes = self._values_by_shard(columns)
         cuts = np.flatnonzero(np.diff(starts_of(np.array(sizes))[:-1] // values, prepend=-1)).tolist()
         return [range(*bounds) for bounds in itertools.pairwise([*cuts, len(sizes)])]
 
@@ -191,6 +197,13 @@ class Store:
         self.payloads.verify()
         if self.in_place:
             self._array("column.input_ids").verify()
+
+    def _values_by_shard(self, columns: Sequence[str]) -> list[int]:
+        return [
+            shard.get("in_place", {}).get("tokens", 0)
+            + sum(ArrayInfo(*shard["arrays"].get(f"column.{name}", ())).length for name in columns)
+            for shard in self._shards
+        ]
 
     def _values(self, name: str, shard: np.ndarray, index: np.ndarray, width: int) -> np.ndarray:
         """`width` values from each index. A shard that lacks the array has zeros."""

@@ -14,7 +14,7 @@ from oneshape.collators.identity import without_fields
 from oneshape.collators.inputs import IGNORE
 from oneshape.collators.layouts import WEIGHT
 from oneshape.core.errors import PositionError
-from oneshape.core.examples import Column, Example, Examples, Rows, starts_of
+from oneshape.core.examples import Example, Examples, Ragged, Rows, starts_of
 from oneshape.encoders.carried import KEPT, from_words, words_each
 from oneshape.encoders.reading import Reading
 from oneshape.encoders.source import Decoder
@@ -58,6 +58,7 @@ class StoredTable(Table):
         self.masks_failures = skip_errors and bool(store.payloads)
         self._all = list(dict.fromkeys([*store.columns, *self._attached]))
         self._filled = [name for name in self._all if name != KEPT]
+        self._held: Sequence[Ragged] | None = None
 
     def __len__(self) -> int:
         return len(self.store)
@@ -69,7 +70,7 @@ class StoredTable(Table):
     def read(self, spans: Spans, truncate: bool) -> Rows:
         if not self._converted or self._divides(spans):
             return self.examples(spans, truncate)
-        examples = self._columns(self._filled, spans)
+        examples = self._columns(self._filled, spans, self._held)
         if truncate and not self.cuttable:
             budget = self.collator.budget
             over = np.flatnonzero((self.sizes(list(budget), spans.example) > list(budget.values())).any(axis=1))
@@ -80,6 +81,37 @@ class StoredTable(Table):
                 examples = Examples.of(items)
         examples.whole = lambda: self.examples(spans, truncate).examples.each
         return Rows(examples, spans.offsets)
+
+    @property
+    def is_far(self) -> bool:
+        """Whether each example takes a request to a bucket, and is nothing but its `words`."""
+        return self.store.folder.remote and self._converted and not (self.store.payloads or self.store.in_place)
+
+    def words(self, spans: Spans, names: Sequence[str] | None = None) -> list[Ragged]:
+        """What is stored for these spans, in each column that it takes to fill a batch."""
+        runs = self._framed(spans) if self._frame else None
+        return self.store.folder.each(
+            lambda name: self._words(name, spans, runs), self._filled if names is None else names
+        )
+
+    @property
+    def words_identity(self) -> list[Any]:
+        """All that decides `words`, besides the store."""
+        fields = [field and field.per_token and words_each(field) for field in map(self.needs.fields.get, self._filled)]
+        return [self._filled, fields, self.attached, self._frame and repr(self.needs.objective)]
+
+    def holding(self, words: Sequence[Ragged] | None) -> Self:
+        if words is None:
+            return self
+        other = copy.copy(self)
+        other._held = words
+        return other
+
+    def uncached(self) -> Self:
+        """The same, for reading each part of the store once."""
+        other = copy.copy(self)
+        other.store = self.store.cached(0)
+        return other
 
     def fetch(self, spans: Spans) -> Sequence[Any]:
         if self.store.payloads:
@@ -236,10 +268,9 @@ class StoredTable(Table):
         partial = spans.stop - spans.start < self._lengths("input_ids", spans.example)
         return bool(self.are_trees(spans.example[partial]).any())
 
-    def _columns(self, names: Sequence[str], spans: Spans) -> Examples:
-        runs = self._framed(spans) if self._frame else None
-        columns = self.store.folder.each(lambda name: self._column(name, spans, runs), names)
-        return Examples(len(spans.example), dict(zip(names, columns, strict=True)))
+    def _columns(self, names: Sequence[str], spans: Spans, held: Sequence[Ragged] | None = None) -> Examples:
+        each = zip(names, map(self.needs.fields.get, names), held or self.words(spans, names), strict=True)
+        return Examples(len(spans.example), {name: from_words(own, f) if f else own for name, f, own in each})
 
     def _framed(self, spans: Spans) -> Spans:
         """The runs of tokens that make up each piece, three for each."""
@@ -249,7 +280,7 @@ class StoredTable(Table):
         runs = self.needs.objective.runs(np.stack(ends, axis=1), lengths, spans.start, spans.stop)  # type: ignore[union-attr]
         return Spans(3 * spans.offsets, np.repeat(spans.example, 3), *(each.ravel() for each in runs))
 
-    def _column(self, name: str, spans: Spans, runs: Spans | None) -> Column:
+    def _words(self, name: str, spans: Spans, runs: Spans | None) -> Ragged:
         field = self.needs.fields.get(name)
         whole = name == KEPT or (field and not field.per_token)
         _, examples, start, stop = spans if whole or runs is None else runs
@@ -260,7 +291,7 @@ class StoredTable(Table):
         column = self._attached.get(name, self.store).pieces(name, examples, start, stop)
         if runs is not None and not whole:
             column.lengths = column.lengths.reshape(-1, 3).sum(axis=1)
-        return from_words(column, field) if field else column
+        return column
 
     def _hashes(self, names: tuple[str, ...], drop_ones: bool, examples: range) -> Iterator[int]:
         """What the encoder's hashes were, wherever the store holds its drafts as they came."""

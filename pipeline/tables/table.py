@@ -14,7 +14,7 @@ import numpy as np
 from oneshape.collators.base import Collator
 from oneshape.collators.objectives.objective import SEED, limits_before, piece_places
 from oneshape.core.errors import DataError, located
-from oneshape.core.examples import Example, Examples, Rows, starts_of
+from oneshape.core.examples import Example, Examples, Ragged, Rows, starts_of
 from oneshape.encoders.reading import Reading
 from oneshape.fs.folder import fingerprint
 from oneshape.planning.build import Planned
@@ -152,6 +152,10 @@ class Table(ABC):
 
     def for_all_hosts(self) -> Self:
         """The same, for a host that looks at every host's rows."""
+        return self
+
+    def holding(self, words: Sequence[Ragged] | None) -> Self:
+        """The same, for one `read` whose stored values, if they are given, need not be fetched."""
         return self
 
     def kept(self, recipe: dict[str, Any], build: Callable[[], Planned]) -> Planned:

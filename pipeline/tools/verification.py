@@ -109,6 +109,8 @@ class _Checker:
         for table in tables:
             table.store.verify()
         for source in self.run.sources:
+            for ordered in source.ordered_passes(source.key(self.run.options.seed)):
+                ordered.verify()
             plans = [planned.plan for planned in (source.planned, source.rest) if planned]
             for array in (array for plan in plans for array in plan.arrays.values()):
                 if isinstance(array, ShardedArray):

@@ -6,6 +6,9 @@ import os
 import socket
 import subprocess
 import sys
+import tempfile
+import time
+from contextlib import ExitStack
 from pathlib import Path
 
 # MaxText has cloud defaults, and ends processes that are not its own.
@@ -57,13 +60,24 @@ def metrics(folder, key, run_name="run"):
     return [line[key] for line in lines if key in line]
 
 
-def elsewhere(jobs, devices, **environment):
-    """Runs `train(config, arguments, trainer=...)` for each job, in one process that has so many devices."""
-    code = "import json, sys; from oneshape.adapters.maxtext import train\n"
-    code += "for config, arguments, trainer in json.loads(sys.argv[1]): train(config, arguments, trainer=trainer)"
-    environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)} | environment
-    done = subprocess.run([sys.executable, "-c", code, json.dumps(jobs)], env=environment, capture_output=True)
-    assert not done.returncode, done.stderr.decode()[-2000:]
+def elsewhere(jobs, devices, hosts=0):
+    """Runs `train(config, arguments, trainer=...)` for each job, in a process that has so many devices, or in several.
+
+    In the arguments, HOST stands for the number of a process.
+    """
+    # MaxText's main trainer sets that kind of random keys for the whole process, and checkpoints hold such keys.
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices), "JAX_DEFAULT_PRNG_IMPL": "unsafe_rbg"}
+    with ExitStack() as stack:
+        started = []
+        for host in range(hosts or 1):
+            command = [sys.executable, __file__, json.dumps(jobs).replace("HOST", str(host)), str(hosts), str(host)]
+            log = stack.enter_context(tempfile.NamedTemporaryFile(delete=False, prefix="mtlog"))
+            started.append((subprocess.Popen(command, env=environment, stderr=log), Path(log.name)))
+            stack.callback(started[-1][0].kill)
+        # A host would wait for ever for one that has failed.
+        while None in (ended := [process.poll() for process, _ in started]) and not any(ended):
+            time.sleep(0.2)
+        assert not any(ended), [log.read_text()[-2000:] for process, log in started if process.poll()]
 
 
 def stock(module, given):
@@ -73,3 +87,22 @@ def stock(module, given):
     flags.FLAGS.mark_as_parsed()
     program = importlib.import_module(f"maxtext.trainers.{module}")
     program.main([program.__file__, *given])
+
+
+def _launch(jobs, hosts, host):
+    import jax
+    import orbax.checkpoint as ocp
+
+    from oneshape.adapters.maxtext import train
+
+    if hosts:
+        # MaxText does this for local checkpoints on a TPU or a GPU, but not on a CPU.
+        jax.distributed.initialize("127.0.0.1:1234", hosts, host)
+        ocp.multihost.initialize_runtime_to_distributed_ids()
+        ocp.multihost.initialize_distributed_to_device_ids()
+    for config, given, trainer in jobs:
+        train(config, given, trainer=trainer)
+
+
+if __name__ == "__main__":
+    _launch(*map(json.loads, sys.argv[1:]))

@@ -1,5 +1,7 @@
 """Each mode of MaxText's main trainer is stopped, and resumed on another number of devices."""
 
+import shutil
+
 import numpy as np
 import pytest
 from maxtext_support import arguments, elsewhere, metrics
@@ -9,8 +11,6 @@ import oneshape
 from oneshape.adapters.maxtext import train
 
 LOSS, TOKENS, GRADIENT = "learning/loss", "learning/total_weights", "learning/raw_grad_norm"
-ONE_HOST = {"JAX_COORDINATOR_ADDRESS": "127.0.0.1", "JAX_PROCESS_COUNT": "1", "PROCESSES_IN_JOB": "1"}
-ONE_HOST |= {"JOB_INDEX": "0", "JOB_COMPLETION_INDEX": "0"}
 
 
 @pytest.fixture(scope="module")
@@ -35,27 +35,34 @@ def both(folder, key):
 def test_a_local_checkpoint_resumes_through_ramp_up_a_skip_and_a_change(kind, weights, tmp_path):
     config = mixture(tmp_path, skip=[{"step": 1, "batches": 1}], allow_changes=["weights"])
     changed = config | {"sources": [each | {"weight": 1} for each in config["sources"]]}
-    (tmp_path / "local").mkdir()
-    local = {kind: True, "local_checkpoint_directory": tmp_path / "local", "local_checkpoint_period": 1}
+    for host in "01":
+        (tmp_path / f"local{host}").mkdir()
+    local = {kind: True, "local_checkpoint_directory": tmp_path / "localHOST", "local_checkpoint_period": 1}
     local |= {"multi_tier_checkpointing_backup_interval_minutes": 9} if "tier" in kind else {}
-    local |= {"skip_jax_distributed_system": False}
 
     def ramp(devices):
         sizes = {"per_device_batch_size": 8 // devices, "per_device_batch_size_start": 4 // devices}
         sizes |= {"per_device_batch_size_increment": 4 // devices, "global_rampup_samples": 16}
         return weights | sizes | {"enable_rampup_batch_size": True, "ici_data_parallelism": 2}
 
-    first = arguments(tmp_path, steps=3, metrics_file=tmp_path / "first.jsonl", **ramp(4), **local)
-    elsewhere([(config, first, "pre_train")], 4, **ONE_HOST)
-    elsewhere([(changed, arguments(tmp_path, steps=6, **ramp(2), **local), "pre_train")], 2, **ONE_HOST)
+    # Orbax restores a local checkpoint only on the mesh that saved it, and only Kubernetes makes the second tier.
+    jobs = [("first", config, 3, 2), ("second", changed, 5, 2), *[("third", changed, 7, 1)] * ("tier" not in kind)]
+    for name, own, steps, devices in jobs:
+        if devices == 1:
+            for host in "01":
+                shutil.rmtree(tmp_path / f"local{host}")
+                (tmp_path / f"local{host}").mkdir()
+        settings = ramp(2 * devices) | local | {"metrics_file": tmp_path / f"{name}HOST.jsonl", "checkpoint_period": 4}
+        elsewhere([(own, arguments(tmp_path, steps=steps, **settings), "pre_train")], devices, hosts=2)
     assert not list(tmp_path.rglob("process_0.json")), "these checkpoints should hold no iterator"
 
     # Ordinary checkpoints are the oracle, since a change needs a stop.
     train(config, arguments(tmp_path, "usual", steps=3, metrics_file=tmp_path / "early.jsonl", **ramp(2)))
-    train(changed, arguments(tmp_path, "usual", steps=6, **ramp(2)))
+    train(changed, arguments(tmp_path, "usual", steps=steps, **ramp(2)))
     for key in (TOKENS, LOSS):
         usual = metrics(tmp_path, key, "early") + metrics(tmp_path, key, "usual")
-        assert len(usual) == 6 and both(tmp_path, key) == pytest.approx(usual, rel=1e-4)
+        resumed = [value for name, *_ in jobs for value in metrics(tmp_path, key, f"{name}0")]
+        assert len(usual) == steps and resumed == pytest.approx(usual, rel=1e-4)
 
 
 def test_a_resized_job_goes_on_with_packed_and_mixed_rows(weights, tmp_path):

@@ -1,5 +1,7 @@
 """MaxText's programs on Tunix. Each is stopped on one device and resumed on two."""
 
+import shutil
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -38,7 +40,10 @@ def taught_config(folder):
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
-    """Gives the arguments of `train` for a mode, all from the same weights. Each mode has taken two steps as `run`."""
+    """Gives the arguments of `train` for a mode, all from the same weights.
+
+    Each mode has taken four steps as `run`, on one device, and then lost its checkpoints after the second.
+    """
     home = tmp_path_factory.mktemp("post")
     for name, seed in (("student", 0), ("teacher", 1)):
         train(ids_config(home, 8), arguments(home, name, init_weights_seed=seed, **SMALL))
@@ -64,7 +69,9 @@ def job(tmp_path_factory):
         return config or configs[mode], [str(file), *arguments(folder, name, **settings)], "distill"
 
     made.home = home
-    elsewhere([made(mode, "run", 1, steps=2) for mode in configs], 1)
+    elsewhere([made(mode, "run", 1, steps=4) for mode in configs], 1)
+    for mode in configs:
+        shutil.rmtree(home / mode / "run" / "checkpoints" / "4")
     return made
 
 
@@ -89,12 +96,9 @@ def losses(monkeypatch):
 
 @pytest.mark.parametrize("mode", ["sft", "dpo"])
 def test_a_run_resumes_with_the_losses_of_an_unbroken_one(job, mode):
-    first = metrics(job.home / mode, LOSS)
-    run(*job(mode, "run", 2, steps=4))
-    run(*job(mode, "unbroken", 2, steps=4))
-    unbroken = metrics(job.home / mode, LOSS, "unbroken")
-    assert len(set(unbroken)) == 4
-    assert first + metrics(job.home / mode, LOSS)[-2:] == pytest.approx(unbroken, rel=1e-4)
+    unbroken = metrics(job.home / mode, LOSS)
+    run(*job(mode, "run", 2, steps=4, metrics_file=job.home / mode / "resumed.jsonl"))
+    assert len(unbroken) == 4 and metrics(job.home / mode, LOSS, "resumed") == pytest.approx(unbroken[2:], rel=1e-4)
 
 
 @pytest.mark.parametrize("mode", ["distill", "offline"])
@@ -131,12 +135,18 @@ def test_packed_fine_tuning_has_the_loss_of_maxtexts_unpacked_rows(job, tmp_path
 
 
 def test_pairs_have_the_losses_of_maxtexts_own_whatever_the_filler(job, tmp_path):
-    two = {"steps": 2, "gradient_accumulation_steps": 1, "num_epoch": 2}
+    two = {
+        "steps": 3,
+        "gradient_accumulation_steps": 1,
+        "num_epoch": 3,
+        "enable_data_shuffling": False,
+        "learning_rate": 1e-4,
+    }
     run(*job("dpo", "ours", 1, pairs_config(tmp_path, PAIRS[:2]) | {"epoch_end": "pad"}, **two))
     columns = dict(zip(("input", "chosen", "rejected"), zip(*PAIRS[:2], strict=True), strict=True))
     stock("post_train.dpo.train_dpo", job("dpo", "own", 2, **two)[1] + own_pipeline(tmp_path, columns))
     own = metrics(job.home / "dpo", LOSS, "own")
-    assert own[0] == pytest.approx(np.log(2)) != own[1]
+    assert own[0] == pytest.approx(np.log(2)) != own[2]
     assert metrics(job.home / "dpo", LOSS, "ours") == pytest.approx(own, 1e-4)
 
 
@@ -156,5 +166,5 @@ def test_fine_tuning_evaluates_every_example_each_time(job, tmp_path):
 
 
 def test_what_only_the_main_trainer_has_is_refused(job):
-    with pytest.raises(oneshape.ConfigError, match="enable_rampup_batch_size=True is not supported"):
-        run(*job("sft", "refused", 2, enable_rampup_batch_size=True))
+    with pytest.raises(oneshape.ConfigError, match="elastic_simulate_job_devices=4 is not supported"):
+        run(*job("sft", "refused", 2, elastic_simulate_job_devices=4))
