@@ -212,7 +212,7 @@ def _tokenizer(name: str, folder: Path) -> Any:
 
 def _preparer(path: Path, tokenizer: Any, cores: int = 1, workers: Any = None) -> Callable[[], None]:
     """A function that fingerprints, reads, encodes and stores the file. It loads the engine too."""
-    cache = path.with_suffix(".cache")
+    shutil.rmtree(cache := path.with_suffix(".cache"), ignore_errors=True)
     config = load_config(
         {"sources": [path], "collator": {"length": 2048}, "batch_size": 1, "cache": cache}, tokenizer=tokenizer
     )
@@ -220,7 +220,6 @@ def _preparer(path: Path, tokenizer: Any, cores: int = 1, workers: Any = None) -
 
     def prepare() -> None:
         assembler.table(config.sources_of("train")[0])
-        shutil.rmtree(cache)
 
     return prepare
 

@@ -9,7 +9,7 @@ fails them too.
 import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 import xxhash
@@ -19,6 +19,7 @@ from oneshape.store.kernels import BLOCK, HEADER, block_sums
 
 DTYPES = {2: "<u2", 4: "<i4", 8: "<i8"}
 _PIECE = 1024 * BLOCK
+_IN_MEMORY = 4 * _PIECE
 
 
 class ArrayInfo(NamedTuple):
@@ -44,29 +45,38 @@ class ArrayWriter:
 
     def __init__(self, folder: Folder, name: str, dtype: type) -> None:
         self._folder, self._name, self._dtype = folder, name, np.dtype(dtype)
-        self._spool = tempfile.SpooledTemporaryFile(4 * _PIECE)  # noqa: SIM115
+        self._held: list[np.ndarray] = []
+        self._spool: IO[bytes] | None = None
         self._low = self._high = self.length = 0
 
     def append(self, values: np.ndarray) -> None:
-        """Adds elements at the end."""
+        """Adds elements at the end. They must not change afterwards."""
         if len(values):
             self._low, self._high = min(self._low, int(values.min())), max(self._high, int(values.max()))
             self.length += len(values)
-            with using_temporary_files():
-                self._spool.write(np.ascontiguousarray(values, self._dtype).data)
+            self._held.append(values)
+            if self.length * self._dtype.itemsize > _IN_MEMORY:
+                with using_temporary_files():
+                    self._spool = self._spool or tempfile.TemporaryFile()  # noqa: SIM115
+                    self._spool.writelines(np.ascontiguousarray(each, self._dtype).data for each in self._held)
+                self._held.clear()
 
     def finish(self) -> ArrayInfo:
         """Writes the file."""
-        with using_temporary_files(), self._spool:
-            self._spool.seek(0)
-            pieces = (np.frombuffer(raw, self._dtype) for raw in iter(lambda: self._spool.read(_PIECE), b""))
-            return _write(self._folder, self._name, pieces, ArrayInfo(_itemsize(self._low, self._high), self.length))
+        info = ArrayInfo(_itemsize(self._low, self._high), self.length)
+        if (spool := self._spool) is None:
+            return _write(self._folder, self._name, iter(self._held), info)
+        with using_temporary_files(), spool:
+            spool.seek(0)
+            pieces = (np.frombuffer(raw, self._dtype) for raw in iter(lambda: spool.read(_PIECE), b""))
+            return _write(self._folder, self._name, pieces, info)
 
     def discard(self) -> None:
         """Gives up what was collected."""
         # Closing writes out a buffer, which fails again on a full disk.
         with suppress(OSError):
-            self._spool.close()
+            if self._spool:
+                self._spool.close()
 
 
 def write_array(folder: Folder, name: str, values: np.ndarray) -> ArrayInfo:
@@ -85,16 +95,19 @@ def _write(folder: Folder, name: str, pieces: Iterator[np.ndarray], info: ArrayI
     digest, sums = xxhash.xxh3_64(), []
     with folder.writing(name) as path, open(path, "wb") as file:
 
-        def emit(data: bytes) -> None:
-            sums.append(block_sums(np.frombuffer(data, np.uint32), file.tell() // BLOCK))
-            digest.update(data)
-            file.write(data)
+        def emit(data: bytes | memoryview) -> None:
+            if len(data):
+                sums.append(block_sums(np.frombuffer(data, np.uint32), file.tell() // BLOCK))
+                digest.update(data)
+                file.write(data)
 
         for piece in pieces:
-            pending += piece.astype(DTYPES[info.itemsize]).tobytes()
-            whole = len(pending) // BLOCK * BLOCK
-            emit(pending[:whole])
-            pending = pending[whole:]
+            data = np.ascontiguousarray(piece, DTYPES[info.itemsize]).view(np.uint8).data
+            pending, data = pending + data[: (rest := -len(pending) % BLOCK)], data[rest:]
+            if not len(pending) % BLOCK:
+                emit(pending)
+                emit(data[: (whole := len(data) // BLOCK * BLOCK)])
+                pending = bytes(data[whole:])
         emit(pending + bytes(-len(pending) % 8))
         # 53 bits pass through any JSON reader unharmed.
         salt = digest.intdigest() >> 11

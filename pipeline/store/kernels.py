@@ -53,7 +53,7 @@ def block_sums(words: np.ndarray, first_block: int) -> np.ndarray:
 
     This is plain NumPy, so that a process that only writes need not start Numba.
     """
-    blocks = np.pad(words, (0, -len(words) % _WORDS)).reshape(-1, _WORDS)
+    blocks = (np.pad(words, (0, lacking)) if (lacking := -len(words) % _WORDS) else words).reshape(-1, _WORDS)
     numbers = np.arange(first_block + 1, first_block + 1 + len(blocks), dtype=np.uint64)
     return np.einsum("ij,j->i", blocks, _WEIGHTS, dtype=np.uint64) + numbers * _BLOCK_WEIGHT
 

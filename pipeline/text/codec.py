@@ -24,6 +24,8 @@ from oneshape.text.tokenizer import token_options
 BREAK = "\udffe"
 """Marks a place in a text that no token may reach across. It is half of a character, which no record may hold."""
 _REACH, _REMEMBERED = 48, 2**14
+_WORTH_LOADING = 2**21
+"""The characters that a tokenizer encodes in the time that it takes to load the engine."""
 
 
 class Rendered(NamedTuple):
@@ -185,10 +187,13 @@ class _RustCodec(Codec):
         return [results[index] for index in range(len(rendered))]
 
     def renamed(self, names: Mapping[str, str]) -> Codec:
-        twin = copy.copy(self)
-        twin._serialized, twin._split_special, twin._joined = _with_names(self._serialized, names), False, {}
+        twin, backend = copy.copy(self), self._backend
+        twin._split_special, twin._joined, twin._landmarks = False, {}, None
         words = [names.get(word, word) for word in self._words]
-        twin._engine = Engine(partial(_as_it_is, twin._serialized), words, False)
+        twin._own = _sharing_model(backend, names) or tokenizers.Tokenizer.from_str(
+            _with_names(self._serialized, names)
+        )
+        twin._engine = Engine(partial(_described, twin._own), words, False, wait=_WORTH_LOADING)
         return twin
 
     def _by_offsets(self, rendered: Sequence[Rendered]) -> list[tuple[np.ndarray, Ranges]]:
@@ -237,6 +242,24 @@ class _PythonCodec(Codec):
 
 def _as_it_is(serialized: str) -> tuple[str, str]:
     return serialized, ""
+
+
+def _described(backend: tokenizers.Tokenizer) -> tuple[str, str]:
+    return backend.to_str(), ""
+
+
+def _sharing_model(backend: tokenizers.Tokenizer, names: Mapping[str, str]) -> tokenizers.Tokenizer | None:
+    """`_with_names` without a second copy of the model, if that has none of the tokens."""
+    if any(backend.model.token_to_id(name) is not None for name in names):
+        return None
+    twin, added = tokenizers.Tokenizer(backend.model), backend.get_added_tokens_decoder()
+    for step in ("normalizer", "pre_tokenizer", "decoder"):
+        setattr(twin, step, getattr(backend, step))
+    for _, token in sorted(added.items()):
+        if token.content in names:
+            token.content, token.normalized, token.single_word = names[token.content], False, False
+        twin.add_tokens([token])
+    return twin if twin.get_added_tokens_decoder().keys() == added.keys() else None
 
 
 def _with_names(serialized: str, names: Mapping[str, str]) -> str:

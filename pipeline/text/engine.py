@@ -67,10 +67,14 @@ class Engine:
         describe: Gives the tokenizer.json, and what must be put before each text. It may raise.
         words: The tokenizer's added tokens, for the probe.
         split_special: Whether special tokens that a text spells out are plain text.
+        wait: The characters that are left to the reference before it is loaded.
     """
 
-    def __init__(self, describe: Callable[[], tuple[str, str]], words: Sequence[str], split_special: bool) -> None:
+    def __init__(
+        self, describe: Callable[[], tuple[str, str]], words: Sequence[str], split_special: bool, wait: int = 0
+    ) -> None:
         self._arguments = self._describe, self._words, self._split_special = describe, words, split_special
+        self._wait = wait
         self._loaded: Any = None
         self._lead, self._avoided = "", [_VOWEL_SEPARATOR]
         self._refusal: str | None = None
@@ -82,6 +86,10 @@ class Engine:
         """The ids of each text."""
         if trial is None or trial.mismatch or not texts:
             return reference(texts)
+        if self._wait > 0:
+            self._wait -= sum(map(len, texts))
+            if self._wait > 0:
+                return reference(texts)
         if self._refusal is None:
             self._refusal = self._load(reference)
         if self._refusal:

@@ -71,7 +71,7 @@ def elsewhere(jobs, devices, hosts=0):
         started = []
         for host in range(hosts or 1):
             command = [sys.executable, __file__, json.dumps(jobs).replace("HOST", str(host)), str(hosts), str(host)]
-            log = stack.enter_context(tempfile.NamedTemporaryFile(delete=False, prefix="mtlog"))
+            log = stack.enter_context(tempfile.NamedTemporaryFile())
             started.append((subprocess.Popen(command, env=environment, stderr=log), Path(log.name)))
             stack.callback(started[-1][0].kill)
         # A host would wait for ever for one that has failed.
@@ -105,4 +105,6 @@ def _launch(jobs, hosts, host):
 
 
 if __name__ == "__main__":
+    # At exit, JAX would wait for the other hosts, which are waiting for this one.
+    sys.excepthook = lambda *error: (sys.__excepthook__(*error), os._exit(1))
     _launch(*map(json.loads, sys.argv[1:]))

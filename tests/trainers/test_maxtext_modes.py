@@ -1,7 +1,5 @@
 """Each mode of MaxText's main trainer is stopped, and resumed on another number of devices."""
 
-import shutil
-
 import numpy as np
 import pytest
 from maxtext_support import arguments, elsewhere, metrics
@@ -43,16 +41,13 @@ def test_a_local_checkpoint_resumes_through_ramp_up_a_skip_and_a_change(kind, we
     def ramp(devices):
         sizes = {"per_device_batch_size": 8 // devices, "per_device_batch_size_start": 4 // devices}
         sizes |= {"per_device_batch_size_increment": 4 // devices, "global_rampup_samples": 16}
-        return weights | sizes | {"enable_rampup_batch_size": True, "ici_data_parallelism": 2}
+        return weights | sizes | {"enable_rampup_batch_size": True, "ici_data_parallelism": 2 if "tier" in kind else 1}
 
-    # Orbax restores a local checkpoint only on the mesh that saved it, and only Kubernetes makes the second tier.
-    jobs = [("first", config, 3, 2), ("second", changed, 5, 2), *[("third", changed, 7, 1)] * ("tier" not in kind)]
+    # Orbax restores a local checkpoint only on the mesh that saved it, and only Kubernetes makes the second tier. It
+    # cannot send the random keys in an emergency checkpoint to a second replica, whatever the input, so that has one.
+    jobs = [("first", config, 3, 2), ("second", changed, 6, 2 if "tier" in kind else 1)]
     for name, own, steps, devices in jobs:
-        if devices == 1:
-            for host in "01":
-                shutil.rmtree(tmp_path / f"local{host}")
-                (tmp_path / f"local{host}").mkdir()
-        settings = ramp(2 * devices) | local | {"metrics_file": tmp_path / f"{name}HOST.jsonl", "checkpoint_period": 4}
+        settings = ramp(2 * devices) | local | {"metrics_file": tmp_path / f"{name}HOST.jsonl", "checkpoint_period": 2}
         elsewhere([(own, arguments(tmp_path, steps=steps, **settings), "pre_train")], devices, hosts=2)
     assert not list(tmp_path.rglob("process_0.json")), "these checkpoints should hold no iterator"
 
