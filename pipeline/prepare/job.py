@@ -1,8 +1,9 @@
 """Encodes some chunks of input into one shard of a store. This is the work that `prepare` spreads over processes."""
 
+import gc
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -135,7 +136,8 @@ class ShardJob:
                     sound = [record for record in records if isinstance(record.value, dict)]
                     values: list[Any] = [value for _, value in sound]
                     numbers, engine = [number for number, _ in sound], trial if self.use_engine else None
-                    encoded, origins, errors = self.encoder.encode(values, path, engine, numbers)
+                    with _uncollected():
+                        encoded, origins, errors = self.encoder.encode(values, path, engine, numbers)
                     outcome.refusal, outcome.mismatch = outcome.refusal or trial.refusal, trial.mismatch
                     if outcome.mismatch:
                         return None
@@ -159,6 +161,18 @@ class ShardJob:
         if joins := {note: notes.pop(note) for note in sorted(notes) if note.startswith(JOIN)}:
             description["joins"] = joins
         return description | sieve.counts
+
+
+@contextmanager
+def _uncollected() -> Iterator[None]:
+    """A batch makes many small objects and no garbage. Collections would walk the whole heap for it again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _require_as_read(records: list[dict[str, Any]], encoded: Encoded) -> None:

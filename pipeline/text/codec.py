@@ -256,9 +256,8 @@ def _sharing_model(backend: tokenizers.Tokenizer, names: Mapping[str, str]) -> t
     for step in ("normalizer", "pre_tokenizer", "decoder"):
         setattr(twin, step, getattr(backend, step))
     for _, token in sorted(added.items()):
-        if token.content in names:
-            token.content, token.normalized, token.single_word = names[token.content], False, False
-        twin.add_tokens([token])
+        kept = {"lstrip": token.lstrip, "rstrip": token.rstrip, "special": token.special, "normalized": False}
+        twin.add_tokens([tokenizers.AddedToken(names[token.content], **kept) if token.content in names else token])
     return twin if twin.get_added_tokens_decoder().keys() == added.keys() else None
 
 
