@@ -72,6 +72,7 @@ bench: .venv/.dev
 	$(BIN)/python benchmarks/filling.py $(LENGTHS)
 	$(BIN)/python benchmarks/families.py $(LENGTHS)
 	$(BIN)/python benchmarks/prefixes.py
+	$(BIN)/python benchmarks/tiles.py $(firstword $(LENGTHS))
 	$(BIN)/python benchmarks/media.py --workers
 	$(BIN)/python benchmarks/waiting.py
 	$(BIN)/python benchmarks/prepare.py

@@ -123,8 +123,11 @@ def compare(title: str, files: Sequence[bytes], peer: Callable[[bytes], Any], pi
 
 
 def by_the_clock(pipe: Any, workers: int) -> float:
-    """Batches a second, once the workers have started."""
-    times = [time.perf_counter() for _ in pipe.data_loader(workers)]
+    """Batches a second, once the workers have started. Each page of the pixels is read, as a transfer would."""
+    times = []
+    for batch in pipe.data_loader(workers):
+        batch["pixel_values"].reshape(-1).view(np.uint8)[::4096].sum()
+        times.append(time.perf_counter())
     return (len(times) - 1 - len(times) // 4) / (times[-1] - times[len(times) // 4])
 
 

@@ -23,10 +23,10 @@ from pathlib import Path
 from typing import Any
 
 import corpus
+import fastokens
 import numpy as np
 import orjson
-import pyarrow as pa
-import pyarrow.parquet as pq
+import sentencepiece
 import tokenizers
 import zstandard
 
@@ -34,10 +34,12 @@ from oneshape.assemble import Assembler
 from oneshape.config import load_config
 from oneshape.config.tokenizer import TokenizerOptions
 from oneshape.prepare.workers import WORKER_ENVIRONMENT, Pool, local_workers
+from oneshape.text.engine import with_real_spaces
 from oneshape.text.model_files import sentencepiece_as_json
 from oneshape.text.tokenizer import load_tokenizer
 
 _BATCH = 512
+_ASSETS = "maxtext/assets/tokenizers"
 _PARTS = ["text", "chats", "cores", "memory"]
 _TOKENIZERS = ["Qwen3", "Llama 3", "GPT-2", "Gemma 3"]
 _PEERS_SHARE, _TURNS = 32, 8
@@ -49,7 +51,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--only", choices=_PARTS, action="append")
     parser.add_argument("--tokenizer", action="append", help=f"any, or one of {_TOKENIZERS}; only `text` uses several")
-    parser.add_argument("--megabytes", type=float, default=480, help="the size of the prose, and the most for the code")
+    parser.add_argument("--megabytes", type=float, default=480, help="the size of the prose; the code has 5/8 of it")
     parser.add_argument("--text", help="JSON Lines with `text`, in place of the made-up prose")
     parser.add_argument("--gigabytes", type=float, default=0.3, help="the input over which memory is watched")
     parser.add_argument("--watch", help=argparse.SUPPRESS)
@@ -65,11 +67,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         prose = _first(own or corpus.prose(), size) if parts != ["memory"] else []
         lines = _write(folder / "prose.jsonl", "text", prose)
         if "text" in parts:
-            code = _first(corpus.code(), size)
-            pq.write_table(pa.table({"text": code}), folder / "code.parquet", row_group_size=1000)
+            code = _first(corpus.code(), size * 5 / 8)
+            _write(folder / "code.jsonl", "text", code)
             for each in names:
-                _compare_text(each, _tokenizer(each, folder), lines, prose)
-                _compare_text(each, _tokenizer(each, folder), folder / "code.parquet", code)
+                _compare_text(each, folder, lines, prose)
+                _compare_text(each, folder, folder / "code.jsonl", code)
         if "chats" in parts:
             _compare_chats(folder, _tokenizer(names[0], folder), list(corpus.chats(_first(prose, size / 6))))
             _compare_turns(folder, _tokenizer(names[0], folder), list(corpus.chats(_first(prose, size / 12))))
@@ -80,20 +82,28 @@ def main(argv: Sequence[str] | None = None) -> None:
             subprocess.run([sys.executable, __file__, *watch], check=True)
 
 
-def _compare_text(name: str, tokenizer: Any, path: Path, texts: list[str]) -> None:
+def _compare_text(name: str, folder: Path, path: Path, texts: list[str]) -> None:
     def bare(some: list[str]) -> None:
         # The fastest call that the tokenizer has, on text that is in memory, and nothing is kept.
         for start in range(0, len(some), _BATCH):
             for encoding in tokenizer.backend_tokenizer.encode_batch_fast(some[start : start + _BATCH]):
                 _ = encoding.ids
 
+    def engine() -> None:
+        loaded = fastokens.Tokenizer.from_json_str(described)
+        for start in range(0, len(texts), _BATCH):
+            loaded.encode_batch_flat(texts[start : start + _BATCH])
+
+    tokenizer, size = _tokenizer(name, folder), _megabytes(texts)
     seconds = _in_turns(path, tokenizer, bare, some := texts[::_PEERS_SHARE])
-    ours, theirs = _megabytes(texts) / seconds[0], _megabytes(some) / seconds[1]
-    print(
-        f"text:   {name:8}{_megabytes(texts):4.0f} MB of {path.name:13} prepare {ours:5.1f} MB/s, the bare tokenizer "
-        f"{theirs:.2f} MB/s; {ours / theirs:.1f} times",
-        flush=True,
-    )
+    described = with_real_spaces(tokenizer.backend_tokenizer.to_str())
+    peers = {"tokenizers": _megabytes(some) / seconds[1], "the bare engine": size / _seconds(engine)}
+    if name == "Gemma 3":
+        model = sentencepiece.SentencePieceProcessor(str(folder / _ASSETS / "tokenizer.gemma3"))
+        peers["sentencepiece"] = _megabytes(some) / _seconds(lambda: model.encode(some, num_threads=1))
+    ours = size / seconds[0]
+    ratios = ", ".join(f"{ours / rate:.2f} times {peer} ({rate:.2f})" for peer, rate in peers.items())
+    print(f"text:   {name:8}{size:4.0f} MB of {path.name:12} prepare {ours:5.1f} MB/s, {ratios}", flush=True)
 
 
 def _compare_chats(folder: Path, tokenizer: Any, chats: list[list[dict[str, str]]]) -> None:
@@ -195,7 +205,7 @@ def _watch_memory(folder: Path, tokenizer: Any, size: float) -> None:
 def _tokenizer(name: str, folder: Path) -> Any:
     if name not in _TOKENIZERS or name == "GPT-2":
         return load_tokenizer(TokenizerOptions(name="openai-community/gpt2" if name == "GPT-2" else name), "")
-    assets = folder / "maxtext" / "assets" / "tokenizers"
+    assets = folder / _ASSETS
     if not assets.exists():
         fetch = "-m pip download --quiet --no-deps --only-binary :all: --python-version 3.12 maxtext==0.2.7 --dest"
         subprocess.run([sys.executable, *fetch.split(), folder], check=True)

@@ -5,6 +5,7 @@ keeps anything between records.
 """
 
 import copy
+import itertools
 import multiprocessing.util
 import os
 import pickle
@@ -23,9 +24,11 @@ from oneshape.core.errors import ConfigError
 from oneshape.core.examples import Example, Rows
 from oneshape.core.spec import Batch
 from oneshape.fs.folder import using_temporary_files
+from oneshape.fs.mapping import private_copy
 from oneshape.schedule.schedule import PlannedStep, Schedule
 
 ReadResult = Sequence[Sequence[Example | None]]
+_ALIGNED, _WORTH_MAPPING = 64, 2**22
 
 
 class Steps(Protocol):
@@ -172,10 +175,13 @@ class _Parcel:
 
 
 def _open_parcel(path: str, sizes: list[int]) -> Batch:
+    starts = [0, *itertools.accumulate(size + -size % _ALIGNED for size in sizes)]
     with open(path, "rb") as file:
         os.unlink(path)
-        # NumPy asks for huge pages, and so reads large arrays twice as fast as pickle would.
-        head, *arrays = (np.fromfile(file, np.uint8, size).data for size in sizes)
+        data = private_copy(file, starts[-1])
+    # Copying pixels would take a quarter of the time that it took to make them. A small array must not hold the file.
+    parts = (data[start : start + size] for start, size in zip(starts, sizes, strict=False))
+    head, *arrays = (part if len(part) > _WORTH_MAPPING else bytearray(part) for part in parts)
     return pickle.loads(head, buffers=arrays)
 
 
@@ -196,7 +202,11 @@ class SendByFile(grain.transforms.Map):
         arrays: list[pickle.PickleBuffer] = []
         head = pickle.dumps(element, 5, buffer_callback=arrays.append)
         with using_temporary_files(), tempfile.NamedTemporaryFile(dir=self._folder, delete=False) as file:
-            return _Parcel(file.name, [file.write(head), *(file.write(array.raw()) for array in arrays)])
+            sizes = []
+            for part in (head, *(array.raw() for array in arrays)):
+                sizes.append(file.write(part))
+                file.write(bytes(-sizes[-1] % _ALIGNED))
+            return _Parcel(file.name, sizes)
 
     def close(self) -> None:
         """Deletes the batches that were never taken, once the workers have ended."""

@@ -198,7 +198,7 @@ def _batches(records: Iterable[Record], most: int) -> Iterator[list[Record]]:
 
 def _weight(value: Any) -> int:
     """About the characters, bytes and numbers in a value, at any depth."""
-    weight, waiting = 0, [value]
+    weight, waiting = 0, [*value.values()] if type(value) is dict else [value]
     for each in waiting:
         if (kind := type(each)) is str or kind is bytes:
             weight += len(each)

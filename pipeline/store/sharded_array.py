@@ -14,14 +14,9 @@ import numpy as np
 from oneshape.core.errors import StoreError
 from oneshape.core.examples import starts_of
 from oneshape.fs.folder import Folder
+from oneshape.fs.mapping import libc
 from oneshape.store import kernels
 from oneshape.store.array_file import ArrayInfo
-
-# Python's own mmap keeps a descriptor open for each file, and a large store has more files than a process may open.
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.restype = ctypes.c_ssize_t
-_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64]
-_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 
 KEPT_MAPPINGS = 65530 // 3
 """A third of those that Linux allows a process. The frameworks need the rest."""
@@ -131,7 +126,7 @@ class ShardedArray:
 def map_range(opened: BinaryIO, start: int, stop: int, mappings: list[int]) -> int:
     """Maps these bytes of a file, adds that to `mappings`, and returns the address of the first."""
     first = start - start % mmap.PAGESIZE
-    address = _libc.mmap(None, stop - first, mmap.PROT_READ, mmap.MAP_SHARED, opened.fileno(), first)
+    address = libc.mmap(None, stop - first, mmap.PROT_READ, mmap.MAP_SHARED, opened.fileno(), first)
     if address == -1:
         raise StoreError(
             f"cannot map {opened.name}: {os.strerror(ctypes.get_errno())}. "
@@ -144,4 +139,4 @@ def map_range(opened: BinaryIO, start: int, stop: int, mappings: list[int]) -> i
 
 def _unmap(mappings: list[int]) -> None:
     for address in mappings:
-        _libc.munmap(address, _sizes.pop(address))
+        libc.munmap(address, _sizes.pop(address))

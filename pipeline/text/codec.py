@@ -24,8 +24,6 @@ from oneshape.text.tokenizer import token_options
 BREAK = "\udffe"
 """Marks a place in a text that no token may reach across. It is half of a character, which no record may hold."""
 _REACH, _REMEMBERED = 48, 2**14
-_WORTH_LOADING = 2**21
-"""The characters that a tokenizer encodes in the time that it takes to load the engine."""
 
 
 class Rendered(NamedTuple):
@@ -193,7 +191,8 @@ class _RustCodec(Codec):
         twin._own = _sharing_model(backend, names) or tokenizers.Tokenizer.from_str(
             _with_names(self._serialized, names)
         )
-        twin._engine = Engine(partial(_described, twin._own), words, False, wait=_WORTH_LOADING)
+        # Few texts need the copy, and the tokenizer encodes about so many characters while its engine would load.
+        twin._engine = Engine(partial(_described, twin._own), words, False, wait=len(self._serialized) // 4)
         return twin
 
     def _by_offsets(self, rendered: Sequence[Rendered]) -> list[tuple[np.ndarray, Ranges]]:

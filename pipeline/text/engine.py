@@ -4,11 +4,11 @@ The engine runs only when it is given a `Trial`, which lasts for one shard. Whoe
 encoded if it ends with a `mismatch`.
 """
 
+import itertools
 import random
 import reprlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -121,30 +121,29 @@ class Engine:
             self._loaded = fastokens.Tokenizer.from_json_str(with_real_spaces(serialized))
         except BaseException as error:
             return f"fastokens does not take this tokenizer ({_reason(error)})"
-        for text in (*_PROBE, *(f"{word}a {word} \n{word}{word}b" for word in self._words)):
-            if self._differs(text, reference):
-                self._loaded = None
-                return f"fastokens gives other ids than this tokenizer for {reprlib.repr(text)}"
-        for space in _SPACES:
-            text = "a_b _c  _ d__e.\n_\n_1 _\u1821'_s _".replace("_", space)
-            if space not in self._avoided and self._differs(text, reference):
-                self._avoided.append(space)
+        probes = [*_PROBE, *(f"{word}a {word} \n{word}{word}b" for word in self._words)]
+        for text in itertools.compress(probes, self._differ(probes, reference)):
+            self._loaded = None
+            return f"fastokens gives other ids than this tokenizer for {reprlib.repr(text)}"
+        probes = ["a_b _c  _ d__e.\n_\n_1 _\u1821'_s _".replace("_", space) for space in _SPACES]
+        self._avoided = sorted({*self._avoided, *itertools.compress(_SPACES, self._differ(probes, reference))})
         return ""
 
-    def _differs(self, text: str, reference: Encode) -> bool:
+    def _differ(self, texts: list[str], reference: Encode) -> list[bool]:
         try:
-            (ids,) = self._ids([text])
+            found = self._ids(texts)
         except BaseException as error:
             # Such a text goes to the reference, and only wrong ids do harm.
             _reason(error)
-            return False
-        return not np.array_equal(ids, reference([text])[0])
+            half = len(texts) // 2
+            return self._differ(texts[:half], reference) + self._differ(texts[half:], reference) if half else [False]
+        return [not np.array_equal(*pair) for pair in zip(found, reference(texts), strict=True)]
 
     def _ids(self, texts: list[str]) -> list[np.ndarray]:
         texts = [text and self._lead + text for text in texts] if self._lead else texts
         flat, bounds = self._loaded.encode_batch_flat(texts, False, self._split_special)
         ids = np.frombuffer(bytearray(flat), np.int32)
-        return [ids[start:stop] for start, stop in pairwise(np.frombuffer(bounds, np.uint64).tolist())]
+        return [ids[start:stop] for start, stop in itertools.pairwise(np.frombuffer(bounds, np.uint64).tolist())]
 
     def _sample(self, texts: list[str], found: list[np.ndarray], reference: Encode, trial: Trial) -> None:
         trial.owed += sum(map(len, texts)) * CHECKED_SHARE

@@ -5,6 +5,7 @@ import multiprocessing
 import pickle
 import tempfile
 import time
+from pathlib import Path
 
 import grain
 import numpy as np
@@ -250,6 +251,21 @@ def test_a_loader_that_is_left_early_leaves_no_worker_or_shared_memory():
         worker.join(60)
     assert workers
     assert not any(worker.is_alive() for worker in workers)
+
+
+def test_a_large_batch_can_be_changed_and_holds_its_file_only_while_its_large_arrays_live():
+    def mapped():
+        return Path("/proc/self/maps").read_text().count("oneshape-batches-")
+
+    pipe = oneshape.Pipeline.from_source(EXAMPLES, oneshape.collators.get("causal_lm", length=2**21), batch_size=1)
+    (batch,) = pipe.data_loader(1)
+    np.testing.assert_equal(batch, pipe[0])
+    batch["input_ids"] += 1
+    assert mapped() == 1 and (batch["input_ids"] == pipe[0]["input_ids"] + 1).all()
+    mask = batch["row_mask"]
+    del batch
+    gc.collect()
+    assert mapped() == 0 and mask.all()
 
 
 def test_a_killed_worker_is_an_error_and_leaves_no_file(tmp_path, monkeypatch):

@@ -1,6 +1,9 @@
 """`balance` and `zigzag`: other orders of the same step."""
 
 import itertools
+import subprocess
+import sys
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -87,6 +90,13 @@ def test_a_deal_is_near_the_best_there_is(costs):
     hands = deal(costs, 1, 3)
     assert sorted(hands.ravel()) == list(range(9))
     assert best <= waited_for(costs, hands) <= 1.1 * best
+
+
+def test_in_rows_of_32k_the_busiest_of_8_devices_is_within_5_percent_of_the_least_possible():
+    script = Path(__file__).parents[2] / "benchmarks" / "tiles.py"
+    printed = subprocess.check_output([sys.executable, script, "--rows", "32768", "--steps", "8"], text=True)
+    rows = [[float(cell) for cell in line.split("|")[4:7]] for line in printed.splitlines()[4:]]
+    assert len(rows) == 2 and all(dealt < plain and 1 <= over_least < 1.05 for plain, dealt, over_least in rows)
 
 
 def test_zigzag_moves_every_array_of_tokens_alike_and_keeps_the_loss_under_shard_map():
