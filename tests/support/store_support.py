@@ -86,7 +86,7 @@ class BlobEncoder:
     def referenced_files(self, record, path):
         return [record["file"]] if "file" in record else []
 
-    def encode(self, records, path, trial):
+    def encode(self, records, path, trial, places):
         payloads = [Path(r["file"]).read_bytes() if "file" in r else blob(r["size"]) for r in records]
         numbers, hashes = np.zeros(len(records), np.int64), [example_hash({"payload": each}) for each in payloads]
         columns = {"input_ids": Ragged(np.tile([1, 2], len(records)), numbers + 2)}

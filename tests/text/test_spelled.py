@@ -140,11 +140,12 @@ def test_what_is_plainly_a_rendered_chat():
         assert not spelled.is_rendered(f"A chat looks like this: {text}")
 
 
-def test_the_engine_serves_a_document_that_spells_a_token(gpt2):
-    spelled, trial, text = SpelledTokens(gpt2, make_codec(gpt2)), Trial(), "One.<|endoftext|>Two."
-    (ids,) = spelled.encode([spelled.escaped(text, text, set())], trial)
-    assert ids.tolist() == gpt2.encode(text, split_special_tokens=True)
-    assert trial.owed < 1 and not trial.refusal
+def test_the_engine_serves_documents_that_spell_a_token_once_they_are_worth_loading_it(gpt2):
+    spelled, trial = SpelledTokens(gpt2, make_codec(gpt2)), Trial()
+    for text, is_served in (("One.<|endoftext|>Two.", False), ("One.<|endoftext|>" + "Two. " * 100_000, True)):
+        (ids,) = spelled.encode([spelled.escaped(text, text, set())], trial)
+        assert ids.tolist() == gpt2.encode(text, split_special_tokens=True)
+        assert (trial.owed < 1) == is_served and not trial.refusal
 
 
 def test_a_tokenizer_written_in_python_takes_them_as_text_too():
