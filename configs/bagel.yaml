@@ -1,4 +1,5 @@
 # Captions to generate images from, and chats about images, for BAGEL. Paths are relative to this file.
+# No test has loaded this model. The tests run this file with a small stand-in for it.
 sources:
   - path: data/image_captions.jsonl
   - path: data/image_chats.jsonl

@@ -1,4 +1,5 @@
 # Chats with images, for Gemma 3. Paths are relative to this file.
+# No test has loaded this model. The tests run this file with a small stand-in for it.
 sources:
   - path: data/image_chats.jsonl
 processor: google/gemma-3-4b-it

@@ -1,4 +1,5 @@
 # Chats with images and videos, for Qwen2.5-VL. Paths are relative to this file.
+# No test has loaded this model. The tests run this file with a small stand-in for it.
 sources:
   - path: data/image_chats.jsonl
   - path: data/video_chats.jsonl

@@ -1,4 +1,5 @@
 # Preference pairs about images, for Qwen2-VL. Paths are relative to this file.
+# No test has loaded this model. The tests run this file with a small stand-in for it.
 sources:
   - path: data/image_pairs.jsonl
 processor: Qwen/Qwen2-VL-2B-Instruct

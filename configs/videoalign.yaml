@@ -1,4 +1,5 @@
 # Rated pairs of videos, for a Qwen2-VL reward model. Paths are relative to this file.
+# No test has loaded this model. The tests run this file with a small stand-in for it.
 sources:
   - path: data/video_pairs.jsonl
     video_fps: 2

@@ -88,7 +88,9 @@ class Pipeline:
             collator: From `oneshape.collators.get`.
             batch_size: Rows in the global batch.
             sizes: Upper bounds on the examples' sizes, which are checked as examples are read: a list of token counts,
-                or a list for each budget by name. Without them every example is read once, now.
+                or a list for each budget by name. Loose ones leave rows emptier than the report says. An example whose
+                bound exceeds the budget is measured now, unless `overflow` is `split`. Without them every example is
+                read once, now.
             decode: Turns a record into an example. By default, bytes are read as JSON or as tf.Example.
             packing: `whole` (the default), `concat` or `none`.
             overflow: `error` (the default, but `split` under `concat`), `split`, `truncate` or `drop`.

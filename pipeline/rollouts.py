@@ -248,6 +248,9 @@ def pack_rollouts(
 
     Each completion is a segment, and its tokens have the loss. The same arguments give the same batches on any host.
 
+    A prompt needs at least one token. Groups may differ in size, a completion may be empty, and no EOS is added.
+    Without a mask or lengths, every token counts as real.
+
     Args:
         prompts: The ids of each prompt: lists, or arrays of NumPy, JAX or torch, or one padded array.
         completions: Likewise, with either one completion for each prompt, or a group of them.

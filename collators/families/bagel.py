@@ -120,6 +120,55 @@ class Bagel(PixelOptions, Packed):
 
     Dropout and timesteps are drawn from the example's integer `seed`. A pipeline gives it one for each epoch;
     without a pipeline, each example must bring its own.
+
+    An item of the plan has a `type` (`text`, `vit_image` or `vae_image`), and optionally `loss`, `enable_cfg`,
+    `special_token_loss`, `special_token_label`, `frame_delta`, `split_start` and `split_end`. A split is a run of
+    tokens with one attention mode: one item, unless the last two keys join a video's frames. `bagel_attention_mask`
+    builds the mask, which takes `L * L` bytes a row, so for long rows give `segment_ids`, `split_ids` and
+    `attention_modes` to a kernel. `to_upstream` joins all rows into the one unpadded sequence that BAGEL's own model
+    takes.
+
+    From files, a captioned image becomes a text that dropout may remove, and a VAE image with a loss. A chat becomes
+    ViT images and texts, with a loss on the answers. A chat with an image in an answer is an edit, in which each input
+    image becomes a clean VAE image and a ViT image.
+
+    Rows are planned before dropout, so dropped items leave padding. An image that is too large for its slot or its
+    table of positions exceeds the budget `height`, `width` or `patches_a_side`. `overflow: truncate` keeps whole items,
+    and ends with one that has a loss.
+
+    Args:
+        max_patches: The ViT patches in a row, `P`; 0 leaves them out.
+        max_images: The VAE images in a row, `N`; likewise.
+        bos_id: Opens a text. The published model uses `<|im_start|>`.
+        eos_id: Closes it: `<|im_end|>`.
+        vision_start_token_id: Opens an image.
+        vision_end_token_id: Closes it.
+        max_height: That of a VAE slot, in pixels.
+        max_width: Likewise.
+        vit_patch_size: The side of a ViT token in pixels. An image's sides must be multiples of it.
+        vae_image_downsample: Likewise for a VAE token.
+        max_num_patch_per_side: The side of the table of positions for patches.
+        max_latent_size: Likewise for latents.
+        min_vit_size: The shorter side to which an image file is enlarged for the ViT.
+        min_vae_size: Likewise for the VAE. By default it is half a slot.
+        interpolate_pos: Whether to stretch each image's positions over the whole table.
+        text_cond_dropout_prob: The chance that a text with `enable_cfg` is dropped, for classifier-free guidance.
+        vit_cond_dropout_prob: Likewise for a ViT image.
+        vae_cond_dropout_prob: Likewise for a VAE image.
+
+    Arrays:
+        input_ids: Text and markers, with `pad_id` in place of patches and latents.
+        token_kinds: 0 for padding, 1 for text or a marker, 2 for ViT and 3 for VAE.
+        position_ids, segment_ids, split_ids: Positions, and the numbers of samples and splits from 1.
+        attention_modes: 0 for causal, 1 for full and 2 for noise. A token sees the earlier tokens of its sample, and
+            all of its split if that is full or noise. No other token sees a noise split.
+        labels, ce_weights: Shifted labels and their weights, with -100 and 0 for no loss.
+        mse_mask, timesteps: Which latents are noised, and the logits of their timesteps. Other tokens have minus
+            infinity, so select with `where`: its product with 0 is NaN.
+        vit_index, vae_index: Each token's index in the row's flattened and padded encoder output, or -1.
+        latent_position_ids: The latent's row times `max_latent_size`, plus its column.
+        vit_patches [B, P, 588]: Pixels by y, x and channel, with `vit_position_ids` and `vit_segment_ids`.
+        vae_images [B, N, 3, H, W]: Pixels, with `vae_latent_shapes [B, N, 2]` and `vae_image_mask`.
     """
 
     name = "bagel"

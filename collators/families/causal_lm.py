@@ -57,8 +57,16 @@ class CausalLM(Sequences):
                        decoder_target_tokens    a    b    c    d    e   pad
                        decoder_loss_weights     1    1    1    1    1     0
 
+    `maxtext` also has `inputs`, `inputs_position`, `targets_position` and `inputs_segmentation`, and `t5x` has
+    `decoder_positions` and `decoder_segment_ids`. Only `t5x` trains on a document's first token, which it predicts from
+    the id 0.
+
     Args:
         wrap: Make each row one segment, `bos a b c d e eos`, in which documents attend to each other.
+        layout: The names of the arrays, and the convention for the labels.
+        bos_id: For `wrap` and `fim`.
+        eos_id: Likewise.
+        fim: The settings for fill-in-the-middle.
     """
 
     name = "causal_lm"

@@ -111,6 +111,16 @@ class _MosaicTokens(Placeholders):
 class DeepseekVL2(PixelOptions, Composite):
     """Text with `images_seq_mask`, `images [k, 3, S, S]` and `images_spatial_crop [i, 2]`.
 
+    The last gives each image's tiles across and down. Trailing tiles and crops of zeros are removed, and so are
+    trailing pad ids without labels. Left padding needs an `attention_mask`.
+
+    The batch has those three arrays, `tile_mask`, `image_mask`, `image_index` and `token_kind` (0 text, 1 feature, 2
+    newline, 3 separator). The index puts the tiles' features in the order of the whole image. After `merge_media`,
+    insert the model's newline and separator embeddings where `token_kind` is 2 and 3.
+
+    An image file is padded to a global view and a mosaic, which is one tile if the example has more than two images.
+    The tokenizer must have the token `<image>`.
+
     Args:
         max_tiles: Tiles in a row, global ones included. None is as many as its tokens can stand for.
         max_images: Images in a row.

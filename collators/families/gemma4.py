@@ -105,7 +105,26 @@ class _SlotTokens(Placeholders):
 
 @dataclass(frozen=True, kw_only=True)
 class Gemma4(PixelOptions, Composite):
-    """What `Gemma4Processor` gives for images and videos, with `labels`."""
+    """What `Gemma4Processor` gives for images and videos, with `labels`.
+
+    Images are `pixel_values [k, P, 768]` with `image_position_ids [k, P, 2]`, which are -1 for padding. Videos are
+    `pixel_values_videos` with `video_position_ids` and `num_frames_per_video`. Audio is not supported.
+
+    The batch has those in slots, and `image_mask`, `frame_mask`, `image_index`, `video_index` and `mm_token_type_ids`.
+    The indices assume that the encoder's output stays padded to the most tokens of a slot.
+
+    Args:
+        max_images: The images in a row. By default it is as many as the tokens can stand for.
+        max_frames: The video frames in a row.
+        max_soft_tokens: The most tokens of an image.
+        max_video_soft_tokens: Those of a frame.
+        patch_size: As in the processor.
+        pooling_kernel_size: Likewise.
+        image_token_id: The placeholder of images.
+        video_token_id: That of frames.
+        image_start_token_id: Opens either.
+        image_end_token_id: Closes either.
+    """
 
     name = "gemma4"
     media_layout = "positions"

@@ -55,7 +55,15 @@ class PatchOptions(PixelOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class GridOptions(PatchOptions):
-    """The budgets for images and videos. None is as many patches as the tokens can stand for; 0 leaves a kind out."""
+    """The budgets for images and videos.
+
+    Args:
+        max_patches: The image patches in a row, `P`; 0 leaves images out. By default it is as many as the tokens can
+            stand for. Lower it, because the vision encoder runs on all of them.
+        max_images: The images in a row, `I`.
+        max_video_patches: The video patches in a row. Set it to use videos.
+        max_videos: The videos in a row, `V`.
+    """
 
     max_patches: LimitOrZero | None = None
     max_images: Limit = 32
@@ -123,7 +131,14 @@ class GridFamily(GridOptions, Composite):
 
 @dataclass(frozen=True, kw_only=True)
 class QwenTokenIds:
-    """The placeholders, and the markers that `truncate` removes with an item."""
+    """The placeholders, and the markers that `truncate` removes with an item.
+
+    Args:
+        image_token_id: The placeholder of images.
+        video_token_id: That of videos.
+        vision_start_token_id: Opens either.
+        vision_end_token_id: Closes either.
+    """
 
     image_token_id: TokenId = 151655
     video_token_id: TokenId = 151656
@@ -133,7 +148,23 @@ class QwenTokenIds:
 
 @dataclass(frozen=True, kw_only=True)
 class Qwen2VL(QwenTokenIds, GridFamily):
-    """What `Qwen2VLProcessor` gives, with `labels`. A video is one run of tokens, and its time counts slices."""
+    """What `Qwen2VLProcessor` gives, with `labels`. A video is one run of tokens, and its time counts slices.
+
+    An example has `pixel_values` with `image_grid_thw`, and `pixel_values_videos` with `video_grid_thw`. Videos get the
+    arrays `pixel_values_videos`, `video_patch_segment_ids`, `video_patch_positions`, `video_grid_thw`, `video_mask` and
+    `video_index`, which match those of images.
+
+    Arrays:
+        position_ids [B, 3, L]: M-RoPE's time, row and column, from 0 in each example. transformers' models take `[3, B,
+            L]`.
+        mm_token_type_ids [B, L]: 0 for text, 1 for an image, 2 for video and 3 for audio.
+        rope_deltas [B, 1]: The value for the row's last example.
+        pixel_values [B, P, values]: The patches, end to end.
+        patch_segment_ids [B, P]: The number of each patch's image or time slice, or 0 for padding.
+        patch_positions [B, P, 2]: Each patch's row and column.
+        image_grid_thw [B, I, 3], image_mask [B, I]: Each image's grid, and the slots in use.
+        image_index [B, L]: Indices into the row's `P / 4` merged features.
+    """
 
     name = "qwen2vl"
 
@@ -148,7 +179,13 @@ class Qwen2VL(QwenTokenIds, GridFamily):
 
 @dataclass(frozen=True, kw_only=True)
 class Qwen25VL(Qwen2VL):
-    """As `qwen2vl`, but time follows the clock: `second_per_grid_ts` is how long a time slice lasts, by default 1."""
+    """As `qwen2vl`, but time follows the clock: `second_per_grid_ts` is how long a time slice lasts, by default 1.
+
+    Give each example the real value, after any cap on its frames. The batch has it as `[B, V]`.
+
+    Args:
+        tokens_per_second: Copy it from the checkpoint's `vision_config`.
+    """
 
     name = "qwen2_5vl"
 
@@ -165,7 +202,10 @@ class Qwen25VL(Qwen2VL):
 
 @dataclass(frozen=True, kw_only=True)
 class Qwen3VL(Qwen2VL):
-    """As `qwen2vl`, but each time slice of a video is a run of its own: `<0.5 seconds> start <v> <v> end`."""
+    """As `qwen2vl`, but each time slice of a video is a run of its own: `<0.5 seconds> start <v> <v> end`.
+
+    It also serves Qwen3-VL-MoE.
+    """
 
     name = "qwen3vl"
 
@@ -178,7 +218,15 @@ class Qwen3VL(Qwen2VL):
 
 @dataclass(frozen=True, kw_only=True)
 class Qwen2VLDPO(QwenTokenIds, GridOptions, PreferencePairs):
-    """`qwen2vl` for pairs. Arrays over tokens get an axis of 2, chosen and rejected; a row holds the media once."""
+    """`qwen2vl` for pairs. Arrays over tokens get an axis of 2, chosen and rejected; a row holds the media once.
+
+    So `input_ids` is `[B, 2, L]` and `position_ids` is `[B, 2, 3, L]`. Pair i is segment i + 1 on both sides, and its
+    longer side counts towards `length`. An example is a pair of token ids with one copy of the media, all of whose
+    placeholders are in the prompt. Truncation removes the same items from both prompts.
+
+    The vision encoder runs once for both sides. In your own model, pass embeddings `[B, 2, L, D]` and features `[B, F,
+    D]` to `merge_media`, reshape the result to `2B` rows, and reshape the logits back for `pair_log_probs`.
+    """
 
     name = "qwen2vl_dpo"
 
@@ -205,6 +253,15 @@ class Glm4vMoe(GridFamily):
     """What `Glm4vProcessor` gives, with `labels`. A video is written as images between markers. For two slices:
 
     video_start  image_start <i> <i> image_end 0  image_start <i> <i> image_end 1  video_end
+
+    It also serves GLM-4V, and has the arrays of `qwen2vl`.
+
+    Args:
+        image_token_id: The placeholder.
+        image_start_token_id: Opens an image.
+        image_end_token_id: Closes it.
+        video_start_token_id: Opens a video.
+        video_end_token_id: Closes it.
     """
 
     name = "glm4v_moe"

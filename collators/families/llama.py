@@ -27,6 +27,15 @@ class Llama(InColumns, WithFields):
         labels          -100 -100 -100    b    c      causal
         labels          -100    x    y                seq2seq, with the target `x y` and a `target_length` of 3
 
+    This is for generation with any decoder-only model, and greedy decoding gives the same tokens as for each prompt
+    alone. The arrays equal those of `DataCollatorForSeq2Seq` with left padding, except that the first real label is
+    -100, since the model would predict it from padding.
+
+    With `target_length`, `input_ids` holds the prompt, `labels` the target and `decoder_attention_mask` its real
+    tokens. To train an encoder-decoder model, prefer `seq2seq`, which packs. Here you would need `target_padding_side:
+    right`, because the model shifts the labels to make its decoder's inputs, and usually `truncation_side: right`. Left
+    padding does not suit an encoder with absolute positions, such as BART's.
+
     Args:
         length: Tokens in a row.
         pad_id: The id of unused places. No mask depends on it, so it may be a real token.

@@ -148,6 +148,12 @@ class OpenSoraPlan(Collator):
         video         a | b c d e | f 0 0 0 | 0 0 0 0 | 0 0 0 0
         video_mask    1 |    1    |    1    |    0    |    0          one value for each latent
 
+    An image is a video of one frame. For several text encoders, examples have lists of ids and masks, or the keys
+    `prompt_ids_2`, `prompt_mask_2` and so on, which the batch uses. Pixels from files are scaled to the range -1 to 1.
+
+    `overflow: truncate` keeps a clip's first frames, and shortens a caption while keeping its last token. It drops a
+    clip that is too high or too wide, and never crops.
+
     Args:
         max_frames: The longest clip, in pixel space, even where the examples are latents.
         vae_stride: How far the VAE shrinks frames, height and width. It keeps the first frame apart.
@@ -155,6 +161,23 @@ class OpenSoraPlan(Collator):
         prompt_length: A caption's tokens, or a list with a value for each text encoder.
         prompt_dim: For captions given as text features, their width. One value, or one for each encoder.
         pad_id: The id of unused places. One value, or one for each encoder.
+        max_height: The highest clip, in pixels.
+        max_width: The widest.
+        patch_size_t: The frames of a patch, in latents.
+        patch_size: Its side, or its height and width.
+        image_to_video: Whether examples have seven channels: the video, the masked video and the mask.
+        group_by: What all clips of a batch must share. It does not change the padded shape. Each group's last batch is
+            completed with filler, and the run can resume only at the same batch size.
+        pixel_dtype: That of pixels, latents and text features. `uint8` does not go with `image_to_video`,
+            `latent_channels` or `prompt_dim`.
+
+    Arrays:
+        video [B, 3, T, H, W]: The clip or its latents, with zeros at the end of each axis up to a size that suits the
+            strides and patches.
+        video_mask [B, t, h, w]: True for each latent that covers a real pixel.
+        prompt_ids, prompt_mask [B, 1, l]: The caption, with a further axis for features.
+        masked_video: With `image_to_video`, the pixels that the model is shown.
+        input_mask [B, 1, T, H, W]: With `image_to_video`, false for those pixels and true elsewhere, padding included.
     """
 
     name = "open_sora_plan"

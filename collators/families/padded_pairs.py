@@ -28,6 +28,9 @@ class PaddedPairs(WithFields):
         segment_ids[0]     0    1    1    1    0
         position_ids[0]    0    0    1    2    0
 
+    `overflow: truncate` cuts the answers, and drops a pair whose prompt does not fit. Tunix uses one mask for an
+    answer's attention and its loss, so an answer ends at its last loss token, and one of several turns is an error.
+
     Args:
         max_prompt_length: Places for the prompt.
         max_response_length: Places for each answer.

@@ -35,8 +35,15 @@ class Preference(PreferencePairs):
     segment_ids     1    1    2    2    2    3    3    4    4     0
     pair_mask       1    1    0
 
+    `overflow: truncate` cuts the ends of the answers, the longer one first, and never the prompt. It drops and counts a
+    pair whose sides would be the same or lack an answer, as when the prompt takes half of `length`.
+
+    `to_upstream` gives TRL's format: a sequence in each row, all chosen ones first, with `attention_mask` and
+    `completion_mask`.
+
     Args:
-        share_prefixes: Write a pair's prompt only once, as `collators.trees` shows.
+        share_prefixes: Write a pair's prompt only once.
+        length: The tokens in a row. Both sides of a pair count, each with its prompt.
     """
 
     name = "preference"

@@ -79,9 +79,24 @@ class _MelClips(Slots):
 class Qwen3Omni(Qwen2VL):
     """What `Qwen3OmniMoeProcessor` gives, with `labels`. Its `position_ids` are float32.
 
+    It is `qwen3vl` with audio, which is `input_features [clips, mels, frames]` with `feature_attention_mask`. A video
+    needs `video_second_per_grid`.
+
     Args:
-        max_audio_frames: Mel frames in a clip; there are 100 in a second.
+        max_audio_frames: The mel frames in a slot, `F`, of which a second has 100. A longer clip is an error.
         n_window: Half the frames in a chunk of the audio encoder.
+        max_audios: The clips in a row, `M`, with the sound of videos.
+        num_mel_bins: As in the audio encoder.
+        position_id_per_seconds: It must match the processor and the model.
+        use_audio_in_video: Whether a video's tokens are interleaved with those of its sound. Their order is checked
+            against their times.
+        audio_token_id: The placeholder of audio.
+        audio_start_token_id: Opens a clip.
+        audio_end_token_id: Closes it.
+
+    Arrays:
+        input_features [B, M, mels, F]: The clips, with `feature_attention_mask [B, M, F]` and `audio_mask [B, M]`.
+        audio_index [B, L]: It assumes that the encoder pads each slot's features to those of `F` frames.
     """
 
     name = "qwen3omni"

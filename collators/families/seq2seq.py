@@ -40,9 +40,15 @@ class Seq2Seq(Documents):
         decoder_position_ids    decoder_positions         0    1    0    0
         decoder_segment_ids     decoder_segment_ids       1    1    2    0
 
+    A record is a prompt and a completion, or a chat whose last answer is the target. `overflow: truncate` cuts the end
+    of either side.
+
     Args:
         span_corruption: Take plain text, and make T5's pre-training examples of it.
         eos_id: The token that closes both sides of such an example.
+        target_length: The decoder's tokens in a row. `length` counts the encoder's.
+        decoder_start_token_id: The decoder's first input for each target. T5 uses 0, but other models may not.
+        layout: `transformers`, or `t5x` for the keys of SeqIO's `EncDecFeatureConverter`.
     """
 
     name = "seq2seq"

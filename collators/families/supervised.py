@@ -25,13 +25,19 @@ _SPARE = 2**31 - 1
 class Supervised(PixelOptions, Composite):
     """Text with up to three streams of `[k, 3, H, W]` images. A stream whose budget is 0 is left out.
 
+    It serves any model with a fixed number of tokens for an image, and VITA's supervised data. Each stream becomes `[B,
+    N, 3, H, W]`, with `image_mask`, `tile_mask` or `doclm_image_mask`. If text stands between an image's tiles, give
+    the example `tiles_per_image`, so that truncation keeps them together.
+
+    A negative placeholder stays in the batch, so replace it before the embedding lookup, as `packed_forward` does.
+
     Args:
         max_images: Slots for `images`.
         max_tiles: Slots for `pixel_values`, which may come with `image_flags`.
         max_doclm_images: Slots for `doclm_images`.
         image_size: The side of an image, or its height and width.
-        image_token_id: The placeholder: of `pixel_values` if they have a budget, else of `images`.
-            A negative one, such as LLaVA's -200, may also stand once for a whole image, and is then repeated.
+        image_token_id: The placeholder: of `pixel_values` if they have a budget, else of `images`. A negative one, such
+            as LLaVA's -200, may also stand once for a whole image, and is then repeated.
         image_seq_length: Placeholders for each such image or tile.
     """
 

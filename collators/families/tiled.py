@@ -28,8 +28,8 @@ class TileFamily(PixelOptions, Composite):
     """Text with `pixel_values [k, 3, S, S]`, and a fixed number of tokens for each tile.
 
     Args:
-        max_tiles: Tiles in a row. None is as many as its tokens can stand for.
-        image_size: The side of a tile.
+        max_tiles: The tiles in a row, `N`. By default it is as many as the tokens can stand for.
+        image_size: The side of a tile, `S`.
         image_seq_length: Placeholders for each.
         image_token_id: The placeholder.
     """
@@ -58,7 +58,8 @@ class TileFamily(PixelOptions, Composite):
 class Gemma3(TileFamily):
     """What `Gemma3Processor` gives, with `labels`. Each image or crop is one tile, whose tokens see each other.
 
-    `token_type_ids` is 1 for the placeholders.
+    So use `image_block_mask`, and not `attention_mask`. An example has `pixel_values [k, 3, S, S]`. The batch has
+    `pixel_values [B, N, 3, S, S]`, `tile_mask`, `image_index`, and `token_type_ids`, which is 1 at the placeholders.
 
     Args:
         image_token_id: `<image_soft_token>`.
@@ -84,13 +85,16 @@ class Gemma3(TileFamily):
 
 @dataclass(frozen=True, kw_only=True)
 class PaliGemma(TileFamily):
-    """What `PaliGemmaProcessor` gives with a `suffix`. The prefix of images and prompt sees all of itself.
+    r"""What `PaliGemmaProcessor` gives with a `suffix`. The prefix of images and prompt sees all of itself.
 
     Either of `labels` and `token_type_ids` tells the other:
 
-    input_ids         <i>  <i>  BOS    a   \\n    b  EOS
+    input_ids         <i>  <i>  BOS    a   \n    b  EOS
     labels           -100 -100 -100 -100 -100    b  EOS
     token_type_ids      0    0    0    0    0    1    1
+
+    So use `prefix_mask`, and not `attention_mask`. A label inside the prefix is an error. The arrays are those of
+    `gemma3`.
     """
 
     name = "paligemma"
@@ -133,7 +137,17 @@ class PaliGemma(TileFamily):
 
 @dataclass(frozen=True, kw_only=True)
 class InternVL(TileFamily):
-    """Text with `pixel_values [k, 3, S, S]`, and optionally `image_flags [k]`."""
+    """Text with `pixel_values [k, 3, S, S]`, and optionally `image_flags [k]`.
+
+    A tile whose flag is 0 is a dummy, and is removed. The batch has `pixel_values [B, N, 3, S, S]`, `tile_mask`,
+    `image_flags` and `image_index`.
+
+    Args:
+        image_start_token_id: Opens an image.
+        image_end_token_id: Closes it.
+        label_dtype: With one, each example's `label` becomes `class_labels [B, max_segments]`, with `example_mask`.
+        num_labels: With this too, its `label_ids` are used, on a further axis.
+    """
 
     name = "internvl"
     _flags = True
@@ -182,6 +196,13 @@ class Auto(PixelOptions, Composite):
 
     An example has `pixel_values [k, 3, H, W]`, and for each image its `tiles_per_image` and `tokens_per_image`.
 
+    It serves LLaVA, LLaVA-NeXT, LLaVA-OneVision, SmolVLM, Pixtral and Llama 4, and runs the processor on trial images
+    to find its options. Set `length`, and `max_tiles` if the tokens of a tile vary.
+
+    It refuses videos, audio, and a processor that needs another collator, has an unknown output, or expands two images
+    in a chat otherwise than each alone. It does not choose the attention mask, so Gemma 3 still needs
+    `image_block_mask`.
+
     Args:
         max_tiles: Slots in a row. None is as many as its tokens can stand for, where `image_seq_length` tells that.
         max_images: Images in a row. None is one for each slot.
@@ -194,6 +215,13 @@ class Auto(PixelOptions, Composite):
         image_fields: The processor's other outputs for each image, and the shape of one value.
         token_types: Its outputs for each token, and for each the ids that are not of type 0.
         nested: For `to_upstream`: whether the model takes tiles by `image`, by `example`, or end to end.
+
+    Arrays:
+        pixel_values [B, N, 3, H, W], tile_mask: The tiles. A smaller one is at the top left of its slot.
+        tiles_per_image, tokens_per_image, image_mask [B, I]: Each image's counts, and the entries in use.
+        image_index [B, L]: Indices into the row's features, end to end, as `get_image_features` returns them.
+        image_sizes, token_type_ids, mm_token_type_ids: If the processor gives them.
+        batch_num_images [B, I]: Likewise: the images in each image's chat.
     """
 
     name = "auto"

@@ -30,11 +30,20 @@ class UniDisc(InColumns, Packed):
         position_ids      0   1    2   3   0    0
         attention_mask    1   1    1   1   1    0
 
+    Image codes already include their offset. An `attention_mask` may mark padding anywhere, and `sample_ids` divide an
+    example into samples. Attention is bidirectional within a sample: `attention_mask(batch["segment_ids"],
+    causal=False)`. Examples are never split, so no row ends inside an image.
+
+    From files, a record becomes BOS, the text with a marker and codes for each image, and EOS.
+
     Args:
         bos_id: A sample that `truncate` would leave with only this token is removed.
         eos_id: Closes a sample whose image `truncate` has removed.
         image_token_id: The marker before an image, which `truncate` removes with it. By default, whatever is there.
-        image_tokenizer: For image files, a `module:function` from a Pillow image to its codes.
+        image_tokenizer: For image files, a `module:function` from an upright RGB Pillow image to its codes, counted
+            from 0. It runs once for each image. An edit of its module makes a new store, but if you change the weights
+            that it loads, delete the store yourself.
+        image_vocab_offset: What is added to those codes. By default it is the tokenizer's size.
     """
 
     name = "unidisc"

@@ -76,11 +76,23 @@ class VideoAlign(QwenTokenIds, PatchOptions, Pairs):
     An example has what `Qwen2VLProcessor` gives for each side, under keys that end in `_A` and `_B` or in the mappings
     `A_data` and `B_data`; `chosen_label`; and optionally `A_scores` and `B_scores`.
 
+    Those keys are `input_ids_A`, `pixel_values_videos_A` and `video_grid_thw_A`, or VideoAlign's `pixel_values_A` and
+    `image_grid_thw_A`. `chosen_label` has a value for each of `E` aspects: 1 if A is better, -1 if B is, 0 for a tie
+    and 22 for no rating. A score of None or NaN is missing, while 0 is a real one.
+
+    The batch has `pair_mask`, and the text and video arrays of `qwen2vl` but `labels`, each with the axis of 2.
+    Truncation removes as many tokens from both sides, and only after the last reward token.
+
     Args:
         max_pairs: Pair slots in a row, and videos on each side.
         max_video_patches: Patches on each side of a row. None is as many as its tokens can stand for.
         num_aspects: The aspects that are rated.
         reward_token_ids: The tokens at which rewards are read. Without any, one is read at the last token.
+
+    Arrays:
+        chosen_label, label_mask [B, max_pairs, E]: The labels, padded with 22, and true where they are not 22.
+        scores, score_mask [B, 2, max_pairs, E]: The scores, and true where there is one.
+        reward_positions [B, 2, max_pairs, R]: The places of the `R` reward tokens.
     """
 
     name = "videoalign"

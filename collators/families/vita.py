@@ -120,10 +120,32 @@ class _Boundaries(Part):
 class Vita(PixelOptions, Composite):
     """One document, or a row that is already packed, with `images`, `image_indices`, `audios` and `audio_indices`.
 
+    It has `input_ids` or `tokens`, `images` with `image_indices [2, k, T]`, and a list of `audios [F, D]` with a list
+    of `audio_indices [2, 1, F + 4]`. It may have `actual_seq_len`, `position_ids`, `loss_mask`, and an `attention_mask`
+    that is `[L]`, or `[1, L, L]` with true where attention is blocked.
+
+    The positions and ends below are padded with `L`, so a scatter must drop indices that are out of range.
+
+    From files, an image becomes a thumbnail and the grid of tiles closest to its shape, a video frame one padded tile,
+    and audio SenseVoice's stacked filterbank without dither. The tokenizer must have the special tokens of Long-VITA,
+    such as `<IMG_CONTEXT>`, or of VITA-Audio. Speech in an answer is not supported.
+
     Args:
         max_images: Tiles and frames in a row. None is as many as its tokens can stand for; 0 leaves images out.
         max_patch_grid: The most tiles into which an image file is cut, beside its thumbnail.
         audio_extra_tokens: How many more tokens than frames a clip has; SenseVoice adds 4.
+        image_size: The side of a tile, `S`.
+        image_seq_length: Its tokens, `T`.
+        max_audios: The clips in a row, `M`.
+        max_audio_frames: The frames of a clip, `F`.
+        audio_feature_size: The values of a frame, `D`.
+        shifted_labels: Whether the examples' labels are already shifted. They are then kept as they are.
+
+    Arrays:
+        images [B, N, 3, S, S]: With `image_mask`, `image_index` and `image_positions [B, N, T]`.
+        audios [B, M, F, D]: With `audio_mask`, `audio_lengths`, `audio_index` and `audio_positions [B, M, F + 4]`.
+        actual_seq_len [B, max_segments]: The ends of the documents, of which the last has the padding. With
+            `num_documents [B]` and `loss_mask`.
     """
 
     name = "vita"

@@ -35,8 +35,16 @@ class Whisper(WithFields):
     Tokens before the start token are a prompt, and have no loss. Feature extractors cut a long clip without a trace,
     so give its `num_samples` at 16 kHz or its `duration` in seconds: that is held against the budget `samples`.
 
+    `input_features` is `[mels, 3000]`. Shorter ones are an error, because zero is not silence in a log-mel spectrogram,
+    so let the feature extractor pad the waveform. `overflow: truncate` drops a clip of over 30 seconds, and cuts a long
+    transcript without adding EOS.
+
     Args:
         decoder_start_token_id: `<|startoftranscript|>`, which is not the tokenizer's BOS. 50257 for `.en` models.
+        length: The labels of a row, without the start token.
+        num_mel_bins: 128 for large-v3 and turbo.
+        max_source_positions: Half the frames of the features.
+        max_target_positions: The most that `length` may be.
     """
 
     name = "whisper"

@@ -22,7 +22,14 @@ _ADDED = 3
 
 @dataclass(frozen=True, kw_only=True)
 class FimOptions:
-    """The option `fim`."""
+    """The option `fim` of `causal_lm`.
+
+    Args:
+        rate: The share of documents, or pieces, that are rearranged.
+        spm_rate: The share of those in the order suffix, prefix, middle.
+        markers: The tokens or ids for PRE, SUF and MID. They are found for Qwen, CodeGemma, StarCoder, SantaCoder and
+            DeepSeek-Coder.
+    """
 
     rate: Probability = 0.5
     spm_rate: Probability = 0.5

@@ -16,7 +16,14 @@ from oneshape.core.options import Between, Probability, TokenId
 
 @dataclass(frozen=True, kw_only=True)
 class SpanOptions:
-    """The option `span_corruption`."""
+    """The option `span_corruption` of `seq2seq`.
+
+    Args:
+        density: The share of tokens that are hidden from the encoder.
+        mean_span: The mean length of a hidden span.
+        sentinels: The tokens or ids that replace an example's spans. By default they are `<extra_id_0>`, `<extra_id_1>`
+            and so on.
+    """
 
     density: Probability = 0.15
     mean_span: Annotated[float, Between(1)] = 3.0

@@ -219,7 +219,8 @@ class WithFields(Collator):
 
     Args:
         example_fields: Columns with a value for each example: a list, which gives float32, or a mapping from each
-            column to its dtype or to `{dtype, shape}`.
+            column to its dtype or to `{dtype, shape}`. The dtypes are bool, the integers of 8 to 32 bits, int64,
+            bfloat16, and the floats of 16 to 64 bits.
         token_fields: Likewise for columns with a value for each token.
         loss_weights: Give `loss_weights`, from the columns `loss_weights` and `weight` and from messages' weights.
     """

@@ -21,7 +21,7 @@ class PixelOptions(Collator):
     """The options of every family that has pixels.
 
     Args:
-        pixel_dtype: The dtype of pixels in a batch.
+        pixel_dtype: The dtype of pixels in a batch. Under `uint8` the device normalises them.
         image_mean: Of red, green and blue, from 0 to 1. It normalises bytes, and by default is the processor's.
         image_std: Likewise.
     """

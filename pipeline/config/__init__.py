@@ -44,24 +44,39 @@ NOT_STORED = (
 
 @dataclass(frozen=True, kw_only=True)
 class SourceConfig(ReadOptions, EncodeOptions, MediaOptions):
-    """One entry of `sources`."""
+    """One entry of `sources`.
+
+    Under `exclude`, `attach` and `decontaminate`, a path may also be `{path: ...}` with those of these keys that say
+    how files are read.
+
+    Args:
+        path: A file, folder, pattern or URL, a list of those, or a store.
+        name: What the schedule and the report call it. The default is its path.
+        weight: Its share of the mixture. A source of weight 0 is never read.
+        take: Uses only a share of its examples (`0.1`) or a count (`5000`; `1` is one example). A hash of their content
+            picks them, after the holdout, so a smaller `take` is a subset of every larger one.
+        max_passes: After this many passes over it, which may be a fraction, its weight goes to the other sources.
+        packing: The top-level key, for this source alone.
+        overflow: Likewise.
+        on_error: Likewise.
+        keep_columns: Columns to store unchanged, for `pipe.examples` and `ReadRows`.
+        transform: A function of yours, as `module:function`, which gets each record first.
+        exclude: Files that list the examples to leave out, by their file and record or by a kept column.
+        attach: Files that give the examples further columns, for the collator's fields and for `where`.
+    """
 
     path: str | tuple[str, ...]
     name: str | None = None
     weight: Weight | None = None
     take: Positive | Probability | None = None
-    """A whole number is a count of examples, and any other a share."""
     max_passes: Positive | Weight | None = None
     packing: PackingMode | None = None
     overflow: Overflow | None = None
     on_error: OnError | None = None
     keep_columns: tuple[str, ...] = ()
     transform: str | None = None
-    """A function of yours, as module:function, which gets each record first."""
     exclude: Lists = ()
-    """Files that list the examples to leave out, by their file and record or by a kept column."""
     attach: Lists = ()
-    """Files that give the examples further columns, for the collator's fields and for `where`."""
 
     def __post_init__(self) -> None:
         ReadOptions.__post_init__(self)
@@ -89,7 +104,15 @@ class SourceConfig(ReadOptions, EncodeOptions, MediaOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class ValidationConfig:
-    """A share of each training source, sources of its own, or both."""
+    """A share of each training source, sources of its own, or both.
+
+    Args:
+        holdout: The share of each training source to hold out, such as `0.01`.
+        holdout_by: `prompt` keeps all answers to one prompt on one side. `record` parts them, which suits data with few
+            prompts.
+        sources: Separate validation sources.
+        batch_size: By default, the same as for training.
+    """
 
     holdout: Probability | None = None
     holdout_by: Literal["prompt", "record"] = "prompt"
@@ -119,7 +142,22 @@ class SplitSource(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class RunOptions:
-    """The keys that `Pipeline.from_source` takes too."""
+    """The keys that `Pipeline.from_source` takes too.
+
+    Args:
+        batch_size: The rows in the global batch, over all hosts and microbatches.
+        packing: `whole` packs whole examples, `concat` joins all and cuts them into rows, and `none` puts one in each
+            row. The default is `whole`, or `concat` in wrap mode.
+        overflow: What happens to an example that does not fit a row. The default is `split` for plain text, and
+            otherwise `error`.
+        seed: An epoch's order depends only on this and on the epoch's number.
+        shuffle: False stays as close to the order of the data as packing allows.
+        epochs: Null repeats without end, and is the default when `max_tokens` is set.
+        epoch_end: `continue` completes an epoch's last batch from the next epoch, and `pad` with filler rows.
+        max_tokens: Ends the run with the step that reaches this many tokens, such as `2e12`.
+        skip: A list of skips, each `{step, batches}`.
+        allow_changes: Which of `length`, `weights` and `sources` may change on resume.
+    """
 
     batch_size: BatchSize
     packing: PackingMode | None = None
@@ -141,7 +179,27 @@ class RunOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class Config(RunOptions):
-    """A whole configuration. `base` is the folder that its paths are relative to."""
+    """Paths are relative to the configuration's file, or for a dict to the working folder.
+
+    Args:
+        sources: A list of paths, or of entries with the keys of a source.
+        collator: The `name` of a collator, by default `causal_lm`, and its options.
+        tokenizer: A name, or a mapping with the keys below. Records of `input_ids` need none, and a model with several
+            text encoders takes a list.
+        processor: Likewise, for images, audio and video. It brings its own tokenizer.
+        validation: A holdout, separate sources, or both.
+        mix: How several sources are mixed.
+        deduplicate: Keeps only the first of the training examples that have the same tokens and loss, over all sources.
+        decontaminate: Files of benchmarks. A training example that shares a long run of words with one of their records
+            is left out.
+        on_error: `stop` ends at a broken record, and `skip` leaves it out and counts it.
+        source_ids: Adds the array `source_ids`, which has each row's index in `sources`, or -1 for a filler row.
+        cache: The folder or URL for stores and plans.
+        disk_cache_gb: What each host may keep on its disk of stores that are in a bucket. The default is half of the
+            free space, up to 100, and 0 turns it off. It changes no batch.
+        storage_options: What fsspec needs to reach URLs, such as an endpoint. It is never written to the cache or a
+            position.
+    """
 
     sources: tuple[SourceConfig | str, ...]
     collator: dict[str, Any]
@@ -150,9 +208,7 @@ class Config(RunOptions):
     validation: ValidationConfig | None = None
     mix: MixConfig = field(default_factory=MixConfig)
     deduplicate: bool = False
-    """Keep only the first of the training examples that have the same tokens and loss, over all sources."""
     decontaminate: Lists = ()
-    """Benchmarks. A training example that shares a long run of words with one of their records is left out."""
     on_error: OnError = "stop"
     source_ids: bool = False
     cache: str = ".oneshape"

@@ -19,38 +19,46 @@ MAX_NESTING = 128
 
 @dataclass(frozen=True, kw_only=True)
 class ReadOptions:
-    """Whatever differs from its default is part of the store's fingerprint, except `storage_options` and `engine`."""
+    """Whatever differs from its default is part of the store's fingerprint, except `storage_options` and `engine`.
+
+    Args:
+        storage_options: The top-level key, for this source alone.
+        format: By default the file's extension says.
+        encoding: That of text files which have no byte-order mark and are not UTF-8, such as `cp1252`.
+        max_record_bytes: The largest record or media file.
+        document: What one document is in plain text: a `file`, a `line`, or a `paragraph` between blank lines.
+        delimiter: The separator in CSV. By default the header shows whether it is a comma, a semicolon, a tab or a bar.
+        header: The line of a CSV file's header, or the names of its columns if it has none.
+        quoting: False for CSV in which a double quote is an ordinary character, and true to trust every quote.
+        records_key: The key under which a JSON file has its list of records, such as `result.items`. By default the
+            file shows it.
+        eos_id: The token that ends each document in a flat `.npy` file. By default it is the tokenizer's EOS.
+        split: The split to read of a folder, a pattern or a Hugging Face dataset.
+        subset: That of a Hugging Face dataset, which `load_dataset` calls `name`.
+        revision: That of a Hugging Face dataset.
+        where: Keeps only the records whose columns have a value, one of a list, one within `{min, max}`, or `{not:
+            ...}`.
+        engine: `reference` leaves all text to the tokenizer itself, and `auto` uses the fast engine. The ids are the
+            same.
+        in_place: Trains from Megatron's files where they lie, with only an index in the cache.
+    """
 
     storage_options: dict[str, Any] = field(default_factory=dict, repr=False)
-    """What fsspec needs to reach a URL, such as an endpoint."""
     format: Format | None = None
-    """By default the file's extension says."""
     encoding: str | None = None
-    """Of text files that have no byte-order mark and are not UTF-8."""
     max_record_bytes: Positive = MAX_RECORD_BYTES
     document: Literal["file", "line", "paragraph"] = "file"
-    """What one document is in plain text."""
     delimiter: str | None = None
-    """Between the cells of CSV. By default the header shows it."""
     header: Positive | tuple[str, ...] | None = None
-    """The line of a CSV file's header, or the names of its columns if it has none."""
     quoting: bool | None = None
-    """Whether a double quote in CSV or TSV encloses a cell. Unset, it does unless that seems to merge rows."""
     records_key: str | None = None
-    """The key under which a JSON file has its list of records. By default the file shows it."""
     eos_id: TokenId | None = None
-    """The token that ends each document in a flat .npy file. By default it is the tokenizer's EOS."""
     split: str | None = None
-    """Of a Hugging Face dataset, or of the files that a pattern matches."""
     subset: str | None = None
     revision: str | None = None
-    """These two pick from a Hugging Face dataset. `subset` is what `load_dataset` calls `name`."""
     where: dict[str, Any] = field(default_factory=dict)
-    """Keeps only the records whose columns have a value, one of a list, one within `{min, max}`, or `{not: ...}`."""
     engine: Literal["auto", "reference"] = "auto"
-    """`reference` leaves all text to the tokenizer itself. The ids are the same either way."""
     in_place: bool = False
-    """Train from Megatron's files where they lie, with only an index in the cache."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "where", checked(self.where))

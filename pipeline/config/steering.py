@@ -25,7 +25,12 @@ _RAMP_STEPS = 100
 
 @dataclass(frozen=True, kw_only=True)
 class SkipConfig:
-    """Leaves out `batches` batches, so that `step` gets the one after them."""
+    """Leaves out some batches, whose rows count as read.
+
+    Args:
+        step: The step that gets the batch after them.
+        batches: How many, of the size in use at that step.
+    """
 
     step: NonNegative
     batches: Positive
@@ -33,9 +38,14 @@ class SkipConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class StageConfig:
-    """New weights from a row or a token of the run on. A source that is not named keeps its weight, unless `only`.
+    """New weights from some point of the run on. All stages have `start_row`, or all have `start_tokens`.
 
-    With `ramp`, the shares move from the earlier weights to these in a straight line, over so many rows or tokens.
+    Args:
+        start_row: The rows since the start of the run. Skipped rows count, and filler does not.
+        start_tokens: The tokens since the start of the run, counted as for `max_tokens`.
+        weights: The new weights, by the names of sources.
+        only: Whether the sources that are not named get the weight 0, or keep theirs.
+        ramp: The shares move to the new ones over so many rows or tokens, in up to 100 equal steps.
     """
 
     start_row: Positive | None = None
@@ -47,11 +57,18 @@ class StageConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class MixConfig:
-    """How several sources are mixed."""
+    """How several sources are mixed.
+
+    Args:
+        by: Whether the weights count `tokens` or `examples`.
+        temperature: Each weight, or else each source's size, is raised to the power of one over this. A higher one
+            evens the shares out.
+        epoch_rows: The rows of an epoch. By default, as many as the sources of the first stage have together.
+        schedule: A list of stages.
+    """
 
     by: Literal["tokens", "examples"] = "tokens"
     temperature: Annotated[float, Between(0.1, 1000)] = 1
-    """Each weight is raised to the power of one over this. A source with no weight has its size for one."""
     epoch_rows: Positive | None = None
     schedule: tuple[StageConfig, ...] = ()
 

@@ -10,20 +10,22 @@ class EncodeOptions:
     """Keys of a source. Whatever differs from its default is part of the store's fingerprint.
 
     Args:
-        columns: The column that plays each role, such as `{prompt: question}`, or a dotted path into one. None
-            leaves out a role, any other column, or as `messages.KEY` a key of messages.
-        loss_on: Every answer, the last one, or all tokens.
-        as_chat: Whether a prompt given as a string goes through the chat template. By default an `instruction` does,
-            and a `prompt` is joined to its completion as it stands.
+        columns: The column that plays each role, such as `{prompt: question}`, or a dotted path into one. None leaves
+            out a role, any other column, or as `messages.KEY` a key of messages.
+        loss_on: `answers` trains on every answer, `last` on the last one, and `all` on every token.
+        as_chat: True puts a prompt and an answer that are strings through the chat template, and false joins them with
+            nothing between. By default the source's records decide.
         generation_prompt: Leave out the last answer and end where the model would begin it.
         add_bos: Whether text that no template formats starts with BOS. By default, as the tokenizer does it.
-        tool_format: Who writes tools, calls and replies: the `template`, or oneshape as `text` inside the messages.
-            `auto` uses text only for what the template ignores.
+        tool_format: Who writes tools, calls and replies. Under `auto`, oneshape writes as text what the template
+            ignores. `text` always does, which also suits a template that takes one call in a message. Under `template`,
+            it is an error if anything is ignored.
         allow_unrendered: Accept a chat of which the template leaves something out.
-        special_tokens: Whether a special token that a record's text spells is that `token`, or plain `text`. With
-            `auto` it is text, except in a chat that is already rendered and for markup such as `<think>`.
+        special_tokens: Whether a special token that a record spells is that `token`, as in transformers, or plain
+            `text`. With `auto` it is text, except in a chat that is already rendered and for markup such as `<think>`.
         split_chats: Whether a chat becomes several examples where its template rewrites earlier turns.
-        chat_template_kwargs: Variables for the template, such as `enable_thinking`.
+        chat_template_kwargs: Variables for the template, such as `{enable_thinking: false}`. A column of this name adds
+            variables for its record.
         template_date: What a template gets for today's date, so that all hosts and runs agree.
     """
 

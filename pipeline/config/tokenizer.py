@@ -11,9 +11,10 @@ class TokenizerOptions:
     Args:
         name: A hub name, a folder, a tokenizer.json, a SentencePiece model, a tiktoken file, `bytes` or `text8`; or a
             tokenizer of transformers itself.
-        revision: A branch, tag or commit on the hub.
+        revision: A branch, tag or commit on the hub. Pin one, so that all hosts load the same files.
         trust_remote_code: Run the code that comes with the tokenizer.
-        chat_template: Replaces the tokenizer's: a Jinja file, Jinja text, the name of one of its own, or `plain`.
+        chat_template: Replaces the tokenizer's, also on `pipe.tokenizer`: a Jinja file, Jinja text, the name of one of
+            its own, or `plain`, which is the format of `bytes` and suits base models.
         bos_token: A token of the vocabulary to use as BOS.
         eos_token: Likewise for EOS.
         pad_token: Likewise for padding.

@@ -43,7 +43,10 @@ class Context(NamedTuple):
 
 
 class Draft(NamedTuple):
-    """An example as its encoder makes it, before the collator has checked and measured it."""
+    """An example as its encoder makes it, before the collator has checked and measured it.
+
+    It has flat `columns` of whole numbers, and a `payload` for anything else.
+    """
 
     columns: Mapping[str, Any]
     """Flat arrays of whole numbers, such as `input_ids`. They are stored as int32; an empty one reads back absent."""

@@ -158,6 +158,10 @@ def inspect(
 ) -> Inspection:
     """Shapes, steps, fill, shares and losses, and what other budgets would give. It reads sizes, and few examples.
 
+    Other budgets are tried on the sizes of up to 100,000 examples of each source. Among the values that fit the most
+    examples, it suggests the smallest whose fill is within one percentage point of the best. Unless `overflow` is
+    `error`, it tolerates 1% of examples that are too large. There is no suggestion in wrap mode, or under `group_by`.
+
     Args:
         pipe: The pipeline.
         budgets: The limits to compare, as `{"tokens": [1024, 4096]}`. By default, halves and doubles of each budget.

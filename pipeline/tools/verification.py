@@ -55,6 +55,12 @@ class Verification:
 def verify(pipe: Pipeline, *, hosts: int | None = None, steps: int = 64) -> Verification:
     """Checks all of the store and the plan, and the batches of some steps.
 
+    `store` reads every file against its checksums. `shape` holds the sampled batches against the spec. `coverage`
+    confirms that each of two whole passes holds every example exactly once, even one in which the run was changed, and
+    that every row is within its budgets and in some step. `shards` confirms that the hosts' rows make up the global
+    batch. `resume` confirms that a saved position gives the next batch in a pickled copy of the pipeline, and the next
+    row at another batch size.
+
     Args:
         pipe: The pipeline. Of a shard, the global batches are checked. A run that has been changed, has had another
             batch size or has passed a skip is checked from where it was resumed.

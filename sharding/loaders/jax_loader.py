@@ -32,20 +32,30 @@ class JaxLoader(Progress[dict[str, jax.Array]]):
     the start of the pipeline. Before its first batch, and after a restore, it raises if the hosts of the mesh
     differ in what `check_hosts_agree` compares. The loader uses no collective.
 
+    If you restore a position that was saved at the very end, the first loop yields nothing, so a finished job that is
+    restarted does not train again. An error in the data is raised in the loop, at its own step. `len(loader)` counts
+    the steps of the whole run, and is `sys.maxsize` if that has no end.
+
+    Leaving a loop or a `with` block ends the threads and workers, and deletes their files. After workers, four idle
+    threads of Grain and Python's resource tracker remain until the process exits.
+
     Args:
         pipe: The whole pipeline, the same on every host; not a shard of it.
         mesh: The devices, in any order.
         partition_spec: The mesh axes that split the rows and, optionally, those that split the sequence, as in
             `PartitionSpec(("data", "fsdp"), "context")`. An array with no sequence axis is replicated over the second.
-        microbatches: For gradient accumulation: a batch of B rows comes as `[microbatches, B / microbatches, ...]`.
-            The partition spec leaves that first axis out.
+        microbatches: For gradient accumulation: a batch of B rows comes as `[microbatches, B / microbatches, ...]`. The
+            partition spec leaves that first axis out.
         balance: Deals each step's rows to the devices and microbatches so that all have about as many attention tiles.
             The step keeps its rows, and `row_order` says where each has gone.
         zigzag: Reorders the tokens of each row, so that the devices that share it have equal parts of a causal mask.
             The batch gains `places`, where each token stood.
         prefetch: How many batches to hold ready on the devices. With 0, each is read when it is asked for.
-        thread_count: Threads that fill batches, in this process or in each worker.
-        worker_count: Grain worker processes that fill batches in place of this process.
+        thread_count: Threads that fill batches, in this process or in each worker. One is enough for text; raise it for
+            media or a store in a bucket.
+        worker_count: Grain worker processes that fill batches in place of this process, for Python code that holds the
+            GIL. Each loop restarts them, which takes seconds, and your script needs an `if __name__ == "__main__":`
+            guard.
 
     Attributes:
         pipe: The pipeline.

@@ -120,6 +120,9 @@ class Losses(Framework):
     def example_sums(self, values: Array, batch: Arrays, *, slots: int | None = None) -> Array:
         """Sums a value of each token over each example, as float32 `[B, slots]`.
 
+        With `preference`, chosen sides are in the even slots and rejected sides in the odd ones. With `seq2seq` it
+        takes the decoder's tokens.
+
         Args:
             values: `[B, L]`. With `seq2seq`, these are of the decoder's tokens.
             batch: As the loader gave it. A shared token counts only for the first sequence that has it, which is the

@@ -1,7 +1,5 @@
 import copy
 import itertools
-import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers.masking_utils import packed_sequence_mask_function
 
+import oneshape
 from oneshape import Pipeline, collators
 from oneshape.core.errors import DataError
 from oneshape.demo.samples import SAMPLES
@@ -140,12 +139,13 @@ def test_malformed_examples_are_explained(example, message):
 
 
 def test_the_documented_mask_is_bidirectional_within_a_sample():
-    page = (Path(__file__).parents[2] / "docs/speech_and_generation.md").read_text()
-    (recipe,) = re.findall(r"```python\n(.*?)```", page.split("## `unidisc`")[1].split("\n## ")[0], re.S)
-    names = {}
-    exec(recipe, names)
-    samples = torch.from_numpy(names["batch"]["sample_ids"])
+    from oneshape.sharding.jax import attention_mask
+
+    examples = [{"input_ids": [1, 5, 9, 20, 21, 2], "modality": [0, 0, 0, 1, 1, 0]}]
+    examples.append({"input_ids": [1, 6, 2], "modality": [0, 0, 0]})
+    batch = oneshape.Pipeline.from_source(examples, oneshape.collators.get("unidisc", length=12), batch_size=1)[0]
+    samples = torch.from_numpy(batch["sample_ids"])
     assert samples.max() > 0 and samples.min() < 0
     rows, places = torch.arange(len(samples)), torch.arange(samples.shape[1])
     expected = packed_sequence_mask_function(samples)(rows[:, None, None, None], 0, places[:, None], places)
-    np.testing.assert_array_equal(names["mask"], expected, strict=True)
+    np.testing.assert_array_equal(attention_mask(batch["segment_ids"], causal=False), expected, strict=True)

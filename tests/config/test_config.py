@@ -90,7 +90,7 @@ def test_every_shipped_configuration_loads_and_gives_batches(path, tmp_path):
     config = load_config(path)
     assert all(list_files(source.paths, config.base, source) for source in config.sources_of("train"))
     # Those named for a media family are filled by the tests of media, which build the processors that they need.
-    if config.collator["name"] in ("causal_lm", "llama", "preference", "masked_lm", "seq2seq"):
+    if config.collator["name"] in ("causal_lm", "llama", "preference", "padded_pairs", "masked_lm", "seq2seq"):
         assert tools.verify(oneshape.Pipeline.from_config(path, cache=tmp_path), steps=2)
     else:
         assert config.collator["name"] == path.stem in oneshape.collators.names()

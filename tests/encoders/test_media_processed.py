@@ -107,6 +107,7 @@ def test_each_familys_configuration_gives_batches(tmp_path, family, monkeypatch)
         swapped["processor"] = tiled(family.replace("auto", "llava_onevision"))
     elif named and family not in ("supervised", "whisper"):
         swapped["processor"] = (named if isinstance(named, dict) else {}) | {"name": processor(family)}
+    assert ("No test has loaded this model" in path.read_text()) == bool(swapped)
     pipe = oneshape.Pipeline.from_config(path, cache=str(tmp_path), **swapped)
     batch = pipe[0]
     assert pipe.collator.name == family and batch["row_mask"].any()
