@@ -43,10 +43,10 @@ RESULTS += [verification.Verification, verification.Check]
 """Users get these from functions, and never make them."""
 COMMON = ("example_fields", "token_fields", "loss_weights", "pad_id", "pixel_dtype", "image_mean", "image_std")
 # These override the methods of the Trainer or of Grain, or serve the core alone.
-HIDDEN = {"evaluation_loop", "get_batch_samples", "loss_is_scaled_for_ga", "training_step", "save_model", "map"}
+HIDDEN = {"evaluation_loop", "get_batch_samples", "loss_is_scaled_for_ga", "training_step", "save_model"}
 HIDDEN |= {"get_eval_dataloader", "get_resumed_dataloader", "get_train_dataloader"}
 HIDDEN |= {"admit", "convert_batch", "divide", "piece", "measure", "from_processor", "with_vocabulary", "media_layout"}
-HIDDEN |= {"completed", "encode", "of", "columnar", "labelled", "with_media", "random", "grouped", "several_tokenizers"}
+HIDDEN |= {"completed", "encode", "of", "columnar", "labelled", "with_media", "several_tokenizers"}
 OF_PARTS = {
     "Composite": ["markers", "parts", "to_upstream", "tokens"],
     "Media": ["features", "stride", "take"],

@@ -18,6 +18,7 @@ import yaml
 
 import oneshape
 from oneshape import tools
+from oneshape.tables.ordered import spans_of
 
 RELEASED = Path(__file__).with_name("released")
 RUNS = sorted(RELEASED.glob("*/*.yaml"))
@@ -122,8 +123,9 @@ def test_a_store_gives_the_batches_that_it_gave_and_its_position_resumes(run):
     before = stored_files(run.parent)
     pipe = oneshape.Pipeline.from_config(on_its_stores(run, configuration(run)))
     require_same_batches(run, pipe, pipe.resume(saved_of(run)["position"]))
-    # One has a new index, and the other has gained an option.
-    assert stored_files(run.parent) == before or run.stem in ("in_place", "llama_targets"), "a stored plan was not used"
+    # One has a new index, one has gained an option, and one attaches its scores again, for lack of its files' names.
+    is_planned_anew = run.stem in ("in_place", "llama_targets", "chosen")
+    assert stored_files(run.parent) == before or is_planned_anew, "a stored plan was not used"
     assert tools.verify(pipe, steps=2)
 
 
@@ -193,13 +195,14 @@ def test_positions_over_examples_in_memory_resume_to_the_same_batches():
         assert digests(stream) == saved[name]["streamed"], name
 
 
+@pytest.mark.parametrize(("name", "keys"), [("format-2", {"epoch_end": "pad"}), ("format-3", {})])
 @pytest.mark.parametrize("keep_cache", [True, False], ids=["from its plans", "planned again"])
-def test_a_steered_position_resumes_to_the_same_batches(keep_cache, tmp_path):
+def test_a_steered_position_resumes_to_the_same_batches(keep_cache, name, keys, tmp_path):
     """`steered.json` has positions after changes: each was resumed under a configuration, and run for two steps."""
     ignored = None if keep_cache else lambda *_: ["cache"]
-    folder = shutil.copytree(RELEASED / "format-2", tmp_path / "run", ignore=ignored)
+    folder = shutil.copytree(RELEASED / name, tmp_path / "run", ignore=ignored)
     for saved in json.loads((folder / "steered.json").read_text()):
-        pipe = oneshape.Pipeline.from_config(folder / saved["config"], epoch_end="pad").resume(saved["position"])
+        pipe = oneshape.Pipeline.from_config(folder / saved["config"], **keys).resume(saved["position"])
         assert digests(pipe) == saved["batches"]
 
 
@@ -234,6 +237,16 @@ def test_the_checkpoint_of_a_grain_loader_resumes(replanned):
     np.testing.assert_equal(next(batches), pipe[3])
 
 
+def test_a_copy_in_the_order_of_training_gives_the_rows_of_its_plan(tmp_path):
+    """A bucket is what gets such a copy, and its files are the same anywhere."""
+    pipe = oneshape.Pipeline.from_config(shutil.copytree(RELEASED / "format-3", tmp_path / "run") / "trees.yaml")
+    source, key = pipe._schedule.sources[0], pipe._schedule.key(0)
+    rows, ordered = np.arange(len(source)), source.ordered(0, key)
+    spans, words = spans_of(ordered.rows(rows), rows >= 0)
+    np.testing.assert_equal(spans, source.spans(rows, key))
+    np.testing.assert_equal([*map(vars, words)], [*map(vars, source.table.words(spans))])
+
+
 def write(folder):
     sys.path.insert(0, str(folder))
     for run in sorted(folder.glob("*.yaml")):
@@ -242,10 +255,11 @@ def write(folder):
         with run.with_suffix(".json").open("x") as file:
             print(json.dumps(saved, indent=1), file=file)
     for path in (folder / "cache").iterdir():
-        if path.name != "stores":
+        if path.name not in ("stores", "selections"):
             shutil.rmtree(path)
-    for lock in folder.rglob(".lock"):
-        lock.unlink()
+    # The notes of origin hold the paths of whoever runs this.
+    for path in (*folder.rglob(".lock"), *folder.rglob("origin.json")):
+        path.unlink()
 
 
 if __name__ == "__main__":

@@ -89,7 +89,9 @@ class Seq2Seq(Documents):
         keys, (ids, *counted) = self._keys, self._keys.encoder
         pads = {ids: self.pad_id, keys.ids: self.pad_id, keys.targets: self.pad_id if keys.weights else IGNORE}
         sides = dict.fromkeys((ids, *counted), self.length)
-        sides |= dict.fromkeys(filter(None, (*keys[:4], keys.weights)), self.target_length)
+        sides |= dict.fromkeys(
+            filter(None, (keys.ids, keys.targets, keys.positions, keys.segments, keys.weights)), self.target_length
+        )
         arrays = {key: ArraySpec((n,), np.int32, pad=pads.get(key, 0), sequence_axis=0) for key, n in sides.items()}
         arrays |= self._carried.row_spec
         if self.loss_weights:

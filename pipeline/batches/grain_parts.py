@@ -203,7 +203,7 @@ class SendByFile(grain.transforms.Map):
         head = pickle.dumps(element, 5, buffer_callback=arrays.append)
         with using_temporary_files(), tempfile.NamedTemporaryFile(dir=self._folder, delete=False) as file:
             sizes = []
-            for part in (head, *(array.raw() for array in arrays)):
+            for part in (memoryview(head), *(array.raw() for array in arrays)):
                 sizes.append(file.write(part))
                 file.write(bytes(-sizes[-1] % _ALIGNED))
             return _Parcel(file.name, sizes)

@@ -310,7 +310,7 @@ def encoder_class(needs: Needs) -> type[Encoder]:
 
 def _encoded_documents(keys: np.ndarray, ids: Ragged, notes: dict[str, int]) -> Encoded:
     """What a store takes for documents with these keys and framed ids."""
-    data = ids.values.view(np.uint8).data
+    data: Any = ids.values.view(np.uint8).data
     # These are the bytes that `example_hash` feeds for such a draft.
     hashes = [
         xxhash.xxh3_64_intdigest(b"columnsinput_ids<i4(%d,)%bpayload" % ((stop - start) // 4, data[start:stop]))

@@ -151,7 +151,8 @@ def _placement(batch: Arrays, tokens: Array, spec: PartitionSpec | None, impleme
         for axis in mesh.axis_names:
             axes += (axis,) * (len(tokens) % math.prod(mesh.shape[each] for each in (*axes, axis)) == 0)
         spec = PartitionSpec(axes or None)
-    return mesh, *(*spec, None, None, None)[:3]
+    rows, sequence, heads, *_ = *spec, None, None, None
+    return mesh, rows, sequence, heads
 
 
 def _specs(options: _Options) -> AttentionTables:
@@ -203,8 +204,9 @@ def _attend(scale: float, q: Array, k: Array, v: Array, tables: AttentionTables)
         from oneshape.sharding.packed import splash
 
         rows = ((q * scale).astype(q.dtype), k, v, tables.queries, tables.keys, tables.tiles)
+        attend = partial(splash.attend, window=options.window, block=options.block_size)
         # Under vmap, a tile would run for all rows if one of them needs it.
-        attended = lax.map(lambda row: splash.attend(*row, options.window, options.block_size), rows)
+        attended = lax.map(lambda row: attend(*row), rows)
     return attended if tables.whole is None else jnp.where(tables.whole[:, None, None, None], attended, jnp.nan)
 
 

@@ -120,8 +120,7 @@ class Losses(Framework):
     def example_sums(self, values: Array, batch: Arrays, *, slots: int | None = None) -> Array:
         """Sums a value of each token over each example, as float32 `[B, slots]`.
 
-        With `preference`, chosen sides are in the even slots and rejected sides in the odd ones. With `seq2seq` it
-        takes the decoder's tokens.
+        With `preference`, chosen sides are in the even slots and rejected sides in the odd ones.
 
         Args:
             values: `[B, L]`. With `seq2seq`, these are of the decoder's tokens.

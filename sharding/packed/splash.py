@@ -47,7 +47,8 @@ def tiles_of(queries: Attention, keys: Attention, window: int | None, block: int
         return (low[:, None] - behind <= last) & (first <= high[:, None] + ahead)
 
     reach = LAST if window is None else window - 1
-    needed = overlap(*(jnp.where(each.tokens > 0, each.tokens, LAST) for each in (queries, keys)))
+    asking, asked = (jnp.where(each.tokens > 0, each.tokens, LAST) for each in (queries, keys))
+    needed = overlap(asking, asked)
     needed &= overlap(queries.places, keys.places, reach, 0 if queries.causal else reach)
     return _tiles(needed)
 

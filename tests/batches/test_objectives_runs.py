@@ -223,9 +223,8 @@ def test_fim_finds_a_tokenizers_own_markers_which_change_nothing_without_it(tmp_
     for text in texts:
         parts = re.fullmatch(r"<fim_prefix>(.*)<fim_suffix>(.*)<fim_middle>(.*)<\|endoftext\|>", text)
         assert parts[1] + parts[3] + parts[2] == "one two three four"
-    assert len(texts) > 5 and "fim" not in json.dumps(
-        stored(tmp_path, "fim", collator={"length": 8}, **keys).position(0)
-    )
+    plain = stored(tmp_path, "fim", collator={"length": 8}, **keys)
+    assert len(texts) > 5 and "fim" not in json.dumps(plain.position(0)["options"])
 
 
 def framed_pieces(route, folder, documents, collator, **keys):

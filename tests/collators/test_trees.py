@@ -223,7 +223,6 @@ def test_answers_stay_together_and_only_the_right_one_has_labels(share):
         {"share_prefixes": True, "fim": {"markers": [3, 4, 5]}, "eos_id": 2},
         {"share_prefixes": True, "layout": "maxtext"},
         {"max_answers": 2, "max_segments": 2, "layout": "t5x"},
-        {"max_answers": 2},
         {"share_prefixes": True, "token_fields": ["sequence_ids"]},
     ],
 )

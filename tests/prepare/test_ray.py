@@ -99,7 +99,8 @@ def kill_the_busy_workers(head, driver, pipe):
 
 
 @pytest.mark.usefixtures("small_shards")
-def test_a_cluster_that_loses_a_worker_writes_the_store_of_a_local_run(cluster, tmp_path):
+def test_a_cluster_that_loses_a_worker_writes_the_store_of_a_local_run(cluster, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     (head, prepare), config = cluster, configure(tmp_path, jsonl(documents(1000)))
     store = tmp_path / "cache/stores" / store_of(load(tmp_path / "data.jsonl", tmp_path / "local")).folder.name
     # The worker that looks whether this shard is finished will wait here, in the middle of the run.

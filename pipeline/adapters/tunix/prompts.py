@@ -53,7 +53,7 @@ class Prompts:
         for step in range(len(self._pipe)):
             examples = _examples(self._pipe, step)
             self._starts.append(self._starts[-1] + len(examples))
-            waiting, skip = waiting + examples[skip:], max(0, skip - len(examples))
+            waiting, skip = [*waiting, *examples[skip:]], max(0, skip - len(examples))
             if len(waiting) >= size:
                 yield self._columns(waiting[:size])
                 waiting = waiting[size:]
