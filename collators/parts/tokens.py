@@ -25,7 +25,7 @@ from oneshape.collators.parts.token_kernels import fill_segments
 from oneshape.collators.writing import require_room
 from oneshape.core.errors import DataError
 from oneshape.core.examples import Example, Examples, Ragged, Rows, ranges, starts_of
-from oneshape.core.spec import ArraySpec, Batch
+from oneshape.core.spec import ArraySpec, Batch, aligned_empty
 
 _TEXT = ("input_ids", "labels", *TOKEN_MASKS)
 PLANES = ("input_ids", "labels", "position_ids", "segment_ids")
@@ -195,7 +195,7 @@ def write_tokens(
     if numbering and rows.examples.ragged(numbering):
         lengths, firsts = segments_of(rows.examples, numbering)
         offsets = firsts[offsets]
-    out = np.empty((4 + spare, len(rows), length), np.int32)
+    out = aligned_empty((4 + spare, len(rows), length), np.int32)
     targets = labels.over(ids).astype(np.int32, copy=False) if labels else ids.values
     if fill_segments(ids.values, targets, lengths, offsets, pad_id, limit, label_first, left, out) >= 0:
         require_room(np.diff(starts_of(lengths)[offsets]), "tokens", length)

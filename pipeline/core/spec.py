@@ -1,5 +1,6 @@
 """The shape and dtype of an array, known before any data is read."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -38,6 +39,13 @@ class ArraySpec:
         """A new array of nothing but padding."""
         # Zeros come from the system untouched, so unused media slots cost nothing.
         return np.full(self.shape, self.pad, self.dtype) if self.pad else np.zeros(self.shape, self.dtype)
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: type) -> np.ndarray:
+    """`np.empty`, at a multiple of 64 bytes. XLA copies an array that lies elsewhere before it can use it."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    raw = np.empty(size + 64, np.uint8)
+    return np.ndarray(shape, dtype, raw, -raw.ctypes.data % 64)
 
 
 def spec_mismatch(batch: Mapping[str, Any], spec: Mapping[str, ArraySpec]) -> str | None:
