@@ -69,14 +69,13 @@ def test_tokenizer_path_must_have_the_same_vocabulary_if_it_is_given_or_the_weig
     from maxtext.configs import pyconfig
     from maxtext.utils.globals import HF_IDS, MAXTEXT_ASSETS_ROOT
 
-    from oneshape.adapters.maxtext.forms import Form
     from oneshape.adapters.maxtext.settings import Data
 
     def check(tokenizer, *named):
         named = ["", *named, "hardware=cpu", "skip_jax_distributed_system=true", "jax_cache_dir=", "run_name=a"]
-        data = Data(chats_config(tmp_path, ["a"]) | {"tokenizer": tokenizer}, named, "pre_train")
+        data = Data(chats_config(tmp_path, ["a"]) | {"tokenizer": tokenizer}, named)
         data.model_tokenizers = HF_IDS
-        return data.training(settings := pyconfig.initialize(named), Form(settings))
+        return data.training(pyconfig.initialize(named))
 
     copy = str(shutil.copy(f"{MAXTEXT_ASSETS_ROOT}/tokenizers/tokenizer.llama2", tmp_path / "copy.model"))
     own = {"name": copy, "chat_template": "plain"}

@@ -30,8 +30,11 @@ class Form:
 
     def __init__(self, settings: Any) -> None:
         self._settings = settings
-        # tokamax keeps a tile if its two ranges of ids overlap, so the padding's 0 must continue the others' order.
-        self.skips_tiles = bool(settings.use_tokamax_splash and settings.packing)
+
+    @property
+    def skips_tiles(self) -> bool:
+        """tokamax keeps a tile if its two ranges of ids overlap, so the padding's 0 must continue the others' order."""
+        return bool(getattr(self._settings, "use_tokamax_splash", False) and self._settings.packing)
 
     def needed(self) -> Needed:
         """What follows from MaxText's settings."""
@@ -86,10 +89,7 @@ class Pairs(Form):
 
     family = "padded_pairs"
     read = ("input_ids", "labels", "position_ids", "segment_ids", "pair_mask")
-
-    def __init__(self, settings: Any) -> None:
-        super().__init__(settings)
-        self.skips_tiles = False
+    skips_tiles = False
 
     def needed(self) -> Needed:
         length, prompt = self._settings.max_target_length, self._settings.dpo.max_prompt_length

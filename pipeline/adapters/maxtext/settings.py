@@ -68,7 +68,7 @@ def is_elastic(keys: Mapping[str, Any]) -> bool:
 
 def trained_rows(settings: Any) -> int:
     """The rows of one step, without those that MaxText adds to keep its batch size after a resize."""
-    return settings.logical_global_batch_size_to_train_on or settings.global_batch_size_to_train_on
+    return getattr(settings, "logical_global_batch_size_to_train_on", 0) or settings.global_batch_size_to_train_on
 
 
 class Data:
@@ -79,7 +79,7 @@ class Data:
     """
 
     def __init__(
-        self, config: str | os.PathLike[str] | Mapping[str, Any], arguments: Sequence[str], program: str
+        self, config: str | os.PathLike[str] | Mapping[str, Any], arguments: Sequence[str], program: str = "pre_train"
     ) -> None:
         self._config, self._named, self.program = config, _named(arguments), program
         self.model_tokenizers: Mapping[str, str] = {}
@@ -107,8 +107,9 @@ class Data:
         if settings.enable_rampup_batch_size and settings.per_device_batch_size_start < 1:
             raise ConfigError("MaxText's per_device_batch_size_start below 1 is not supported. Start at 1 or more.")
 
-    def training(self, settings: Any, form: Form, rows: int | None = None) -> Pipeline:
+    def training(self, settings: Any, form: Form | None = None, rows: int | None = None) -> Pipeline:
         """The training split, in batches of MaxText's full size or, during ramp-up, of `rows`."""
+        form = form or Form(settings)
         if rows is not None:
             return self._pipeline(settings, form, "train", rows)
         rows = trained_rows(settings)
