@@ -151,7 +151,7 @@ def _placement(batch: Arrays, tokens: Array, spec: PartitionSpec | None, impleme
         for axis in mesh.axis_names:
             axes += (axis,) * (len(tokens) % math.prod(mesh.shape[each] for each in (*axes, axis)) == 0)
         spec = PartitionSpec(axes or None)
-    rows, sequence, heads, *_ = *(spec or ()), None, None, None
+    rows, sequence, heads = [*(spec[:3] if spec else ()), None, None, None][:3]
     return mesh, rows, sequence, heads
 
 

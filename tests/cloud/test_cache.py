@@ -275,7 +275,8 @@ def test_what_is_harmed_on_the_way_is_not_kept(gcs, corpus, size):
     corpus.check(pipe, STEPS[:6])
     gcs.reset()
     corpus.check(corpus.open(disk_cache_gb=size), STEPS[:6])
-    assert len(gcs.requests) == len(reads(gcs, TOKENS)) and bool(gcs.requests) == bool(size)
+    # Where the tokens do not fit, one more request looks for a copy in the order of training.
+    assert len(gcs.requests) == len(reads(gcs, TOKENS)) + bool(size) and bool(reads(gcs, TOKENS)) == bool(size)
 
 
 def test_verify_reads_the_bucket_and_not_the_copy(gcs, other):

@@ -89,8 +89,13 @@ def test_each_answer_follows_its_own_prompt_once(name, reasons, variables, data)
     turns = {int(re.search(r"A(\d+)\.", turn[1])[1]): turn for turn in found}
     assert len(found) == len(turns)
     assert sorted(turns) == [at for at, each in enumerate(messages) if each["role"] == "assistant"]
+    # gpt-oss reads another key, which only newer versions of transformers fill in by themselves.
+    served = [
+        each | {"thinking": each["reasoning_content"]} if name == "gptoss" and "reasoning_content" in each else each
+        for each in messages
+    ]
     for at, (before, answer) in turns.items():
-        prompt = trainer.tokenizer.apply_chat_template(messages[:at], TOOLS, add_generation_prompt=True, **variables)
+        prompt = trainer.tokenizer.apply_chat_template(served[:at], TOOLS, add_generation_prompt=True, **variables)
         assert before == prompt["input_ids"]
         assert messages[at].get("reasoning_content", "") in answer and "Q" not in answer
         assert re.search(r"(\|>|</s>|<\|tool_response>)$", answer), "no stop token"

@@ -42,7 +42,7 @@ class Form:
 
     def row_spec(self, pipe: Pipeline) -> dict[str, ArraySpec]:
         """The arrays of one converted row."""
-        empty = {key: each.empty() for key, each in pipe.select([0]).spec.items()}
+        empty = {key: np.zeros(each.shape, each.dtype) for key, each in pipe.select([0]).spec.items()}
         return {key: ArraySpec(array.shape[1:], array.dtype) for key, array in self.converted(empty, pipe).items()}
 
     def converted(self, batch: Batch, pipe: Pipeline) -> Batch:
