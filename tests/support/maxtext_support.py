@@ -43,6 +43,9 @@ TINY = {
     "enable_gcp_goodput_metrics": False,
 }
 
+UNCACHED = {"jax_cache_dir": ""}
+"""For several hosts. On a CPU, their collectives can hang once they load programs that another job has compiled."""
+
 
 def arguments(folder, run_name="run", **settings):
     places = {

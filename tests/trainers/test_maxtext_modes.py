@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from maxtext_support import arguments, elsewhere, metrics
+from maxtext_support import UNCACHED, arguments, elsewhere, metrics
 from trainer_data import documents, ids_config, write
 
 import oneshape
@@ -48,7 +48,7 @@ def test_a_local_checkpoint_resumes_through_ramp_up_a_skip_and_a_change(kind, we
     jobs = [("first", config, 3, 2), ("second", changed, 6, 2 if "tier" in kind else 1)]
     for name, own, steps, devices in jobs:
         settings = ramp(2 * devices) | local | {"metrics_file": tmp_path / f"{name}HOST.jsonl", "checkpoint_period": 2}
-        elsewhere([(own, arguments(tmp_path, steps=steps, **settings), "pre_train")], devices, hosts=2)
+        elsewhere([(own, arguments(tmp_path, steps=steps, **settings | UNCACHED), "pre_train")], devices, hosts=2)
     assert not list(tmp_path.rglob("process_0.json")), "these checkpoints should hold no iterator"
 
     # Ordinary checkpoints are the oracle, since a change needs a stop.

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import yaml
-from maxtext_support import arguments, metrics, stock
+from maxtext_support import UNCACHED, arguments, metrics, stock
 from trainer_data import chats_config, documents, ids_config, write
 
 import oneshape
@@ -105,6 +105,7 @@ def on_two_hosts(folder, configs, **settings):
         cluster = {"JAX_COORDINATOR_ADDRESS": "127.0.0.1", "JAX_PROCESS_COUNT": "2", "PROCESSES_IN_JOB": "2"}
         cluster |= {"JOB_INDEX": "0", "JOB_COMPLETION_INDEX": str(index), "JAX_NUM_CPU_DEVICES": "1"}
         own = {"steps": 2, "skip_jax_distributed_system": False, "metrics_file": folder / f"host{index}.jsonl"}
+        own |= UNCACHED
         command = [Path(sys.executable).with_name("oneshape"), "maxtext", config, *arguments(folder, **settings, **own)]
         with (folder / f"{index}.log").open("w") as log:
             hosts.append(subprocess.Popen(command, env=os.environ | cluster, stderr=log))
