@@ -8,6 +8,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 import yaml
@@ -22,7 +23,7 @@ from store_support import (
     store_of,
 )
 
-from oneshape import cli
+from oneshape import Pipeline, cli
 
 HEAD = """
 import sys, ray
@@ -36,7 +37,7 @@ sys.stdin.read()
 
 PREPARE = f"""
 import sys
-from oneshape import cli
+from oneshape import Pipeline, cli
 from oneshape.prepare import stores
 
 stores.SMALLEST_SHARD = {SHARD_BYTES}
@@ -138,3 +139,20 @@ def test_a_missing_ray_names_the_extra(tmp_path, monkeypatch, capsys):
     monkeypatch.delitem(sys.modules, "oneshape.prepare.cluster", raising=False)
     assert cli.main(["prepare", str(configure(tmp_path, "")), "--ray", "127.0.0.1:6379"]) == 1
     assert "pip install 'oneshape[ray]'" in capsys.readouterr().err
+
+
+def test_a_cluster_decontaminates_and_copies_the_rows_in_order(cluster, tmp_path):
+    question = "A ferry takes nine cars at a time, so how many trips do forty cars need in all?"
+    texts = [f"Page {number}." for number in range(300)] + [f"Homework: {question}"]
+    (tmp_path / "pages.jsonl").write_text(jsonl({"text": text} for text in texts))
+    (tmp_path / "quiz.jsonl").write_text(jsonl([{"question": question}]))
+    keys = {"sources": ["pages.jsonl"], "tokenizer": "bytes", "decontaminate": "quiz.jsonl", "batch_size": 4}
+    # To oneshape, any URL is a bucket.
+    keys |= {"collator": {"length": 128}, "cache": f"local://{tmp_path}/bucket", "disk_cache_gb": 0}
+    (config := tmp_path / "config.yaml").write_text(yaml.safe_dump(keys | {"storage_options": {"auto_mkdir": True}}))
+    with cluster[1](config) as driver:
+        _, errors = driver.communicate(timeout=500)
+    assert driver.returncode == 0 and list(tmp_path.rglob("*.rows")), errors
+    pipe = Pipeline.from_config(config)
+    assert pipe.report().sources[0].left_out == {"decontaminate": 1}
+    np.testing.assert_equal(list(pipe), list(Pipeline.from_config(config, cache="here")))
