@@ -95,7 +95,7 @@ def keys_of(cls: type, wanted: Any = lambda name: True) -> list[str]:
     meanings = {key: text for base in cls.__mro__[-2::-1] for key, text in parsed(base)[1].get("Args", {}).items()}
     rows = []
     for field in (each for each in dataclasses.fields(cls) if each.init and wanted(each.name)):
-        default = "none" if field.default_factory is not dataclasses.MISSING else _as_yaml(field.default)
+        default = "unset" if field.default_factory is not dataclasses.MISSING else _as_yaml(field.default)
         options = (field.type, *typing.get_args(field.type))
         values = [v for each in options if typing.get_origin(each) is typing.Literal for v in typing.get_args(each)]
         unnamed = any(f"`{value}`" not in meanings[field.name] for value in values)
@@ -106,7 +106,7 @@ def keys_of(cls: type, wanted: Any = lambda name: True) -> list[str]:
 
 def _as_yaml(value: Any) -> str:
     if value is dataclasses.MISSING or value is None or value == ():
-        return "required" if value is dataclasses.MISSING else "none"
+        return "required" if value is dataclasses.MISSING else "unset"
     return f"`{list(value) if isinstance(value, tuple) else str(value).lower() if isinstance(value, bool) else value}`"
 
 
